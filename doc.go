@@ -1,0 +1,10 @@
+// Package jobstep holds what the parts of the library share: step ids, metrics
+// and usage, the [Gatherer] and [Sink] interfaces, the [Sampler] that connects
+// them, the plugin [Registry], and [Conf], which reads slurm.conf syntax.
+//
+// The work is done in five packages, each usable by itself: cgroupacct (memory
+// and CPU of each task), fsacct (Lustre and NFS), releaseagent (cgroup
+// clean-up), filemon (stall detection) and attach (a running step's streams).
+//
+// Nothing in the module keeps process-wide state or registers itself on import.
+package jobstep

@@ -1,0 +1,34 @@
+package jobstep
+
+import "context"
+
+// WholeStep stands in place of a task number for the step as a whole.
+const WholeStep = -1
+
+// Target is what a [Gatherer] is asked to measure: one task, a whole step
+// (Task is [WholeStep]), or the node (the zero Target).
+type Target struct {
+	Step StepID
+	Task int
+}
+
+// Gatherer measures a fixed set of metrics, which all have one [Scope].
+//
+// A node-scope gatherer is asked about the zero Target, a step-scope one about
+// whole steps, and a task-scope one about single tasks and whole steps.
+//
+// Counters are cumulative and never fall: those of a task or step count from
+// its start, and those of the node from any moment, since each consumer keeps a
+// baseline of its own. So one reading never changes what the next one returns.
+//
+// A Gatherer must be safe for concurrent use. One that holds resources also
+// implements [io.Closer], which whoever opened it calls.
+type Gatherer interface {
+	// Metrics lists everything that Gather may set. It never changes.
+	Metrics() []Metric
+
+	// Gather sets in usage what it could measure and leaves the rest unset,
+	// never zero. It neither resets nor keeps usage. When it returns an error,
+	// the values that it did set still hold.
+	Gather(ctx context.Context, target Target, usage *Usage) error
+}
