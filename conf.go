@@ -1,0 +1,106 @@
+package jobstep
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Setting is one Key=Value pair and the place it came from.
+type Setting struct {
+	Key   string // as it was spelled
+	Value string // without quotes or escapes
+	File  string // "" for a value given to [Conf.Set]
+	Line  int
+}
+
+// Wrap returns err with the setting's file, line and key in front, for a plugin
+// that finds a value wrong. It leaves out the value, which may be a password.
+func (s Setting) Wrap(err error) error {
+	if s.File == "" {
+		return fmt.Errorf("%s: %w", s.Key, err)
+	}
+	return fmt.Errorf("%s:%d: %s: %w", s.File, s.Line, s.Key, err)
+}
+
+// Record is the pairs of one line, such as "NodeName=n[1-4] Port=7000".
+type Record []Setting
+
+// Lookup returns the last pair with the given key, in any case.
+func (r Record) Lookup(key string) (Setting, bool) {
+	for _, s := range slices.Backward(r) {
+		if strings.EqualFold(s.Key, key) {
+			return s, true
+		}
+	}
+	return Setting{}, false
+}
+
+// Conf is configuration in slurm.conf syntax. Keys match in any case, a later
+// value wins, and unknown keys are kept for plugins to read.
+//
+// The zero Conf is empty, and a nil *Conf reads as empty. A Conf may be read
+// from many goroutines, but not while Set runs.
+type Conf struct {
+	lines    []Record
+	settings map[string][]Setting // by lower-case key
+}
+
+// recordKeys start lines whose further pairs describe one object, so that a
+// partition's MaxTime or a node's Port is not taken for a global setting.
+var recordKeys = []string{"nodename", "partitionname", "nodeset", "downnodes", "frontendname", "switchname", "blockname", "name"}
+
+func (c *Conf) add(line Record) {
+	c.lines = append(c.lines, line)
+	if c.settings == nil {
+		c.settings = make(map[string][]Setting)
+	}
+	for _, s := range line {
+		key := strings.ToLower(s.Key)
+		c.settings[key] = append(c.settings[key], s)
+		if slices.Contains(recordKeys, key) {
+			break
+		}
+	}
+}
+
+// Set gives key a value that wins over all earlier ones.
+func (c *Conf) Set(key, value string) { c.add(Record{{Key: key, Value: value}}) }
+
+// Get returns the value of key, or "" if it has none.
+func (c *Conf) Get(key string) string {
+	s, _ := c.Lookup(key)
+	return s.Value
+}
+
+// Lookup returns the last setting of key.
+func (c *Conf) Lookup(key string) (Setting, bool) {
+	if c == nil {
+		return Setting{}, false
+	}
+	return Record(c.settings[strings.ToLower(key)]).Lookup(key)
+}
+
+// All returns every setting of a key that repeats, such as SlurmctldHost, in order.
+func (c *Conf) All(key string) []Setting {
+	if c == nil {
+		return nil
+	}
+	return slices.Clone(c.settings[strings.ToLower(key)])
+}
+
+// Records returns, in order, the lines that start with key. On a line that
+// starts with NodeName, PartitionName, NodeSet, DownNodes, FrontendName,
+// SwitchName, BlockName or Name, this is the only way to the further pairs.
+func (c *Conf) Records(key string) []Record {
+	if c == nil {
+		return nil
+	}
+	var records []Record
+	for _, line := range c.lines {
+		if strings.EqualFold(line[0].Key, key) {
+			records = append(records, slices.Clone(line))
+		}
+	}
+	return records
+}
