@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 )
 
 // APILevel is the newest plugin API that this library offers. A [Registry]
@@ -86,7 +87,7 @@ func (c Choice) String() string {
 	}
 	reason := "chosen automatically"
 	for _, err := range c.Declined {
-		reason += "; not " + err.Error()
+		reason += "; not " + strings.Join(strings.Fields(err.Error()), " ")
 	}
 	return fmt.Sprintf("%s (%s)", c.Plugin, reason)
 }

@@ -15,7 +15,8 @@ import (
 var ErrUnknownPlugin = errors.New("unknown plugin")
 
 // Registry is a fixed set of plugins, safe for concurrent use. Plugins are
-// opened through their [PluginType], which knows what they return.
+// opened through their [PluginType], which knows what they return. A nil
+// *Registry is empty.
 type Registry struct {
 	plugins []Plugin // by type, then falling priority, then as given
 }
@@ -47,6 +48,9 @@ func NewRegistry(plugins ...Plugin) (*Registry, error) {
 
 // Plugins describes every plugin, ordered by type and then by falling priority.
 func (r *Registry) Plugins() []PluginInfo {
+	if r == nil {
+		return nil
+	}
 	infos := make([]PluginInfo, len(r.plugins))
 	for i, p := range r.plugins {
 		infos[i] = p.info
@@ -55,6 +59,9 @@ func (r *Registry) Plugins() []PluginInfo {
 }
 
 func (r *Registry) ofType(typeName string) []Plugin {
+	if r == nil {
+		return nil
+	}
 	return slices.DeleteFunc(slices.Clone(r.plugins), func(p Plugin) bool { return p.info.Type != typeName })
 }
 
@@ -111,6 +118,10 @@ func (t PluginType[T]) Choose(ctx context.Context, r *Registry, conf *Conf) (T, 
 			return none, choice, fmt.Errorf("jobstep: %w", err)
 		}
 		choice.Declined = append(choice.Declined, err)
+		// A probe that was cut short says nothing about the host.
+		if ctx.Err() != nil {
+			return none, choice, fmt.Errorf("jobstep: choosing a %s plugin: %w", t.Name, ctx.Err())
+		}
 	}
 	if len(choice.Declined) == 0 {
 		return none, choice, fmt.Errorf("jobstep: %w: no %s plugin is named or open to automatic choice; the choices are: %s",

@@ -14,10 +14,12 @@ type Size uint64
 
 const sizeSuffixes = "KMGTPE"
 
-var sizeSyntax = regexp.MustCompile(`(?i)^(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) ?(?:([KMGTPE])(?:iB|B|i)?|B)?$`)
+// Both cases are spelled out because (?i) would also take the Kelvin sign for K.
+var sizeSyntax = regexp.MustCompile(`^(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})[\t\p{Zs}]*(?:([KMGTPEkmgtpe])[Ii]?)?[Bb]?$`)
 
 // ParseSize reads "4096", "32M", "1.5G" or "512MiB". As in Slurm, every suffix
-// is a power of 1,024 and may be in any case. A bare number is bytes.
+// is a power of 1,024 and may be in any case. A bare number is bytes, and a
+// fraction of a byte is rounded up.
 func ParseSize(s string) (Size, error) {
 	parts := sizeSyntax.FindStringSubmatch(strings.TrimSpace(s))
 	if parts == nil || parts[2] == "" && strings.Contains(parts[1], ".") {
@@ -32,7 +34,7 @@ func ParseSize(s string) (Size, error) {
 	scale := new(big.Int).Exp(big.NewInt(10), big.NewInt(int64(len(fraction))), nil)
 	n.Add(n, scale).Sub(n, big.NewInt(1)).Quo(n, scale)
 	if !n.IsUint64() {
-		return 0, fmt.Errorf("jobstep: size %q: must be less than 16 EiB", s)
+		return 0, fmt.Errorf("jobstep: size %.60q: must be less than 16 EiB", s)
 	}
 	return Size(n.Uint64()), nil
 }

@@ -16,7 +16,7 @@ const (
 const maxIDLength = 128
 
 // StepID names one step of one job, written "JOB.STEP". It is comparable, and
-// any value but the zero one is safe as part of a file name or of a record.
+// the parts of any value but the zero one are safe in a file name or a record.
 //
 // Each part has 1 to 128 ASCII letters, digits, '_', '-' or '+', and starts with
 // a letter or digit. The job may also contain '.', as in "17.pbs01.0".

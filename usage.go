@@ -51,9 +51,15 @@ func (u *Usage) Set(m Metric, value uint64) {
 	entry.metric, entry.value = m, value
 }
 
-// Merge sets every value that other holds.
+// Merge sets every value that other holds. Where other knows a metric only by
+// name, as after UnmarshalJSON, u keeps its own description of it.
 func (u *Usage) Merge(other Usage) {
 	for _, e := range other.entries {
+		if e.metric.Unit == "" {
+			if i := u.index(e.metric.Name); i >= 0 {
+				e.metric = u.entries[i].metric
+			}
+		}
 		u.Set(e.metric, e.value)
 	}
 }
@@ -98,11 +104,14 @@ func (u Usage) MarshalJSON() ([]byte, error) {
 }
 
 // UnmarshalJSON replaces u with what MarshalJSON wrote. A null value is
-// unmeasured.
+// unmeasured, and null in place of the object leaves u as it is.
 func (u *Usage) UnmarshalJSON(data []byte) error {
 	var values map[string]*uint64
 	if err := json.Unmarshal(data, &values); err != nil {
 		return fmt.Errorf("jobstep: usage must be an object of unsigned integers: %w", err)
+	}
+	if values == nil {
+		return nil
 	}
 	u.entries = nil
 	for _, name := range slices.Sorted(maps.Keys(values)) {
