@@ -22,7 +22,10 @@ var (
 	ErrTooNew  = errors.New("saved state is from a newer release")
 )
 
-const maxSize = 64 << 20
+const (
+	maxSize    = 64 << 20
+	maxFraming = 128 // the envelope's field names and numbers
+)
 
 type envelope struct {
 	Kind    string          `json:"kind"`
@@ -31,11 +34,21 @@ type envelope struct {
 	State   json.RawMessage `json:"state"`
 }
 
-// Encode frames state as the given kind and format version.
+// Encode frames state as the given kind and format version, which starts at 1.
+// It refuses a state that Decode would refuse for its size.
+//
+// JSON replaces the bytes of a string that are not UTF-8, so a state must hold
+// text that a user chose, such as a path, as a []byte.
 func Encode[T any](kind string, version int, state T) ([]byte, error) {
+	if version < 1 {
+		return nil, fmt.Errorf("saved state has format %d; formats start at 1", version)
+	}
 	body, err := json.Marshal(state)
 	if err != nil {
 		return nil, err
+	}
+	if len(body)+len(kind)+maxFraming > maxSize {
+		return nil, fmt.Errorf("saved state would be larger than %d MiB", maxSize>>20)
 	}
 	return json.Marshal(envelope{kind, version, crc32.ChecksumIEEE(body), body})
 }
