@@ -55,17 +55,21 @@ func (c *Conf) add(line Record) {
 	if c.settings == nil {
 		c.settings = make(map[string][]Setting)
 	}
-	for _, s := range line {
+	for i, s := range line {
 		key := strings.ToLower(s.Key)
 		c.settings[key] = append(c.settings[key], s)
 		if slices.Contains(recordKeys, key) {
+			if i > 0 {
+				c.lines = append(c.lines, line[i:]) // or no call could reach the further pairs
+			}
 			break
 		}
 	}
 }
 
-// Set gives key a value that wins over all earlier ones.
-func (c *Conf) Set(key, value string) { c.add(Record{{Key: key, Value: value}}) }
+// Set gives key a value that wins over all earlier ones. The value is taken as
+// it is, without quotes, escapes or comments.
+func (c *Conf) Set(key, value string) { c.add(Record{{Key: strings.TrimSpace(key), Value: value}}) }
 
 // Get returns the value of key, or "" if it has none.
 func (c *Conf) Get(key string) string {

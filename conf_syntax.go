@@ -3,6 +3,7 @@ package jobstep
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"iter"
 	"slices"
@@ -45,7 +46,7 @@ func confLines(text string) iter.Seq[confLine] {
 	return func(yield func(confLine) bool) {
 		var joined strings.Builder
 		var line confLine
-		number, continued, quoted := 0, false, false
+		number, continued, at := 0, false, inKey
 		emit := func() bool {
 			line.text = strings.TrimRightFunc(joined.String(), unicode.IsSpace)
 			joined.Reset()
@@ -56,9 +57,9 @@ func confLines(text string) iter.Seq[confLine] {
 			if continued {
 				line.breaks = append(line.breaks, joined.Len())
 			} else {
-				line, quoted = confLine{first: number}, false
+				line, at = confLine{first: number}, inKey
 			}
-			continued, quoted = appendPhysicalLine(&joined, physical, quoted)
+			continued, at = appendPhysicalLine(&joined, physical, at)
 			if !continued && !emit() {
 				return
 			}
@@ -67,33 +68,53 @@ func confLines(text string) iter.Seq[confLine] {
 	}
 }
 
-// appendPhysicalLine adds a line without its comment, and reports whether it
-// ends in a backslash and whether a quoted value is still open. "\#" and "\\"
-// are the only escapes.
-func appendPhysicalLine(to *strings.Builder, line string, quoted bool) (continued, stillQuoted bool) {
-	line = strings.TrimSuffix(line, "\n")
-	for i := 0; i < len(line); i++ {
-		c := line[i]
-		switch {
-		case c == '#' && !quoted:
-			return false, false
-		case c == '"' && (quoted || endsInEquals(to.String())):
-			quoted = !quoted
-		case c == '\\' && i+1 < len(line) && (line[i+1] == '#' || line[i+1] == '\\'):
-			i++
-			c = line[i]
-		case c == '\\':
-			if rest := trimSpace(line[i+1:]); rest == "" || rest[0] == '#' && !quoted {
-				return true, quoted
-			}
-		}
-		to.WriteByte(c)
+// pairPart is a position within a pair. It is tracked while comments are removed
+// because a quote hides '#' only where it opens a value.
+type pairPart int
+
+const (
+	inKey pairPart = iota
+	beforeValue
+	inBareValue
+	inQuotedValue
+)
+
+func (p pairPart) after(r rune) pairPart {
+	switch {
+	case p == inKey && r == '=':
+		return beforeValue
+	case p == beforeValue && r == '"':
+		return inQuotedValue
+	case p == beforeValue && !unicode.IsSpace(r), p == inQuotedValue && r == '"':
+		return inBareValue
+	case p == inBareValue && unicode.IsSpace(r):
+		return inKey
 	}
-	return false, quoted
+	return p
 }
 
-func endsInEquals(s string) bool {
-	return strings.HasSuffix(strings.TrimRightFunc(s, unicode.IsSpace), "=")
+// appendPhysicalLine adds a line without its comment, and reports whether it
+// ends in a backslash and in which part of a pair. As in Slurm, any other
+// backslash is dropped and the next character kept, which matters for '#' and '\'.
+// Bytes that are not UTF-8 are kept as they are.
+func appendPhysicalLine(to *strings.Builder, line string, at pairPart) (continued bool, end pairPart) {
+	line = strings.TrimSuffix(line, "\n")
+	for line != "" {
+		switch {
+		case line[0] == '#' && at != inQuotedValue:
+			return false, at
+		case line[0] == '\\':
+			line = line[1:]
+			rest := trimSpace(line)
+			if rest == "" || rest != line && rest[0] == '#' && at != inQuotedValue {
+				return true, at
+			}
+		}
+		r, size := utf8.DecodeRuneInString(line)
+		to.WriteString(line[:size])
+		line, at = line[size:], at.after(r)
+	}
+	return false, at
 }
 
 func trimSpace(s string) string { return strings.TrimLeftFunc(s, unicode.IsSpace) }
@@ -127,6 +148,9 @@ func (l confLine) pairs(file string, limit int) (Record, error) {
 		s := Setting{File: file, Line: l.first + breaksPassed}
 		var err error
 		if s.Key, s.Value, rest, err = cutPair(rest); err != nil {
+			if errors.Is(err, errNoPair) {
+				err = describeStrayText(record, rest)
+			}
 			return nil, fmt.Errorf("%s:%d: %w", file, s.Line, err)
 		}
 		if len(record) == limit {
@@ -137,35 +161,63 @@ func (l confLine) pairs(file string, limit int) (Record, error) {
 	return record, nil
 }
 
+var errNoPair = errors.New("want Key=Value")
+
+// describeStrayText quotes text that is no pair, unless it follows a value: then
+// it may be the second half of a password.
+func describeStrayText(before Record, text string) error {
+	if len(before) > 0 {
+		return fmt.Errorf(`%.40s: text that is not Key=Value follows the value; a value with spaces needs "quotes"`, before[len(before)-1].Key)
+	}
+	word, _ := cutWord(text)
+	if equals := strings.IndexAny(word, "=:"); equals >= 0 {
+		word = word[:equals+1]
+	}
+	return fmt.Errorf("%w, found %.40q", errNoPair, word)
+}
+
 func isKeyRune(r rune) bool {
 	return r < utf8.RuneSelf && (unicode.IsLetter(r) || unicode.IsDigit(r) || r == '_' || r == '.' || r == '-')
 }
 
+// cutPair takes one pair off s. With errNoPair, rest is s.
 func cutPair(s string) (key, value, rest string, err error) {
-	rest = strings.TrimLeftFunc(s, isKeyRune)
-	key = s[:len(s)-len(rest)]
-	rest, hasEquals := strings.CutPrefix(trimSpace(rest), "=")
-	if key == "" || !hasEquals {
-		word, _ := cutWord(s)
-		return "", "", "", fmt.Errorf(`want Key=Value, found %.40q (a value with spaces needs "quotes")`, word)
+	key = s[:len(s)-len(strings.TrimLeftFunc(s, isKeyRune))]
+	key = strings.TrimSuffix(key, "-") // the operator of "Key-=Value"
+	rest = trimSpace(s[len(key):])
+	// Slurm accepts these operators before any "=", and ignores them in these files.
+	if rest != "" && strings.IndexByte("+-*/", rest[0]) >= 0 {
+		rest = rest[1:]
 	}
-	rest = trimSpace(rest)
-	if inside, quoted := strings.CutPrefix(rest, `"`); quoted {
-		var closed bool
-		if value, rest, closed = strings.Cut(inside, `"`); !closed {
-			return "", "", "", fmt.Errorf("%.40s: the quote is never closed", key)
-		}
-		if rest != "" && rest == trimSpace(rest) {
-			return "", "", "", fmt.Errorf("%.40s: a space must follow the closing quote", key)
-		}
-	} else {
-		value, rest = cutWord(rest)
-		if strings.HasPrefix(value, "“") || strings.HasPrefix(value, "„") {
-			return "", "", "", fmt.Errorf(`%.40s: the value starts with a typographic quote; use "`, key)
-		}
+	rest, hasEquals := strings.CutPrefix(rest, "=")
+	if key == "" || !hasEquals {
+		return "", "", s, errNoPair
+	}
+	if value, rest, err = cutValue(trimSpace(rest)); err != nil {
+		return "", "", "", fmt.Errorf("%.40s: %w", key, err)
 	}
 	if strings.ContainsRune(value, 0) {
 		return "", "", "", fmt.Errorf("%.40s: the value holds a NUL byte; is this a text file?", key)
 	}
 	return key, value, rest, nil
+}
+
+func cutValue(s string) (value, rest string, err error) {
+	if strings.HasPrefix(s, "“") || strings.HasPrefix(s, "„") || strings.HasPrefix(s, "”") {
+		return "", "", errors.New(`the value starts with a typographic quote; use "`)
+	}
+	if inside, quoted := strings.CutPrefix(s, `"`); quoted {
+		value, rest, closed := strings.Cut(inside, `"`)
+		switch {
+		case !closed:
+			return "", "", errors.New("the quote is never closed")
+		case rest == "" || rest != trimSpace(rest):
+			return value, rest, nil
+		case strings.ContainsFunc(value, unicode.IsSpace):
+			return "", "", errors.New("a space must follow the closing quote")
+		}
+		// As in Slurm, the quotes of a word such as "a","b" are part of it.
+	}
+	value, rest = cutWord(s)
+	return value, rest, nil
 }
