@@ -23,7 +23,8 @@ func decodeConfText(data []byte) string {
 		text = decodeUTF16(data, binary.BigEndian)
 	}
 	// Files that were concatenated have a byte order mark on each part.
-	return strings.NewReplacer("\ufeff", "", "\r\n", "\n", "\r", "\n").Replace(text)
+	text = strings.ReplaceAll(text, "\ufeff", "")
+	return strings.ReplaceAll(strings.ReplaceAll(text, "\r\n", "\n"), "\r", "\n")
 }
 
 func decodeUTF16(data []byte, order binary.ByteOrder) string {
