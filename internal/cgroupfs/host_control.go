@@ -1,0 +1,55 @@
+package cgroupfs
+
+import (
+	"bytes"
+	"fmt"
+	"time"
+
+	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/fs"
+	"github.com/opencontainers/cgroups/fs2"
+)
+
+// LimitMemory implements [System].
+func (Host) LimitMemory(c Cgroup, memory, swap int64) error {
+	limits := &cgroups.Resources{Memory: memory, SkipDevices: true}
+	// A kernel that does not account for swap has neither file.
+	if cgroups.PathExists(c.File("memory.swap.max")) || cgroups.PathExists(c.File("memory.memsw.limit_in_bytes")) {
+		limits.MemorySwap = memory + swap
+	}
+	if !c.V2 {
+		return new(fs.MemoryGroup).Set(c.Dir, limits)
+	}
+	manager, err := fs2.NewManager(&cgroups.Cgroup{}, c.Dir)
+	if err != nil {
+		return err
+	}
+	return manager.Set(limits)
+}
+
+// Freeze implements [System].
+func (h Host) Freeze(c Cgroup) error {
+	if !c.V2 {
+		return new(fs.FreezerGroup).Set(c.Dir, &cgroups.Resources{Freezer: cgroups.Frozen})
+	}
+	// fs2 would stop the rest of the job for 10 s over one process in disk wait.
+	if err := h.WriteFile(c.File("cgroup.freeze"), "1"); err != nil {
+		return err
+	}
+	for pause := 100 * time.Microsecond; pause < time.Second/2; pause *= 2 {
+		events, err := h.ReadFile(c.File("cgroup.events"))
+		if err != nil || bytes.Contains(events, []byte("frozen 1")) {
+			return err
+		}
+		time.Sleep(pause)
+	}
+	return fmt.Errorf("%s does not freeze", c.Dir)
+}
+
+// Thaw implements [System].
+func (h Host) Thaw(c Cgroup) error {
+	if c.V2 {
+		return h.WriteFile(c.File("cgroup.freeze"), "0")
+	}
+	return h.WriteFile(c.File("freezer.state"), string(cgroups.Thawed))
+}

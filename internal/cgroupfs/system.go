@@ -1,0 +1,96 @@
+// Package cgroupfs is what cgroupacct and releaseagent share: the mount table,
+// the names in a job hierarchy, its lock and claims, and file access.
+//
+// Everything goes through a [System], so that a fake tree runs the same code as
+// the kernel's.
+package cgroupfs
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os/exec"
+	"syscall"
+	"time"
+)
+
+// System is the kernel as far as cgroups go. Paths are absolute, and errors
+// wrap the kernel's errno.
+type System interface {
+	ReadFile(path string) ([]byte, error)
+	// WriteFile makes one write to a file that exists.
+	WriteFile(path, data string) error
+	// Subdirs returns the names of the directories in dir, in no order.
+	Subdirs(dir string) ([]string, error)
+	// Stat does not follow a symbolic link.
+	Stat(path string) (Info, error)
+	Writable(path string) bool
+	Mkdir(dir string, mode fs.FileMode) error
+	Rmdir(dir string) error
+	Chmod(path string, mode fs.FileMode) error
+	Chown(path string, uid uint32) error
+
+	// TryLock takes an exclusive flock on dir, or fails with EWOULDBLOCK.
+	TryLock(dir string) (unlock func(), err error)
+	// OpenByteLocks opens a file for writing, in order to lock bytes of it.
+	OpenByteLocks(path string) (ByteLocks, error)
+
+	// LimitMemory allows a cgroup memory bytes, and swap bytes beyond them.
+	LimitMemory(c Cgroup, memory, swap int64) error
+	// Freeze stops every process below c, or gives up within about a second.
+	Freeze(c Cgroup) error
+	Thaw(c Cgroup) error
+
+	// Start starts cmd inside one cgroup of each of some hierarchies.
+	Start(cmd *exec.Cmd, in []Cgroup) error
+	// CanCloneInto reports whether Start can use clone3 for a v2 cgroup.
+	CanCloneInto() bool
+	Signal(pid int, signal syscall.Signal) error
+	// Self returns the caller's pid.
+	Self() int
+}
+
+// ByteLocks holds exclusive locks on single bytes of a file. They end with
+// Close or with the process.
+type ByteLocks interface {
+	// TryLock reports false if another ByteLocks has the byte.
+	TryLock(offset int64) (bool, error)
+	Unlock(offset int64) error
+	// Locked reports whether another ByteLocks has the byte.
+	Locked(offset int64) (bool, error)
+	Close() error
+}
+
+// Info describes a file or directory.
+type Info struct {
+	Inode      uint64
+	Mode       fs.FileMode // permissions, fs.ModeSticky, fs.ModeDir and fs.ModeSymlink
+	UID        uint32
+	HasSubdirs bool
+	Changed    time.Time
+}
+
+// SystemOf returns the System behind the FS field of a public Config.
+func SystemOf(tree fs.FS) (System, error) {
+	if tree == nil {
+		return Host{}, nil
+	}
+	if system, ok := tree.(System); ok {
+		return system, nil
+	}
+	return nil, fmt.Errorf("Config.FS is a %T, which cannot act as a cgroup tree: leave it nil, or take it from cgrouptest", tree)
+}
+
+// IsGone reports whether err means that a cgroup was removed. The kernel says
+// ENODEV where that happened after the path was looked up.
+func IsGone(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENODEV)
+}
+
+// IgnoreGone returns err, or nil if it [IsGone].
+func IgnoreGone(err error) error {
+	if IsGone(err) {
+		return nil
+	}
+	return err
+}
