@@ -1,0 +1,148 @@
+package jobstep
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+)
+
+// The kinds of [Source] that the library's own gatherers are.
+const (
+	TaskSource       = "task"
+	FilesystemSource = "filesystem"
+)
+
+// Source is a gatherer that a [Sampler] runs.
+type Source struct {
+	// Kind names the source in JobAcctGatherFrequency and in profiles, such as
+	// [TaskSource] or "energy": up to 64 letters, digits, '_' and '-'. Sources
+	// may share a kind, but not a metric.
+	Kind string
+	// Gatherer is not closed by the Sampler. One that is nil or has no metrics
+	// is never run.
+	Gatherer Gatherer
+	// Interval, unless zero, wins over the SamplerConfig's.
+	Interval time.Duration
+}
+
+// SamplerConfig configures a [Sampler].
+type SamplerConfig struct {
+	Sources []Source
+	// Sink is given every sample. With nil, only summaries are kept.
+	Sink Sink
+
+	// Conf gives each kind of source its interval, in seconds or with a unit:
+	// "JobAcctGatherFrequency=task=30,filesystem=1m". A bare number is for
+	// task, and 0 leaves only the baseline and the last reading. A kind that is
+	// not named is read every 30 seconds.
+	Conf *Conf
+	// Interval, unless zero, is the interval of every kind and wins over Conf.
+	// A negative one leaves only the baseline and the last reading.
+	Interval time.Duration
+
+	// Timeout is how long one Gather may take before it counts as hung, and how
+	// long Close waits for the sink. The default is 5 seconds.
+	Timeout time.Duration
+	// QueueSize is how many samples may wait for the sink before the oldest are
+	// dropped. The default is 32,768.
+	QueueSize int
+
+	// Logger is told once when an outage of a gatherer or of the sink begins,
+	// and once when it ends. With nil, the Sampler is silent.
+	Logger *slog.Logger
+}
+
+const (
+	defaultSampleInterval = 30 * time.Second
+	minSampleInterval     = time.Millisecond
+	defaultGatherTimeout  = 5 * time.Second
+	defaultQueueSize      = 32 << 10
+	maxStepTasks          = 1 << 20
+)
+
+// intervals returns the interval of each source. One that is not positive
+// means no periodic readings.
+func (cfg SamplerConfig) intervals() ([]time.Duration, error) {
+	kinds := []string{TaskSource, FilesystemSource, "energy", "network"} // Slurm's
+	for _, src := range cfg.Sources {
+		if !pluginWord.MatchString(src.Kind) {
+			return nil, fmt.Errorf("source kind %.80q: want 1 to 64 letters, digits, _ or -, such as %q", src.Kind, TaskSource)
+		}
+		if kind := strings.ToLower(src.Kind); !slices.Contains(kinds, kind) {
+			kinds = append(kinds, kind)
+		}
+	}
+	setting, _ := cfg.Conf.Lookup("JobAcctGatherFrequency")
+	configured, err := parseFrequency(setting.Value, kinds)
+	if err != nil {
+		return nil, setting.Wrap(err)
+	}
+	intervals := make([]time.Duration, len(cfg.Sources))
+	for i, src := range cfg.Sources {
+		interval, ok := configured[strings.ToLower(src.Kind)]
+		if !ok {
+			interval = defaultSampleInterval
+		}
+		interval = cmp.Or(src.Interval, cfg.Interval, interval)
+		if 0 < interval && interval < minSampleInterval {
+			return nil, fmt.Errorf("source %s: interval %v is below %v", src.Kind, interval, minSampleInterval)
+		}
+		intervals[i] = interval
+	}
+	return intervals, nil
+}
+
+// parseFrequency reads "task=30,filesystem=60" into intervals by lower-case kind.
+func parseFrequency(text string, kinds []string) (map[string]time.Duration, error) {
+	intervals := map[string]time.Duration{}
+	for item := range strings.SplitSeq(text, ",") {
+		if strings.TrimSpace(item) == "" {
+			continue
+		}
+		kind, value, named := strings.Cut(item, "=")
+		if !named {
+			kind, value = TaskSource, item
+		}
+		kind, value = strings.ToLower(strings.TrimSpace(kind)), strings.TrimSpace(value)
+		if kind == "lustre" && !slices.Contains(kinds, kind) {
+			kind = FilesystemSource // its name in old Slurm releases
+		}
+		if !slices.Contains(kinds, kind) {
+			return nil, fmt.Errorf("unknown kind %.40q; the choices are: %s", kind, strings.Join(kinds, ", "))
+		}
+		if _, twice := intervals[kind]; twice {
+			return nil, fmt.Errorf("%s is given twice", kind)
+		}
+		interval, err := time.ParseDuration(value)
+		if strings.Trim(value, "0123456789.") == "" {
+			interval, err = time.ParseDuration(value + "s")
+		}
+		if err != nil || interval < 0 {
+			return nil, fmt.Errorf("%s=%.40q: want seconds, such as 30, or a duration, such as 500ms", kind, value)
+		}
+		intervals[kind] = interval
+	}
+	return intervals, nil
+}
+
+// checkMetrics returns an error unless the metrics are valid, distinct and of one scope.
+func checkMetrics(metrics []Metric) error {
+	var errs []error
+	seen := map[string]bool{}
+	for _, m := range metrics {
+		switch err := m.Validate(); {
+		case err != nil:
+			errs = append(errs, err)
+		case seen[m.Name]:
+			errs = append(errs, fmt.Errorf("metric %s is listed twice", m.Name))
+		case m.Scope != metrics[0].Scope:
+			errs = append(errs, fmt.Errorf("metrics %s and %s differ in scope: use one gatherer for each scope", metrics[0].Name, m.Name))
+		}
+		seen[m.Name] = true
+	}
+	return errors.Join(errs...)
+}

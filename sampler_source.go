@@ -1,0 +1,183 @@
+package jobstep
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"sync"
+	"time"
+)
+
+// occasion is why a reading is taken.
+type occasion int
+
+const (
+	firstReading occasion = iota
+	tickReading
+	lastReading
+)
+
+// source runs one gatherer for all steps.
+type source struct {
+	sampler  *Sampler
+	kind     string
+	gatherer Gatherer
+	metrics  []Metric
+	index    map[string]int // into metrics, by name
+	counters int            // how many of the metrics are
+	scope    Scope
+	interval time.Duration
+	nodeLane *lane // nil unless the scope is the node
+
+	mu      sync.Mutex
+	failing map[*lane]struct{}
+	down    bool // an outage has been reported and has not ended
+}
+
+func newSource(s *Sampler, kind string, g Gatherer, metrics []Metric, interval time.Duration) *source {
+	src := &source{
+		sampler: s, kind: kind, gatherer: g, metrics: metrics, scope: metrics[0].Scope, interval: interval,
+		index: make(map[string]int, len(metrics)), failing: map[*lane]struct{}{},
+	}
+	for i, m := range metrics {
+		src.index[m.Name] = i
+		if m.Kind == Counter {
+			src.counters++
+		}
+	}
+	if src.scope == NodeScope {
+		src.nodeLane = newLane()
+	}
+	return src
+}
+
+func (src *source) tickUntilClosed() {
+	ticker := time.NewTicker(src.interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			src.tick(src.sampler.ctx)
+		case <-src.sampler.ctx.Done():
+			return
+		}
+	}
+}
+
+// tick reads for every step. It drops the errors, which read has reported.
+func (src *source) tick(ctx context.Context) {
+	due := src.sampler.seriesOf(src)
+	if src.scope == NodeScope && len(due) > 0 {
+		_ = src.read(ctx, due, tickReading)
+		return
+	}
+	for i := range due {
+		_ = src.read(ctx, due[i:i+1], tickReading)
+	}
+}
+
+// read takes one reading for series that share a lane, and reports its outcome.
+func (src *source) read(ctx context.Context, group []*series, why occasion) error {
+	l := group[0].lane
+	err := src.sampler.inLane(ctx, l, func(ctx context.Context) error {
+		if src.scope == NodeScope {
+			return src.readNode(ctx, group, why)
+		}
+		return src.readTasks(ctx, group[0], why)
+	})
+	if src.sampler.interrupted(ctx) != nil {
+		return err
+	}
+	for _, se := range group {
+		se.noteOutcome(err, why)
+	}
+	if err != nil {
+		err = fmt.Errorf("source %s: %w", src.kind, err)
+	}
+	src.reportOutcome(group[0], err)
+	return err
+}
+
+func (src *source) gather(ctx context.Context, l *lane, target Target) error {
+	l.usage.Reset()
+	l.setCallBegan(time.Now())
+	return catchPanic(func() error { return src.gatherer.Gather(ctx, target, &l.usage) })
+}
+
+func (src *source) readNode(ctx context.Context, group []*series, why occasion) error {
+	err := src.gather(ctx, src.nodeLane, Target{})
+	if _, panicked := errors.AsType[*panicError](err); panicked {
+		return err
+	}
+	var totals Usage
+	for _, se := range group {
+		if se.wants(why) {
+			totals.Reset()
+			se.advance(src.nodeLane.usage, &totals, why)
+		}
+	}
+	return err
+}
+
+// readTasks reads a step as a whole and then each task. One that fails spoils
+// no other.
+func (src *source) readTasks(ctx context.Context, se *series, why occasion) error {
+	var first error
+	failures := 0
+	for _, t := range se.currentTracks() {
+		if ctx.Err() != nil || !se.wants(why) {
+			return ctx.Err()
+		}
+		err := src.gather(ctx, se.lane, Target{se.step.id, t.task})
+		started := se.record(t, se.lane.usage, why, false)
+		if err == nil || !started && errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if failures++; first == nil && t.task == WholeStep {
+			first = fmt.Errorf("step %s: %w", se.step.id, err)
+		} else if first == nil {
+			first = fmt.Errorf("step %s task %d: %w", se.step.id, t.task, err)
+		}
+	}
+	if failures > 1 {
+		return fmt.Errorf("%w (and %d more)", first, failures-1)
+	}
+	return first
+}
+
+// reportOutcome logs the start and the end of an outage, which lasts until the
+// gatherer works for every step again.
+func (src *source) reportOutcome(se *series, err error) {
+	src.mu.Lock()
+	defer src.mu.Unlock()
+	if err == nil {
+		delete(src.failing, se.lane)
+		if src.down && len(src.failing) == 0 {
+			src.down = false
+			src.sampler.logger.Info("gatherer works again", "source", src.kind)
+		}
+		return
+	}
+	if src.scope == NodeScope || !se.ended.Load() {
+		src.failing[se.lane] = struct{}{}
+	}
+	if src.down {
+		return
+	}
+	src.down = true
+	src.sampler.outages.Add(1)
+	attrs := []slog.Attr{slog.String("source", src.kind), slog.Any("error", err)}
+	if p, ok := errors.AsType[*panicError](err); ok {
+		attrs = append(attrs, slog.String("stack", p.stack))
+	}
+	src.sampler.logger.LogAttrs(context.Background(), slog.LevelWarn, "gatherer fails", attrs...)
+}
+
+// excuse stops a step that has ended from prolonging an outage.
+func (src *source) excuse(l *lane) {
+	src.mu.Lock()
+	defer src.mu.Unlock()
+	delete(src.failing, l)
+}

@@ -1,0 +1,205 @@
+package jobstep
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/jobstep/jobstep/internal/statefile"
+)
+
+const (
+	samplerStateKind    = "jobstep.sampler"
+	samplerStateVersion = 1
+)
+
+type savedSampledStep struct {
+	Step    StepID        `json:"step"`
+	Start   time.Time     `json:"start"`
+	Tasks   []int         `json:"tasks"`
+	Sources []savedSeries `json:"sources"`
+}
+
+type savedSeries struct {
+	Kind     string       `json:"kind"`
+	Scope    Scope        `json:"scope"`
+	Metrics  []string     `json:"metrics"`
+	Lossy    bool         `json:"lossy,omitempty"`
+	Baseline []byte       `json:"baseline,omitempty"`
+	Tracks   []savedTrack `json:"tracks"`
+}
+
+type savedTrack struct {
+	Task    int       `json:"task"`
+	Sampled time.Time `json:"sampled"`
+	Last    Usage     `json:"last"`
+	High    Usage     `json:"high"` // only where it is above Last
+}
+
+// State returns what [Sampler.Restore] needs to carry on with a step after the
+// manager restarts: its baselines, and each task's last and highest readings.
+// It is one line of JSON, and taking it reads nothing.
+//
+// Save it after Add, and again from time to time: the highest gauge readings
+// and the traffic of mounts that went away survive only up to the last save.
+func (s *Sampler) State(id StepID) ([]byte, error) {
+	st, err := s.step(id)
+	if err != nil {
+		return nil, err
+	}
+	saved := savedSampledStep{Step: id, Start: st.start.UTC()}
+	for _, se := range st.series {
+		series, err := se.save()
+		if err != nil {
+			return nil, fmt.Errorf("jobstep: save step %s: source %s: %w", id, se.source.kind, err)
+		}
+		saved.Sources = append(saved.Sources, series)
+	}
+	saved.Tasks = st.taskNumbers()
+	return statefile.Encode(samplerStateKind, samplerStateVersion, saved)
+}
+
+func (se *series) save() (savedSeries, error) {
+	src := se.source
+	saved := savedSeries{Kind: src.kind, Scope: src.scope, Baseline: se.savedBaseline}
+	for _, m := range src.metrics {
+		saved.Metrics = append(saved.Metrics, m.Name)
+	}
+	se.mu.Lock()
+	saved.Lossy = se.lossy
+	for _, t := range se.tracks {
+		if !t.started() {
+			continue
+		}
+		track := savedTrack{Task: t.task, Sampled: t.sampled.UTC(), Last: t.usage(src.metrics, func(c cell) uint64 { return c.last })}
+		for i, c := range t.cells {
+			if c.high > c.last {
+				track.High.Set(src.metrics[i], c.high)
+			}
+		}
+		saved.Tracks = append(saved.Tracks, track)
+	}
+	se.mu.Unlock()
+	if se.baseline == nil {
+		return saved, nil
+	}
+	// Taken after the tracks, so that it is never behind them.
+	err := catchPanic(func() (err error) {
+		saved.Baseline, err = se.baseline.State()
+		return err
+	})
+	return saved, err
+}
+
+// Restore carries on sampling the step whose [Sampler.State] is given, and takes
+// a reading. A bad state gives [ErrStateCorrupt] or [ErrStateTooNew].
+//
+// What happened while the manager was down is counted, except by a node-scope
+// gatherer that is no [Baseliner]. Such a source, and one that the Sampler no
+// longer has, keeps its saved values and is listed in [Summary.Incomplete].
+func (s *Sampler) Restore(ctx context.Context, state []byte) (StepID, error) {
+	saved, err := statefile.Decode[savedSampledStep](state, samplerStateKind, samplerStateVersion)
+	if err == nil {
+		err = saved.check()
+	}
+	if err != nil {
+		return StepID{}, fmt.Errorf("jobstep: restore a sampled step: %w", err)
+	}
+	st, err := s.rebuild(saved)
+	if err != nil {
+		return StepID{}, fmt.Errorf("jobstep: restore step %s: %w", saved.Step, err)
+	}
+	return st.id, s.begin(ctx, st)
+}
+
+func (saved savedSampledStep) check() error {
+	switch {
+	case saved.Step.IsZero():
+		return fmt.Errorf("%w: it names no step", ErrStateCorrupt)
+	case slices.ContainsFunc(saved.Tasks, func(task int) bool { return task < 0 }):
+		return fmt.Errorf("%w: a task number is negative", ErrStateCorrupt)
+	case slices.ContainsFunc(saved.Sources, func(se savedSeries) bool { return len(se.Metrics) == 0 }):
+		return fmt.Errorf("%w: a source has no metrics", ErrStateCorrupt)
+	}
+	return nil
+}
+
+func (s *Sampler) rebuild(saved savedSampledStep) (*sampledStep, error) {
+	st := newSampledStep(saved.Step, saved.Start)
+	unclaimed := slices.Clone(saved.Sources)
+	var claimed []savedSeries // in step with st.series
+	for _, src := range s.sources {
+		var series savedSeries
+		if i := slices.IndexFunc(unclaimed, src.continues); i >= 0 {
+			series = unclaimed[i]
+			unclaimed = slices.Delete(unclaimed, i, i+1)
+		}
+		se, err := newSeries(src, st, series.Baseline)
+		if err != nil {
+			return nil, err
+		}
+		se.resumed = se.baseline != nil && series.Baseline != nil
+		se.opened = se.resumed
+		se.lossy = series.Lossy || src.scope == NodeScope && !se.resumed
+		if se.baseline != nil && !se.resumed {
+			series.Tracks = nil // a new Baseline counts from zero
+		}
+		st.series, claimed = append(st.series, se), append(claimed, series)
+	}
+	for _, series := range unclaimed {
+		st.series, claimed = append(st.series, s.retire(series, st)), append(claimed, series)
+	}
+	for _, task := range saved.Tasks {
+		st.addTask(task)
+	}
+	for i, se := range st.series {
+		se.load(claimed[i].Tracks)
+	}
+	return st, nil
+}
+
+// continues reports whether saved came from this source, which may have gained
+// or lost metrics in an upgrade.
+func (src *source) continues(saved savedSeries) bool {
+	return saved.Scope == src.scope && slices.ContainsFunc(saved.Metrics, func(name string) bool {
+		_, ok := src.index[name]
+		return ok
+	})
+}
+
+// retire makes a series that is never read, for a source that is gone.
+func (s *Sampler) retire(saved savedSeries, st *sampledStep) *series {
+	metrics := make([]Metric, len(saved.Metrics))
+	for i, name := range saved.Metrics {
+		metrics[i] = Metric{Name: name, Scope: saved.Scope}
+	}
+	se := &series{
+		source: newSource(s, saved.Kind, nil, metrics, 0), step: st,
+		savedBaseline: saved.Baseline, lossy: saved.Lossy, stale: true,
+	}
+	se.addTrack(WholeStep)
+	return se
+}
+
+func (se *series) load(saved []savedTrack) {
+	byTask := make(map[int]savedTrack, len(saved))
+	for _, t := range saved {
+		byTask[t.Task] = t
+	}
+	for _, t := range se.tracks {
+		savedTrack, ok := byTask[t.task]
+		if !ok {
+			continue
+		}
+		t.sampled = savedTrack.Sampled
+		for i, m := range se.source.metrics {
+			last, measured := savedTrack.Last.Get(m)
+			high, _ := savedTrack.High.Get(m)
+			t.cells[i] = cell{last, max(last, high), measured}
+		}
+	}
+	if se.source.scope == NodeScope {
+		se.subtraction.totals = byTask[WholeStep].Last
+	}
+}

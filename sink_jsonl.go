@@ -1,0 +1,101 @@
+package jobstep
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"sync"
+)
+
+// JSONLConfig configures a [JSONLSink].
+type JSONLConfig struct {
+	// Path is the file to append to. It is created with mode 0640.
+	Path string
+}
+
+// JSONLSink appends each [Sample] to a file as one line of JSON.
+type JSONLSink struct {
+	file *os.File
+
+	mu      sync.Mutex
+	lines   bytes.Buffer
+	midLine bool // a crash or a full disk cut the last line short
+}
+
+var errNoJSONLFile = errors.New("no file is named: set ProfileJSONLFile")
+
+// JSONLPlugin returns acct_gather_profile/jsonl. Where cfg has no Path it takes
+// the ProfileJSONLFile key, and it declines if there is neither.
+func JSONLPlugin(cfg JSONLConfig) Plugin {
+	info := PluginInfo{Name: "jsonl", Description: "appends samples to a JSON Lines file", APILevel: 1, Priority: 10}
+	return SinkPluginType.Plugin(info, func(_ context.Context, conf *Conf) (Sink, error) {
+		path := cmp.Or(cfg.Path, conf.Get("ProfileJSONLFile"))
+		if path == "" {
+			return nil, Decline(errNoJSONLFile)
+		}
+		return OpenJSONL(JSONLConfig{Path: path})
+	})
+}
+
+// OpenJSONL opens the profile for appending, so that a manager that restarts
+// continues it.
+func OpenJSONL(cfg JSONLConfig) (*JSONLSink, error) {
+	file, err := os.OpenFile(cfg.Path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
+	if err != nil {
+		return nil, fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+	}
+	return &JSONLSink{file: file, midLine: endsMidLine(file)}, nil
+}
+
+func endsMidLine(file *os.File) bool {
+	info, err := file.Stat()
+	if err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return false
+	}
+	reader, err := os.Open(file.Name())
+	if err != nil {
+		return false
+	}
+	defer reader.Close()
+	var last [1]byte
+	_, err = reader.ReadAt(last[:], info.Size()-1)
+	return err == nil && last[0] != '\n'
+}
+
+// Write appends the samples in one write, so that on a local file system the
+// lines of several processes do not mix.
+func (s *JSONLSink) Write(_ context.Context, samples []Sample) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lines.Reset()
+	if s.midLine {
+		s.lines.WriteByte('\n')
+	}
+	encoder := json.NewEncoder(&s.lines)
+	for i := range samples {
+		if err := encoder.Encode(&samples[i]); err != nil {
+			return fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+		}
+	}
+	n, err := s.file.Write(s.lines.Bytes())
+	if n > 0 {
+		s.midLine = s.lines.Bytes()[n-1] != '\n'
+	}
+	if err != nil {
+		return fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+	}
+	return nil
+}
+
+// Close closes the file. It does not wait for a Write that is stuck.
+func (s *JSONLSink) Close() error {
+	if err := s.file.Close(); err != nil && !errors.Is(err, fs.ErrClosed) {
+		return fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+	}
+	return nil
+}
