@@ -1,0 +1,111 @@
+package fsacct_test
+
+import (
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/fsacct"
+	"github.com/jobstep/jobstep/fsacct/fsaccttest"
+)
+
+// BenchmarkLustre takes one whole sample of three busy mounts, the check for new
+// mounts included.
+func BenchmarkLustre(b *testing.B) {
+	tree := fsaccttest.NewLustre(b, "2.17")
+	for _, name := range []string{"home", "scratch", "work"} {
+		tree.Mount(name).Add(fsacct.Counters{Reads: 449131, ReadBytes: 101262334767, Writes: 201770, WriteBytes: 236938468092})
+	}
+	const want = 3 * 236938468092
+	llite := filepath.Join(tree.Root(), debugfsDir)
+
+	b.Run("jobstep", func(b *testing.B) {
+		g := openLustre(b, tree.Config())
+		var usage jobstep.Usage
+		ctx := b.Context()
+		b.ReportAllocs()
+		for b.Loop() {
+			if err := g.Gather(ctx, jobstep.Target{}, &usage); err != nil {
+				b.Fatal(err)
+			}
+		}
+		written, _ := usage.Get(lustre.WriteBytes)
+		require.EqualValues(b, want, written)
+	})
+
+	// floor makes the system calls that list one location and read its files.
+	b.Run("floor", func(b *testing.B) {
+		entries, err := os.ReadDir(llite)
+		require.NoError(b, err)
+		var paths []string
+		for _, e := range entries {
+			paths = append(paths, e.Name()+"/stats")
+		}
+		buf := make([]byte, 4096)
+		must := func(n int, err error) int {
+			if err != nil {
+				b.Fatal(err)
+			}
+			return n
+		}
+		b.ReportAllocs()
+		for b.Loop() {
+			dir := must(unix.Open(llite, unix.O_RDONLY|unix.O_DIRECTORY, 0))
+			for n := 1; n > 0; {
+				n = must(unix.Getdents(dir, buf))
+			}
+			for _, path := range paths {
+				fd := must(unix.Openat(dir, path, unix.O_RDONLY, 0))
+				must(unix.Read(fd, buf))
+				must(0, unix.Close(fd))
+			}
+			must(0, unix.Close(dir))
+		}
+	})
+
+	b.Run("plain", func(b *testing.B) {
+		var total fsacct.Counters
+		b.ReportAllocs()
+		for b.Loop() {
+			var err error
+			if total, err = readPlainly(llite); err != nil {
+				b.Fatal(err)
+			}
+		}
+		require.EqualValues(b, want, total.WriteBytes)
+	})
+}
+
+// readPlainly is the obvious reader: ReadDir, ReadFile and Fields.
+func readPlainly(llite string) (total fsacct.Counters, err error) {
+	entries, err := os.ReadDir(llite)
+	if err != nil {
+		return total, err
+	}
+	for _, e := range entries {
+		text, err := os.ReadFile(filepath.Join(llite, e.Name(), "stats"))
+		if err != nil {
+			return total, err
+		}
+		for line := range strings.Lines(string(text)) {
+			fields := strings.Fields(line)
+			if len(fields) < 7 || fields[0] != "read_bytes" && fields[0] != "write_bytes" {
+				continue
+			}
+			count, _ := strconv.ParseUint(fields[1], 10, 64)
+			sum, _ := strconv.ParseUint(fields[6], 10, 64)
+			if fields[0] == "read_bytes" {
+				total.Reads, total.ReadBytes = total.Reads+count, total.ReadBytes+sum
+			} else {
+				total.Writes, total.WriteBytes = total.Writes+count, total.WriteBytes+sum
+			}
+		}
+	}
+	return total, nil
+}

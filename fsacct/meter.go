@@ -1,0 +1,157 @@
+package fsacct
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/statefile"
+)
+
+const (
+	meterStateKind    = "fsacct.meter"
+	meterStateVersion = 1
+)
+
+// Meter measures the node's traffic from a baseline of its own, so that no
+// other reader changes its results. It is safe for concurrent use, and holds
+// nothing that needs closing.
+type Meter struct {
+	gatherer *Gatherer
+	ledger   ledger // guarded by gatherer.mu
+	gaps     uint64 // as of the previous Report
+}
+
+// Report is a [Meter]'s view of the whole node's traffic.
+type Report struct {
+	// Measured is false while no mount's traffic is known. Total and Delta are
+	// then unknown, not zero.
+	Measured bool
+	Total    Counters // since the baseline; it never falls
+	Delta    Counters // since the previous Read
+
+	// Gap is true if traffic may have gone uncounted since the previous Read,
+	// and Gaps counts such events since the baseline. See [Metrics].
+	Gap  bool
+	Gaps uint64
+
+	// Mounts has the mounts in order of appearance, and the last 1,024 that are gone.
+	Mounts []MountReport
+}
+
+// MountReport is one mount's part of a [Report].
+type MountReport struct {
+	ID, Name     string
+	Total, Delta Counters
+	Gap          bool  // since the previous Read it was reset, unmounted or first read
+	Gone         bool  // it is no longer mounted
+	Err          error // why it could not be read this time; Total is from before
+}
+
+// Start takes a baseline. The Meter is usable even if there is an error: a mount
+// that could not be read gets its baseline when it first can be.
+func (g *Gatherer) Start(ctx context.Context) (*Meter, error) {
+	m := &Meter{gatherer: g}
+	_, err := m.Read(ctx)
+	return m, err
+}
+
+// Read takes a reading. With an error, the Report still holds all that is known.
+func (m *Meter) Read(ctx context.Context) (Report, error) {
+	var report Report
+	var problem error
+	err := m.gatherer.read(ctx, func(r reading) {
+		m.ledger.advance(r)
+		report, problem = m.report(), m.gatherer.problem(r)
+	})
+	if err != nil {
+		m.gatherer.mu.Lock()
+		defer m.gatherer.mu.Unlock()
+		m.ledger.advance(reading{err: err})
+		report = m.report()
+	}
+	return report, cmp.Or(err, problem)
+}
+
+func (m *Meter) report() Report {
+	l := &m.ledger
+	report := Report{
+		Measured: l.known, Total: l.Total, Delta: l.delta, Gap: l.Gaps > m.gaps, Gaps: l.Gaps,
+		Mounts: make([]MountReport, len(l.Accounts)),
+	}
+	m.gaps = l.Gaps
+	for i, a := range l.Accounts {
+		report.Mounts[i] = MountReport{a.ID, a.Name, a.Total, a.delta, a.gap, a.Gone, a.err}
+	}
+	return report
+}
+
+type savedMeter struct {
+	Type   string `json:"type"`
+	BootID string `json:"boot_id,omitempty"`
+	ledger
+}
+
+// State returns what [Gatherer.Resume] needs to carry on after the manager
+// restarts, as one line of JSON. Taking it reads nothing.
+func (m *Meter) State() ([]byte, error) {
+	g := m.gatherer
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return statefile.Encode(meterStateKind, meterStateVersion, savedMeter{g.fsType, g.bootID, m.ledger})
+}
+
+// Resume returns the Meter that [Meter.State] saved, whose next Read counts the
+// traffic since then. After a reboot it keeps the totals, counts a gap and takes
+// a new baseline. A bad state gives [jobstep.ErrStateCorrupt] or
+// [jobstep.ErrStateTooNew].
+func (g *Gatherer) Resume(state []byte) (*Meter, error) {
+	saved, err := statefile.Decode[savedMeter](state, meterStateKind, meterStateVersion)
+	switch {
+	case err != nil:
+	case saved.Type != g.fsType:
+		err = fmt.Errorf("%w: it is for %.80q", jobstep.ErrStateCorrupt, saved.Type)
+	case slices.Contains(saved.Accounts, nil):
+		err = fmt.Errorf("%w: a mount is null", jobstep.ErrStateCorrupt)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("fsacct: %s: resume a meter: %w", g.fsType, err)
+	}
+	m := &Meter{gatherer: g, ledger: saved.ledger, gaps: saved.Gaps}
+	m.ledger.byID = map[string]*account{}
+	for _, a := range saved.Accounts {
+		if !a.Rebooted {
+			m.ledger.byID[a.ID] = a
+		}
+	}
+	if saved.BootID != g.bootID && saved.BootID != "" && g.bootID != "" {
+		m.ledger.reboot()
+	}
+	return m, nil
+}
+
+// NewBaseline implements [jobstep.Baseliner], through which a [jobstep.Sampler]
+// gives each step a Meter and feeds them all from one reading.
+func (g *Gatherer) NewBaseline(state []byte) (jobstep.Baseline, error) {
+	if state == nil {
+		return sharedMeter{&Meter{gatherer: g}}, nil
+	}
+	m, err := g.Resume(state)
+	if err != nil {
+		return nil, err
+	}
+	return sharedMeter{m}, nil
+}
+
+// sharedMeter is a Meter that lives on the readings that Gather takes.
+type sharedMeter struct{ *Meter }
+
+func (m sharedMeter) Advance(usage *jobstep.Usage) {
+	g := m.gatherer
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	m.ledger.advance(g.latest)
+	g.setTotals(&m.ledger, usage)
+}

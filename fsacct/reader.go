@@ -1,0 +1,87 @@
+package fsacct
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// Reader reads the raw counters of one type of file system. A [Gatherer] makes
+// totals of them, and never calls ReadMounts twice at once. A Reader that holds
+// resources also implements [io.Closer], which [Gatherer.Close] calls, perhaps
+// during a ReadMounts.
+type Reader interface {
+	// ReadMounts appends every mount of the node to mounts. One that cannot be
+	// read is listed with its Err; one that is not listed has been unmounted.
+	//
+	// An error means that the mounts could not be listed, and one that matches
+	// [ErrNoFileSystem] that there can be none for now.
+	ReadMounts(ctx context.Context, mounts []Mount) ([]Mount, error)
+}
+
+// Counters is an amount of traffic.
+type Counters struct {
+	Reads      uint64 `json:"reads"`
+	ReadBytes  uint64 `json:"read_bytes"`
+	Writes     uint64 `json:"writes"`
+	WriteBytes uint64 `json:"write_bytes"`
+}
+
+// Mount is one reading of one set of kernel counters.
+type Mount struct {
+	// ID stays the same for as long as the counters exist. Mounts with one ID,
+	// such as bind mounts, count once.
+	ID string
+	// Name is for people, such as "scratch" or "server:/home". It need not be unique.
+	Name string
+
+	// Counters is the traffic since the mount was made or cleared. If any of
+	// them falls, the mount was reset.
+	Counters Counters
+	// Epoch, unless zero, is a value that changes whenever the mount is reset.
+	Epoch uint64
+	// Age, unless zero, is how long the counters have run. If it falls, the
+	// mount was reset.
+	Age time.Duration
+
+	// Err says why the mount could not be read. Only ID and Name hold with it.
+	Err error
+}
+
+// Why a reading failed. Missing permission matches [io/fs.ErrPermission].
+var (
+	// ErrNoFileSystem means that the kernel has no client for the file system,
+	// as on a node without Lustre. It matches [errors.ErrUnsupported].
+	ErrNoFileSystem error = unsupported("file system not present")
+	// ErrNoDebugfs means that Lustre is mounted but its counters are out of
+	// sight. It matches [errors.ErrUnsupported].
+	ErrNoDebugfs error = unsupported("debugfs is not mounted")
+	// ErrNoMounts means that no file system of the type is mounted.
+	ErrNoMounts = errors.New("nothing is mounted")
+	// ErrMalformed means that a statistics file is not in any known format.
+	ErrMalformed = errors.New("malformed statistics")
+)
+
+type unsupported string
+
+func (u unsupported) Error() string { return string(u) }
+func (unsupported) Unwrap() error   { return errors.ErrUnsupported }
+
+func (c Counters) plus(d Counters) Counters {
+	return Counters{
+		saturatingAdd(c.Reads, d.Reads), saturatingAdd(c.ReadBytes, d.ReadBytes),
+		saturatingAdd(c.Writes, d.Writes), saturatingAdd(c.WriteBytes, d.WriteBytes),
+	}
+}
+
+// minus needs c to cover d.
+func (c Counters) minus(d Counters) Counters {
+	return Counters{c.Reads - d.Reads, c.ReadBytes - d.ReadBytes, c.Writes - d.Writes, c.WriteBytes - d.WriteBytes}
+}
+
+func (c Counters) covers(d Counters) bool {
+	return c.Reads >= d.Reads && c.ReadBytes >= d.ReadBytes && c.Writes >= d.Writes && c.WriteBytes >= d.WriteBytes
+}
+
+// saturatingAdd stops at the largest value, because a total must never fall.
+func saturatingAdd(a, b uint64) uint64 { return a + min(b, ^a) }
