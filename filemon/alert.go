@@ -1,0 +1,91 @@
+package filemon
+
+import (
+	"fmt"
+	"time"
+)
+
+// Reason is why an alert was raised.
+type Reason string
+
+// The reasons.
+const (
+	Stalled      Reason = "stalled"               // no sign changed, or no beat came
+	Missing      Reason = "missing"               // nothing is at the path
+	Unreadable   Reason = "unreadable"            // the file could not be examined
+	NotAnswering Reason = "storage not answering" // the storage failed, not the job
+	Recovered    Reason = "recovered"             // the last alert holds no longer
+)
+
+// FileState is what a check learns about a file.
+type FileState struct {
+	Size       int64
+	AccessTime time.Time
+	ModTime    time.Time
+	// Inode and BirthTime tell a file from the one that replaces it. BirthTime
+	// is zero where the file system does not keep it.
+	Inode     uint64
+	BirthTime time.Time
+}
+
+// Alert reports a change in the health of a watch.
+type Alert struct {
+	Requester, ID string
+	Path          string // as requested; "" for a heartbeat
+	Code          int
+	Range         Range
+
+	Reason Reason
+	Misses int       // checks in a row without life
+	Time   time.Time // when the alert was raised
+	// Err is the last check's error, for [Missing] and [Unreadable].
+	Err error
+	// Mount is the mount point that does not answer, for [NotAnswering].
+	Mount string
+	// Warning, unless empty, is a cause to doubt a [Stalled] alert.
+	Warning string
+
+	// Last is the file as the last successful check saw it, at LastSeen.
+	// LastActive is when a check last saw life, or first saw the file.
+	// All three are zero if it was never seen. A heartbeat has only LastActive.
+	Last       FileState
+	LastSeen   time.Time
+	LastActive time.Time
+}
+
+// String describes the alert on one line, with the requester's text quoted.
+func (a Alert) String() string {
+	text := "heartbeat"
+	if a.Path != "" {
+		text = fmt.Sprintf("file %q", a.Path)
+	}
+	if a.Requester != "" {
+		text += fmt.Sprintf(" of %q", a.Requester)
+	}
+	text += ": " + string(a.Reason)
+
+	checks := fmt.Sprintf("%d checks", a.Misses)
+	if a.Misses == 1 {
+		checks = "1 check"
+	}
+	switch a.Reason {
+	case Stalled:
+		text += ": no sign of life in " + checks
+		if !a.LastActive.IsZero() {
+			text += fmt.Sprintf(" over %v", a.Time.Sub(a.LastActive).Round(time.Millisecond))
+		}
+	case Missing:
+		text += " after " + checks
+	case Unreadable:
+		text += fmt.Sprintf(" after %s: %q", checks, fmt.Sprint(a.Err))
+	case NotAnswering:
+		text += fmt.Sprintf(" at mount %q", a.Mount)
+	}
+	if !a.LastSeen.IsZero() {
+		text += fmt.Sprintf("; last seen with %d bytes, modified %s", a.Last.Size, a.Last.ModTime.UTC().Format(time.RFC3339))
+	}
+	if a.Warning != "" {
+		text += "; " + a.Warning
+	}
+	return text
+}
