@@ -11,7 +11,7 @@ import (
 
 const maxFileSize = 1 << 20
 
-// Budget is a number of descriptors that Files may keep open.
+// Budget is a number of descriptors that Files may keep open. A nil one has none.
 type Budget struct{ left atomic.Int64 }
 
 // NewBudget returns a budget of n descriptors.
@@ -22,6 +22,9 @@ func NewBudget(n int) *Budget {
 }
 
 func (b *Budget) take() bool {
+	if b == nil {
+		return false
+	}
 	for left := b.left.Load(); left > 0; left = b.left.Load() {
 		if b.left.CompareAndSwap(left, left-1) {
 			return true
@@ -53,7 +56,7 @@ func (f *File) Read(buffer []byte) ([]byte, error) {
 	if f.fd >= 0 {
 		return f.pread(f.fd, buffer)
 	}
-	if _, isHost := f.sys.(Host); !isHost {
+	if _, isHost := f.sys.(Host); !isHost || len(f.path) > unix.PathMax {
 		return f.sys.ReadFile(f.Path())
 	}
 	cwd := unix.AT_FDCWD

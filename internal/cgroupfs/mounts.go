@@ -30,8 +30,15 @@ func (h *Hierarchy) Top() Cgroup { return Cgroup{h, h.Mount} }
 
 // Own returns the cgroup that the calling process is in. The error matches
 // [errors.ErrUnsupported] if that lies outside the mounted part of the tree.
-func (h *Hierarchy) Own(sys System) (Cgroup, error) {
-	table, err := sys.ReadFile("/proc/self/cgroup")
+func (h *Hierarchy) Own(sys System) (Cgroup, error) { return h.listedIn(sys, "/proc/self/cgroup") }
+
+// Of is [Hierarchy.Own] for another process.
+func (h *Hierarchy) Of(sys System, pid int) (Cgroup, error) {
+	return h.listedIn(sys, fmt.Sprintf("/proc/%d/cgroup", pid))
+}
+
+func (h *Hierarchy) listedIn(sys System, path string) (Cgroup, error) {
+	table, err := sys.ReadFile(path)
 	if err != nil {
 		return Cgroup{}, err
 	}
@@ -44,13 +51,13 @@ func (h *Hierarchy) Own(sys System) (Cgroup, error) {
 		if h.V2 && fields[0] == "0" || h.Has(first) {
 			below, ok := Below(h.Root, fields[2])
 			if !ok || slices.Contains(below, "..") {
-				return Cgroup{}, fmt.Errorf("this process's cgroup %s is not below %s, which is mounted on %s; mount the hierarchy again inside this cgroup namespace: %w",
+				return Cgroup{}, fmt.Errorf("the process's cgroup %s is not below %s, which is mounted on %s; mount the hierarchy again inside this cgroup namespace: %w",
 					fields[2], h.Root, h.Mount, errors.ErrUnsupported)
 			}
 			return h.Top().Child(below...), nil
 		}
 	}
-	return Cgroup{}, fmt.Errorf("/proc/self/cgroup has no line for %s: %w", h.Mount, errors.ErrUnsupported)
+	return Cgroup{}, fmt.Errorf("%s has no line for %s: %w", path, h.Mount, errors.ErrUnsupported)
 }
 
 // Below returns the names that lead from dir down to path, and false if path is

@@ -1,0 +1,129 @@
+package cgroupacct
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+func (d *cgroupDriver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (Group, error) {
+	trees := d.joined
+	if cfg.hasCpuset() {
+		if d.cpuset == nil {
+			return nil, unsupported("CPUs and memory nodes need a cpuset controller that this process may write")
+		}
+		trees = distinctTrees(append(slices.Clone(trees), d.cpuset)...)
+	}
+	g := newCgroupGroup(d, id, cfg.UID)
+	job, step := cgroupfs.StepNames(id, cfg.LeaderJob)
+	err := g.create(ctx, trees, []string{cgroupfs.UIDName(cfg.UID), job, step}, cfg)
+	if err != nil {
+		return nil, errors.Join(err, g.removeParts(context.WithoutCancel(ctx)), g.Close())
+	}
+	return g, nil
+}
+
+func (g *cgroupGroup) create(ctx context.Context, trees []*tree, names []string, cfg StepConfig) error {
+	for _, t := range trees {
+		if err := t.lock.Do(ctx, func() error { return g.createPart(t, t.prefix.Child(names...), cfg) }); err != nil {
+			return err
+		}
+	}
+	mode := openMode
+	if g.driver.cfg.KeepForRecovery {
+		mode |= cgroupfs.KeepMode
+	}
+	// The memory cgroup opens last, which tells Recover that the step is whole.
+	for _, p := range slices.Backward(g.parts) {
+		if err := g.sys.Chmod(p.step.Dir, mode); err != nil {
+			return err
+		}
+	}
+	return g.open()
+}
+
+// createPart makes and claims the step in one tree, or leaves that as it was.
+func (g *cgroupGroup) createPart(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
+	err := t.makeJob(step.Parent())
+	if err == nil {
+		err = g.driver.clearStale(step)
+	}
+	if err != nil {
+		return errors.Join(err, t.prune(step.Parent()))
+	}
+	var release func()
+	if _, err = t.makeInner(step, privateMode); err == nil {
+		err = g.limit(t, step, cfg)
+	}
+	if err == nil {
+		release, err = g.driver.claims.Claim(step)
+	}
+	if err != nil {
+		return errors.Join(err, t.prune(step))
+	}
+	g.parts = append(g.parts, &part{tree: t, step: step, release: release})
+	return nil
+}
+
+func (g *cgroupGroup) limit(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
+	if t == g.driver.memory && cfg.MemoryLimit > 0 {
+		if err := g.sys.LimitMemory(step, int64(cfg.MemoryLimit), int64(cfg.SwapLimit)); err != nil {
+			return err
+		}
+	}
+	// A v1 cpuset that shares its mount must be filled in, wanted or not.
+	if t.Has("cpuset") || t == g.driver.cpuset && cfg.hasCpuset() {
+		return t.confine(step, cfg)
+	}
+	return nil
+}
+
+// makeJob makes sure of everything down to a job's cgroup. All of it stays the
+// manager's: a user who owned the job's directory could make a cgroup beside the
+// step's, move into it, and so leave the step's limit behind.
+func (t *tree) makeJob(job cgroupfs.Cgroup) error {
+	if err := t.makePrefix(); err != nil {
+		return err
+	}
+	uid := job.Parent()
+	if _, err := t.makeInner(uid, privateMode); err != nil {
+		return err
+	}
+	if err := t.sys.Chmod(cgroupfs.ClaimFile(uid), 0o600); err != nil {
+		return err
+	}
+	if err := t.sys.Chmod(uid.Dir, openMode); err != nil {
+		return err
+	}
+	_, err := t.makeInner(job, openMode)
+	return err
+}
+
+// clearStale removes an old cgroup of the step's name, if an agent would.
+func (d *cgroupDriver) clearStale(step cgroupfs.Cgroup) error {
+	info, err := d.sys.Stat(step.Dir)
+	if err != nil {
+		return cgroupfs.IgnoreGone(err)
+	}
+	inTheWay := func(reason string) error { return fmt.Errorf("%w: %s %s", errStepExists, step.Dir, reason) }
+	release, err := d.claims.Claim(step)
+	if errors.Is(err, cgroupfs.ErrClaimed) {
+		return inTheWay("belongs to a live manager")
+	} else if err != nil {
+		return err
+	}
+	defer release()
+	if info.Mode&cgroupfs.KeepMode != 0 {
+		return inTheWay("is kept for recovery; recover and remove it, or choose another id")
+	}
+	if populated, err := cgroupfs.Populated(d.sys, step); err != nil {
+		return err
+	} else if populated {
+		return inTheWay("still has processes; recover and remove it, or choose another id")
+	}
+	return cgroupfs.RemoveTree(d.sys, step.Dir)
+}

@@ -1,0 +1,154 @@
+package cgroupacct
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os/exec"
+	"strconv"
+	"syscall"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+func (g *cgroupGroup) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
+	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error {
+		g.starting.RLock()
+		defer g.starting.RUnlock()
+		return g.sys.Start(cmd, in)
+	})
+}
+
+func (g *cgroupGroup) Attach(ctx context.Context, task, pid int) error {
+	if err := checkAdoptable(g.sys, pid); err != nil {
+		return err
+	}
+	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error { return g.move(pid, in) })
+}
+
+// checkAdoptable refuses the pids that the kernel would wrongly accept.
+func checkAdoptable(sys cgroupfs.System, pid int) error {
+	if pid == sys.Self() || exists(sys, fmt.Sprintf("/proc/self/task/%d", pid)) {
+		return fmt.Errorf("pid %d is the manager itself, which would be killed with the step", pid)
+	}
+	status, _ := sys.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	if bytes.Contains(status, []byte("\nState:\tZ")) && bytes.Contains(status, []byte("\nThreads:\t1\n")) {
+		return fmt.Errorf("pid %d has exited: %w", pid, syscall.ESRCH)
+	}
+	return nil
+}
+
+// move puts a process in all the cgroups, or back where it was.
+func (g *cgroupGroup) move(pid int, to []cgroupfs.Cgroup) error {
+	var origins []cgroupfs.Cgroup
+	for _, c := range to {
+		origin, originErr := c.Of(g.sys, pid)
+		if err := g.sys.WriteFile(c.File("cgroup.procs"), strconv.Itoa(pid)); err != nil {
+			for _, origin := range origins {
+				_ = g.sys.WriteFile(origin.File("cgroup.procs"), strconv.Itoa(pid))
+			}
+			return err
+		}
+		if originErr == nil {
+			origins = append(origins, origin)
+		}
+	}
+	return nil
+}
+
+// join makes a task's cgroups and has enter put a process in them. The lock is
+// not held for that, because exec can wait on storage: the claim keeps agents away.
+func (g *cgroupGroup) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup) error) error {
+	for _, t := range g.driver.joined {
+		if _, ok := g.partIn(t); !ok {
+			return fmt.Errorf("its cgroup under %s has been removed", t.Mount)
+		}
+	}
+	in := make([]cgroupfs.Cgroup, len(g.parts))
+	for i, p := range g.parts {
+		in[i] = p.step.Child(cgroupfs.TaskName(task))
+	}
+
+	select {
+	case g.setup <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	g.pending[task]++
+	made, err := g.makeTask(ctx, in)
+	<-g.setup
+
+	if err == nil {
+		err = enter(in)
+	}
+	if err == nil {
+		g.addReader(task)
+	}
+
+	g.setup <- struct{}{}
+	defer func() { <-g.setup }()
+	if g.pending[task]--; g.pending[task] > 0 {
+		return err
+	}
+	delete(g.pending, task)
+	if err != nil && g.reader(task) == nil {
+		err = errors.Join(err, g.unmakeTask(context.WithoutCancel(ctx), in[:made]))
+	}
+	return err
+}
+
+// makeTask returns how many of the cgroups it got to.
+func (g *cgroupGroup) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int, err error) {
+	for i, c := range in {
+		t := g.parts[i].tree
+		err := t.lock.Do(ctx, func() error {
+			reached = i + 1
+			return t.makeTask(c, g.uid)
+		})
+		if err != nil {
+			return reached, err
+		}
+	}
+	return reached, nil
+}
+
+func (g *cgroupGroup) unmakeTask(ctx context.Context, in []cgroupfs.Cgroup) error {
+	var errs []error
+	for i, c := range in {
+		errs = append(errs, g.parts[i].tree.lock.Do(ctx, func() error {
+			err := g.sys.Rmdir(c.Dir)
+			if errors.Is(err, syscall.EBUSY) {
+				return nil // the failed child is still on its way out; Remove gets it
+			}
+			return cgroupfs.IgnoreGone(err)
+		}))
+	}
+	return errors.Join(errs...)
+}
+
+// makeTask hands a task's cgroup to its user the way the kernel documents
+// delegation: the directory and the files that move processes, but no limit.
+func (t *tree) makeTask(c cgroupfs.Cgroup, uid uint32) error {
+	if _, err := t.mkdir(c, openMode); err != nil {
+		return err
+	}
+	if t.Has("cpuset") {
+		if err := cgroupfs.InheritCpuset(t.sys, c); err != nil {
+			return err
+		}
+	}
+	if uid == 0 {
+		return nil // root needs no grant, and an unprivileged manager could give none
+	}
+	paths := []string{c.Dir, c.File("cgroup.procs"), c.File("tasks")}
+	if t.V2 {
+		paths = append(paths[:2], c.File("cgroup.threads"), c.File(subtreeControl))
+	}
+	for _, path := range paths {
+		if err := t.sys.Chown(path, uid); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,128 @@
+package cgroupacct
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+// foundStep is a step's place below the prefix.
+type foundStep struct {
+	id        jobstep.StepID
+	uid       uint32
+	job, step string
+}
+
+func (f foundStep) in(t *tree) cgroupfs.Cgroup {
+	return t.prefix.Child(cgroupfs.UIDName(f.uid), f.job, f.step)
+}
+
+func (d *cgroupDriver) Recover(ctx context.Context) ([]RecoverableGroup, error) {
+	found := map[foundStep]bool{}
+	var errs []error
+	for _, t := range d.allTrees() {
+		errs = append(errs, t.lock.Do(ctx, func() error { return t.findSteps(found) }))
+	}
+	if err := errors.Join(errs...); ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) {
+		return nil, errors.Join(err, ctx.Err())
+	}
+	var groups []RecoverableGroup
+	for f := range found {
+		g := newCgroupGroup(d, f.id, f.uid)
+		whole, err := g.recover(ctx, f)
+		if err == nil && whole {
+			groups = append(groups, g)
+			continue
+		}
+		_ = g.Close()
+		if err != nil && !errors.Is(err, cgroupfs.ErrClaimed) {
+			errs = append(errs, fmt.Errorf("step %s: %w", f.id, err))
+		}
+		if errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+			break // every other step would wait for the same lock
+		}
+	}
+	return groups, errors.Join(errs...)
+}
+
+// findSteps also removes the parents that a crash left without a step. It needs
+// the lock.
+func (t *tree) findSteps(found map[foundStep]bool) error {
+	users, err := t.sys.Subdirs(t.prefix.Dir)
+	errs := []error{cgroupfs.IgnoreGone(err)}
+	for _, user := range users {
+		uid, ok := cgroupfs.ParseUIDName(user)
+		if !ok {
+			continue
+		}
+		jobs, err := t.sys.Subdirs(t.prefix.Child(user).Dir)
+		errs = append(errs, cgroupfs.IgnoreGone(err))
+		for _, job := range jobs {
+			if _, ok := cgroupfs.ParseStepNames(job, cgroupfs.StepPrefix+"0"); !ok {
+				continue
+			}
+			steps, err := t.sys.Subdirs(t.prefix.Child(user, job).Dir)
+			errs = append(errs, cgroupfs.IgnoreGone(err))
+			for _, step := range steps {
+				if id, ok := cgroupfs.ParseStepNames(job, step); ok {
+					found[foundStep{id, uid, job, step}] = true
+				}
+			}
+			if len(steps) == 0 {
+				errs = append(errs, t.prune(t.prefix.Child(user, job)))
+			}
+		}
+		if len(jobs) == 0 {
+			errs = append(errs, t.prune(t.prefix.Child(user)))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// recover claims what there is of a step. One that a crash left half made has
+// neither its limits nor any usage, so it is removed instead.
+func (g *cgroupGroup) recover(ctx context.Context, f foundStep) (whole bool, err error) {
+	for _, t := range g.driver.allTrees() {
+		err := t.lock.Do(ctx, func() error {
+			release, err := g.driver.claims.Claim(f.in(t))
+			if err == nil {
+				g.parts = append(g.parts, &part{tree: t, step: f.in(t), release: release})
+			}
+			return cgroupfs.IgnoreGone(err)
+		})
+		if err != nil {
+			return false, err
+		}
+	}
+	var tasks []int
+	for _, p := range g.parts {
+		info, statErr := g.sys.Stat(p.step.Dir)
+		names, listErr := g.sys.Subdirs(p.step.Dir)
+		populated, populatedErr := cgroupfs.Populated(g.sys, p.step)
+		if err := errors.Join(statErr, listErr, populatedErr); err != nil {
+			return false, err
+		}
+		whole = whole || populated || len(names) > 0 || p.tree == g.driver.memory && info.Mode.Perm() != privateMode
+		for _, name := range names {
+			if task, ok := cgroupfs.ParseTaskName(name); ok {
+				tasks = append(tasks, task)
+			}
+		}
+	}
+	if !whole {
+		return false, g.removeParts(ctx)
+	}
+	for _, task := range tasks {
+		g.addReader(task)
+	}
+	// The last manager may have died while it had the step frozen for a signal.
+	if step, ok := g.partIn(g.driver.freezer); ok {
+		if err := cgroupfs.IgnoreGone(g.sys.Thaw(step)); err != nil {
+			return false, err
+		}
+	}
+	return true, g.open()
+}

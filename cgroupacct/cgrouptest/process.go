@@ -1,0 +1,229 @@
+package cgrouptest
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/proctree"
+	"github.com/prometheus/procfs"
+)
+
+// firstMadeUpPid is above the kernel's highest.
+const firstMadeUpPid = 5_000_000
+
+type process struct {
+	pid        int
+	cgroups    []*cgroup      // by hierarchy
+	command    *proctree.Step // a real process with its descendants; nil if made up
+	unkillable bool
+}
+
+// newProcess puts a process at the top of each hierarchy. Pid 0 is made up.
+func (k *kernel) newProcess(pid int) *process {
+	if pid == 0 {
+		pid = firstMadeUpPid + k.madeUpPids
+		k.madeUpPids++
+	}
+	p := &process{pid: pid, cgroups: make([]*cgroup, len(k.hierarchies))}
+	for _, h := range k.hierarchies {
+		p.place(h.top)
+	}
+	k.processes[pid] = p
+	return p
+}
+
+func (p *process) place(c *cgroup) {
+	if old := p.cgroups[c.hierarchy.index]; old != nil {
+		old.populate(p, -1)
+	}
+	p.cgroups[c.hierarchy.index] = c
+	c.populate(p, +1)
+	c.set(faults, c.own[faults]+1)
+}
+
+func (c *cgroup) populate(p *process, change int) {
+	if change > 0 {
+		c.processes[p] = true
+	} else {
+		delete(c.processes, p)
+	}
+	for ; c != nil; c = c.parent {
+		c.population += change
+	}
+}
+
+func (c *cgroup) processesBelow() []*process {
+	var all []*process
+	for p := range c.processes {
+		all = append(all, p)
+	}
+	for _, child := range c.children {
+		all = append(all, child.processesBelow()...)
+	}
+	return all
+}
+
+// admits returns why no process may enter c.
+func (c *cgroup) admits() error {
+	switch {
+	case c.parent != nil && slices.Contains(c.handedDown, "memory"):
+		return syscall.EBUSY
+	case c.hierarchy.has("cpuset") && (c.values[cgroupfs.CPUsFile] == "" || c.values[cgroupfs.MemsFile] == ""):
+		return syscall.ENOSPC
+	}
+	return nil
+}
+
+func (k *kernel) move(p *process, c *cgroup) error {
+	err := c.admits()
+	if err == nil {
+		p.place(c)
+	}
+	return err
+}
+
+// find also adopts a real child of the test. It will touch no other real process.
+func (k *kernel) find(pid int) (*process, error) {
+	k.reap()
+	if pid == 0 {
+		pid = os.Getpid()
+	}
+	if p := k.processes[pid]; p != nil {
+		return p, nil
+	}
+	if stat, err := realStat(pid); err != nil || stat.PPID != os.Getpid() {
+		return nil, syscall.ESRCH
+	}
+	command := k.commands.NewStep()
+	if err := command.Attach(0, pid); err != nil {
+		return nil, syscall.ESRCH
+	}
+	return k.newCommand(pid, command), nil
+}
+
+func (k *kernel) newCommand(pid int, command *proctree.Step) *process {
+	p := k.newProcess(pid)
+	p.command, k.running[p] = command, true
+	return p
+}
+
+func realStat(pid int) (procfs.ProcStat, error) {
+	p, err := procfs.NewProc(pid)
+	if err != nil {
+		return procfs.ProcStat{}, err
+	}
+	stat, err := p.Stat()
+	if err == nil && stat.State == "Z" {
+		err = syscall.ESRCH
+	}
+	return stat, err
+}
+
+// reap forgets the commands that have ended, descendants and all.
+func (k *kernel) reap() {
+	for p := range k.running {
+		if _, err := realStat(p.pid); err == nil {
+			continue
+		}
+		if left, _ := p.command.Signal(0); len(left) == 0 {
+			k.forget(p)
+		}
+	}
+}
+
+func (k *kernel) forget(p *process) {
+	for _, c := range p.cgroups {
+		if c.populate(p, -1); len(c.processes) == 0 {
+			c.set(anon, 0)
+			c.set(swap, 0)
+		}
+	}
+	if p.command != nil {
+		p.command.Close()
+	}
+	delete(k.processes, p.pid)
+	delete(k.running, p)
+}
+
+// end returns once the process is gone, or has had a second to go.
+func (k *kernel) end(p *process) {
+	if p.pid == os.Getpid() {
+		return
+	}
+	for try := 0; p.command != nil && try < 1000; try++ {
+		if left, _ := p.command.Kill(); len(left) == 0 {
+			break
+		}
+		pause := syscall.NsecToTimespec(int64(time.Millisecond)) // real time, even under synctest
+		_ = syscall.Nanosleep(&pause, nil)
+	}
+	k.forget(p)
+}
+
+func (k *kernel) signal(p *process, signal syscall.Signal) error {
+	k.signals[p.pid] = append(k.signals[p.pid], signal)
+	harmless := []syscall.Signal{
+		0, syscall.SIGCHLD, syscall.SIGCONT, syscall.SIGSTOP, syscall.SIGTSTP,
+		syscall.SIGTTIN, syscall.SIGTTOU, syscall.SIGURG, syscall.SIGWINCH,
+	}
+	switch {
+	case p.pid == os.Getpid():
+		return errors.New("cgrouptest: the manager signalled itself")
+	case p.unkillable:
+	case p.command != nil && signal != syscall.SIGKILL:
+		_, err := p.command.Signal(signal)
+		return err
+	case !slices.Contains(harmless, signal):
+		k.end(p)
+	}
+	return nil
+}
+
+func (k *kernel) shutDown() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for p := range k.running {
+		k.end(p)
+	}
+}
+
+func (k *kernel) Start(cmd *exec.Cmd, in []cgroupfs.Cgroup) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, c := range in {
+		if err := k.onCgroup(OpStart, c.Dir, (*cgroup).admits); err != nil {
+			return err
+		}
+	}
+	command := k.commands.NewStep()
+	if err := command.Start(0, cmd); err != nil {
+		command.Close()
+		return err
+	}
+	p := k.newCommand(cmd.Process.Pid, command)
+	for _, c := range in {
+		p.place(k.cgroups[c.Dir])
+	}
+	return nil
+}
+
+func (k *kernel) Signal(pid int, signal syscall.Signal) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if pid <= 0 {
+		return fmt.Errorf("cgrouptest: a signal to pid %d would reach a whole process group", pid)
+	}
+	if p := k.processes[pid]; p != nil {
+		return k.signal(p, signal)
+	}
+	return syscall.ESRCH
+}
+
+func (k *kernel) CanCloneInto() bool { return true }
+func (k *kernel) Self() int          { return os.Getpid() }

@@ -1,0 +1,102 @@
+package cgroupacct
+
+import (
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+// Config configures a [Node]. The zero value works.
+type Config struct {
+	// Prefix is the cgroup that holds the uid_U directories. A relative one lies
+	// beneath the caller's own cgroup, so that no job escapes the limits that
+	// its manager runs under. An absolute one, such as "/slurm", starts at each
+	// mount point. The default is "jobstep".
+	//
+	// The default prefix goes when its last step does. Any other is removed
+	// only by the Node that made it.
+	Prefix string
+
+	// KeepForRecovery marks each step so that release agents leave it alone
+	// even while no manager is alive. Set it if you call [Node.Recover].
+	KeepForRecovery bool
+
+	// LockTimeout bounds each wait for the lock on a mount, which any user can
+	// take. The default is 30 seconds.
+	LockTimeout time.Duration
+	// KillTimeout is how long Kill, Finish and Remove wait when their context
+	// has no deadline. The default is one minute.
+	KillTimeout time.Duration
+
+	// MaxOpenFiles is how many descriptors may stay open to make samples
+	// cheaper. Tasks beyond it open their files for each sample. The default is
+	// a quarter of the process's limit, at most 16,384; negative means none.
+	MaxOpenFiles int
+
+	// FS is a fake tree from package cgrouptest; nil means the host's.
+	FS fs.FS
+	// Logger is told of fallbacks; nil means silent.
+	Logger *slog.Logger
+}
+
+// StepConfig configures a [Step]. The zero value is root's step, without limits.
+type StepConfig struct {
+	// UID is the job's user, who owns each task's cgroup and may divide it
+	// further. The step's own cgroup, with its limits, stays the manager's.
+	// To run a command as that user, also set its SysProcAttr.Credential.
+	UID uint32
+	// LeaderJob is the id of the first component of a heterogeneous job, under
+	// which the step is filed. It is empty for any other job; Slurm's "0" and
+	// "4294967294" mean the same.
+	LeaderJob string
+
+	// MemoryLimit is the most memory that the tasks may use together: at least
+	// 1 MiB, or 0 for no limit.
+	MemoryLimit jobstep.Size
+	// SwapLimit is how much swap they may use beyond MemoryLimit.
+	SwapLimit jobstep.Size
+
+	// CPUs and MemoryNodes confine the tasks. Empty means all that the prefix has.
+	CPUs, MemoryNodes []int
+}
+
+const (
+	defaultKillTimeout = time.Minute
+	minMemoryLimit     = 1 << 20
+	maxMemoryLimit     = math.MaxInt64 / 2
+)
+
+func (c StepConfig) hasCpuset() bool { return len(c.CPUs)+len(c.MemoryNodes) > 0 }
+
+// checked returns c in its plainest form.
+func (c StepConfig) checked() (StepConfig, error) {
+	if c.LeaderJob == "0" || c.LeaderJob == "4294967294" {
+		c.LeaderJob = ""
+	}
+	if c.LeaderJob != "" {
+		if _, err := jobstep.NewStepID(c.LeaderJob, "0"); err != nil {
+			return c, fmt.Errorf("LeaderJob: %w", err)
+		}
+	}
+	c.CPUs, c.MemoryNodes = cgroupfs.Union(c.CPUs), cgroupfs.Union(c.MemoryNodes)
+	outOfRange := func(n int) bool { return n < 0 || n > cgroupfs.MaxSetMember }
+	switch {
+	case c.UID == math.MaxUint32:
+		return c, fmt.Errorf("UID %d means no user", c.UID)
+	case c.MemoryLimit > 0 && c.MemoryLimit < minMemoryLimit:
+		return c, fmt.Errorf("a memory limit of %s is below the least, 1 MiB; is a unit missing?", c.MemoryLimit)
+	case c.MemoryLimit > maxMemoryLimit || c.SwapLimit > maxMemoryLimit:
+		return c, fmt.Errorf("a memory or swap limit must be below %s; use 0 for none", jobstep.Size(maxMemoryLimit))
+	case c.SwapLimit > 0 && c.MemoryLimit == 0:
+		return c, fmt.Errorf("a SwapLimit of %s needs a MemoryLimit", c.SwapLimit)
+	case slices.ContainsFunc(c.CPUs, outOfRange) || slices.ContainsFunc(c.MemoryNodes, outOfRange):
+		return c, fmt.Errorf("CPUs and memory nodes are numbered from 0 to %d", cgroupfs.MaxSetMember)
+	}
+	return c, nil
+}

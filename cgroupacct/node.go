@@ -1,0 +1,190 @@
+package cgroupacct
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/jobstep/jobstep"
+)
+
+// Node holds the steps of one manager. It is safe for concurrent use, and is a
+// [jobstep.Gatherer] of their tasks.
+type Node struct {
+	driver      Driver
+	killTimeout time.Duration
+
+	life   sync.RWMutex // read-held by calls that add steps, to keep Close out
+	closed bool
+
+	mu    sync.RWMutex
+	steps map[jobstep.StepID]*Step // nil while one is being created
+}
+
+// NewNode returns a Node on a driver of your own, which it closes in the end.
+// Of cfg it uses KillTimeout.
+func NewNode(driver Driver, cfg Config) *Node {
+	if cfg.KillTimeout <= 0 {
+		cfg.KillTimeout = defaultKillTimeout
+	}
+	return &Node{driver: driver, killTimeout: cfg.KillTimeout, steps: map[jobstep.StepID]*Step{}}
+}
+
+// Create makes an empty step. A failed call leaves nothing behind.
+//
+// If the step exists, the error matches [fs.ErrExist]. An empty cgroup of its
+// name that a release agent would remove is replaced, so that an old peak is
+// never reported as new.
+func (n *Node) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*Step, error) {
+	if id.IsZero() {
+		return nil, errors.New("cgroupacct: create step: the id is empty")
+	}
+	step, err := n.create(ctx, id, cfg)
+	if err != nil {
+		return nil, fmt.Errorf("cgroupacct: create step %s: %w", id, err)
+	}
+	return step, nil
+}
+
+func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*Step, error) {
+	cfg, err := cfg.checked()
+	if err != nil {
+		return nil, err
+	}
+	n.life.RLock()
+	defer n.life.RUnlock()
+	if n.closed {
+		return nil, fs.ErrClosed
+	}
+	if !n.reserve(id) {
+		return nil, errStepExists
+	}
+	group, err := n.driver.Create(ctx, id, cfg)
+	if err != nil {
+		n.forget(id)
+		return nil, err
+	}
+	return n.adopt(newStep(n, id, cfg.UID, group)), nil
+}
+
+// Recover takes over the steps that an earlier manager left under the same
+// prefix, and returns them in order of id. It passes over those of a live
+// manager, this one included. Steps returned beside an error are good.
+//
+// The kernel still has their peaks and counters; [Step.RestoreState] adds what
+// only the earlier manager knew. Without cgroups nothing can be recovered, and
+// the error matches [errors.ErrUnsupported].
+func (n *Node) Recover(ctx context.Context) ([]*Step, error) {
+	n.life.RLock()
+	defer n.life.RUnlock()
+	if n.closed {
+		return nil, fmt.Errorf("cgroupacct: recover: %w", fs.ErrClosed)
+	}
+	recoverer, ok := n.driver.(Recoverer)
+	if !ok {
+		return nil, fmt.Errorf("cgroupacct: recover: %s keeps nothing across a restart: %w", n.driver.Name(), errors.ErrUnsupported)
+	}
+	groups, err := recoverer.Recover(ctx)
+	var steps []*Step
+	for _, group := range groups {
+		if !n.reserve(group.ID()) {
+			err = errors.Join(err, group.Close(),
+				fmt.Errorf("step %s of uid %d: remove the other step of that id and recover again: %w", group.ID(), group.UID(), errStepExists))
+			continue
+		}
+		step := newStep(n, group.ID(), group.UID(), group)
+		for _, task := range group.Tasks() {
+			step.addTask(task)
+		}
+		steps = append(steps, n.adopt(step))
+	}
+	sortSteps(steps)
+	if err != nil {
+		err = fmt.Errorf("cgroupacct: recover: %w", err)
+	}
+	return steps, err
+}
+
+func sortSteps(steps []*Step) {
+	slices.SortFunc(steps, func(a, b *Step) int { return cmp.Compare(a.id.String(), b.id.String()) })
+}
+
+func (n *Node) reserve(id jobstep.StepID) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	_, taken := n.steps[id]
+	if !taken {
+		n.steps[id] = nil
+	}
+	return !taken
+}
+
+func (n *Node) adopt(step *Step) *Step {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.steps[step.id] = step
+	return step
+}
+
+func (n *Node) forget(id jobstep.StepID) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.steps, id)
+}
+
+// Step returns a step that was created or recovered and is not yet removed.
+func (n *Node) Step(id jobstep.StepID) (*Step, bool) {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	step := n.steps[id]
+	return step, step != nil
+}
+
+// Steps returns all such steps, in order of id.
+func (n *Node) Steps() []*Step {
+	n.mu.RLock()
+	steps := slices.Collect(maps.Values(n.steps))
+	n.mu.RUnlock()
+	steps = slices.DeleteFunc(steps, func(s *Step) bool { return s == nil })
+	sortSteps(steps)
+	return steps
+}
+
+// Metrics implements [jobstep.Gatherer].
+func (n *Node) Metrics() []jobstep.Metric { return allMetrics() }
+
+// Gather is [Step.Sample] for a [jobstep.Sampler]: it adds to usage. The error
+// for an unknown step or task matches [fs.ErrNotExist].
+func (n *Node) Gather(_ context.Context, target jobstep.Target, usage *jobstep.Usage) error {
+	step, ok := n.Step(target.Step)
+	if !ok {
+		return fmt.Errorf("cgroupacct: step %s: %w", target.Step, errNoStep)
+	}
+	return step.gather(target.Task, usage)
+}
+
+// Close releases the node. It removes each step that is finished or never had
+// a task. It harms no other: those hold processes or unread usage, and stay for
+// [Node.Recover] or a release agent. Close may be called again.
+func (n *Node) Close() error {
+	n.life.Lock()
+	defer n.life.Unlock()
+	if n.closed {
+		return nil
+	}
+	n.closed = true
+	var errs []error
+	for _, step := range n.Steps() {
+		errs = append(errs, step.close())
+	}
+	if err := n.driver.Close(); err != nil {
+		errs = append(errs, fmt.Errorf("cgroupacct: close: %w", err))
+	}
+	return errors.Join(errs...)
+}

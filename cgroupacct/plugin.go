@@ -1,0 +1,75 @@
+package cgroupacct
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jobstep/jobstep"
+)
+
+// PluginType is the family of gatherers that JobAcctGatherType chooses from.
+// A plugin of your own returns [NewNode] of its [Driver].
+var PluginType = jobstep.PluginType[*Node]{Name: "jobacct_gather", Key: "JobAcctGatherType"}
+
+// CgroupPlugin is jobacct_gather/cgroup: [Open], which declines where cgroups
+// cannot be written. Keys in the configuration override cfg: CgroupPrefix, in
+// which %n is the short host name, and UnkillableStepTimeout, in seconds.
+func CgroupPlugin(cfg Config) jobstep.Plugin {
+	return newPlugin("cgroup", "a cgroup for each task", 100, cfg, open)
+}
+
+// LinuxPlugin is jobacct_gather/linux: [OpenLinux], the automatic choice where
+// the cgroup plugin declines.
+func LinuxPlugin(cfg Config) jobstep.Plugin {
+	return newPlugin("linux", "/proc and rusage, without privilege", 50, cfg,
+		func(_ context.Context, cfg Config) (*Node, error) { return OpenLinux(cfg) })
+}
+
+// NonePlugin is jobacct_gather/none, which starts and kills tasks like
+// [LinuxPlugin] but measures nothing. It is never chosen automatically.
+func NonePlugin(cfg Config) jobstep.Plugin {
+	return newPlugin("none", "no accounting", -1, cfg,
+		func(_ context.Context, cfg Config) (*Node, error) { return openProcNode(cfg, false) })
+}
+
+func newPlugin(name, description string, priority int, cfg Config, open func(context.Context, Config) (*Node, error)) jobstep.Plugin {
+	info := jobstep.PluginInfo{Name: name, Description: description, APILevel: 1, Priority: priority}
+	return PluginType.Plugin(info, func(ctx context.Context, conf *jobstep.Conf) (*Node, error) {
+		cfg, err := cfg.with(conf)
+		if err != nil {
+			return nil, err
+		}
+		node, err := open(ctx, cfg)
+		if errors.Is(err, errors.ErrUnsupported) {
+			err = jobstep.Decline(err)
+		}
+		return node, err
+	})
+}
+
+func (c Config) with(conf *jobstep.Conf) (Config, error) {
+	if s, ok := conf.Lookup("CgroupPrefix"); ok && s.Value != "" {
+		host, err := os.Hostname()
+		if err != nil {
+			return c, s.Wrap(err)
+		}
+		host, _, _ = strings.Cut(host, ".")
+		c.Prefix = strings.ReplaceAll(s.Value, "%n", host)
+		if _, err := splitPrefix(c.Prefix); err != nil {
+			return c, s.Wrap(err)
+		}
+	}
+	if s, ok := conf.Lookup("UnkillableStepTimeout"); ok && s.Value != "" {
+		seconds, err := strconv.ParseUint(s.Value, 10, 16)
+		if err != nil {
+			return c, s.Wrap(fmt.Errorf("want 0 to 65535 seconds, found %.40q", s.Value))
+		}
+		c.KillTimeout = time.Duration(seconds) * time.Second
+	}
+	return c, nil
+}

@@ -1,0 +1,201 @@
+package cgroupacct
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"os/exec"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/jobstep/jobstep"
+)
+
+// Step is the tasks of one job step on this node. It is safe for concurrent use.
+// Tasks are numbered from 0 to 2,147,483,647 as the manager likes, and each may
+// have several processes.
+type Step struct {
+	node  *Node
+	id    jobstep.StepID
+	uid   uint32
+	group Group
+	whole *account
+
+	ending chan struct{} // held for the length of a Finish or Remove
+
+	mu       sync.RWMutex
+	tasks    map[int]*account
+	joining  int // Start and Attach calls under way
+	killed   bool
+	finished bool
+	released bool // the group is closed
+	removed  bool
+}
+
+func newStep(node *Node, id jobstep.StepID, uid uint32, group Group) *Step {
+	return &Step{
+		node: node, id: id, uid: uid, group: group,
+		whole: newAccount(), ending: make(chan struct{}, 1), tasks: map[int]*account{},
+	}
+}
+
+// ID returns the step's id.
+func (s *Step) ID() jobstep.StepID { return s.id }
+
+// UID returns the step's [StepConfig.UID].
+func (s *Step) UID() uint32 { return s.uid }
+
+// Tasks returns the tasks that were started, attached or recovered, in order.
+func (s *Step) Tasks() []int {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return slices.Sorted(maps.Keys(s.tasks))
+}
+
+// Start is cmd.Start, with the command accounted to a task from its first
+// instruction. ctx bounds the wait for the lock, not the command's life.
+// Follow it with [Step.Wait].
+func (s *Step) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
+	return s.wrapTask("start", task, s.join(task, func() error { return s.group.Start(ctx, task, cmd) }))
+}
+
+// Attach adopts a running process, with its threads and future children, into a
+// task. Memory that it touched and CPU time that it used before are not counted,
+// and its present children are not adopted. Prefer [Step.Start].
+func (s *Step) Attach(ctx context.Context, task, pid int) error {
+	return s.wrapTask("attach to", task, s.join(task, func() error {
+		if pid <= 0 || pid > math.MaxInt32 {
+			return fmt.Errorf("%d is not a pid", pid)
+		}
+		return s.group.Attach(ctx, task, pid)
+	}))
+}
+
+func (s *Step) join(task int, add func() error) error {
+	if task < 0 || task > math.MaxInt32 {
+		return fmt.Errorf("tasks are numbered from 0 to %d", math.MaxInt32)
+	}
+	if err := s.beginJoin(); err != nil {
+		return err
+	}
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.joining--
+	}()
+	err := add()
+	if err == nil {
+		s.addTask(task)
+	}
+	return err
+}
+
+func (s *Step) beginJoin() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.released:
+		return errRemoved
+	case s.killed:
+		return ErrKilled
+	}
+	s.joining++
+	return nil
+}
+
+func (s *Step) addTask(task int) *account {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.tasks[task] == nil {
+		s.tasks[task] = newAccount()
+	}
+	return s.tasks[task]
+}
+
+// Wait is cmd.Wait for a command given to [Step.Start]. It returns the status
+// as a shell would, 128 + signal for a killed command, and records it for the
+// [Report]. A non-zero status is not an error.
+//
+// The gatherer on /proc learns a command's last CPU time and peak only here.
+func (s *Step) Wait(task int, cmd *exec.Cmd) (status int, err error) {
+	account, err := s.account(task)
+	if err != nil {
+		return UnknownStatus, s.wrapTask("wait for", task, err)
+	}
+	err = cmd.Wait()
+	if cmd.ProcessState == nil {
+		return UnknownStatus, s.wrapTask("wait for", task, err)
+	}
+	if _, failed := errors.AsType[*exec.ExitError](err); failed {
+		err = nil
+	}
+	status = cmd.ProcessState.ExitCode()
+	if wait, ok := cmd.ProcessState.Sys().(syscall.WaitStatus); ok && wait.Signaled() {
+		status = 128 + int(wait.Signal())
+	}
+	if observer, ok := s.group.(ExitObserver); ok {
+		observer.Exited(task, cmd.ProcessState)
+	}
+	account.exited(status)
+	return status, s.wrapTask("wait for", task, err)
+}
+
+// Sample replaces usage with a reading of one task, or of [jobstep.WholeStep].
+// After [Step.Finish] that is the last reading. The error for a task that was
+// never started matches [fs.ErrNotExist].
+//
+// On cgroups it allocates nothing once usage has been filled before, except on
+// v1 for the whole step or a task with sub-cgroups, whose OOM kills it adds up.
+func (s *Step) Sample(task int, usage *jobstep.Usage) error {
+	usage.Reset()
+	return s.gather(task, usage)
+}
+
+func (s *Step) gather(task int, usage *jobstep.Usage) error {
+	account, err := s.account(task)
+	if err == nil {
+		err = account.sample(s.group, task, usage)
+	}
+	return s.wrapTask("sample", task, err)
+}
+
+func (s *Step) account(task int) (*account, error) {
+	if task == jobstep.WholeStep {
+		return s.whole, nil
+	}
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if account := s.tasks[task]; account != nil {
+		return account, nil
+	}
+	return nil, errNoTask
+}
+
+// Signal sends a signal once to every process of the step, forking and
+// daemonised ones included.
+func (s *Step) Signal(ctx context.Context, signal syscall.Signal) error {
+	s.mu.RLock()
+	released := s.released
+	s.mu.RUnlock()
+	if released {
+		return s.wrap("signal", errRemoved)
+	}
+	return s.wrap("signal", s.group.Signal(ctx, signal))
+}
+
+func (s *Step) wrap(action string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("cgroupacct: %s step %s: %w", action, s.id, err)
+}
+
+func (s *Step) wrapTask(action string, task int, err error) error {
+	if err == nil || task == jobstep.WholeStep && action == "sample" {
+		return s.wrap(action, err)
+	}
+	return s.wrap(fmt.Sprintf("%s task %d of", action, task), err)
+}

@@ -1,0 +1,192 @@
+package cgroupacct
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+const (
+	openMode    fs.FileMode = 0o755
+	privateMode fs.FileMode = 0o700 // of a directory that is not ready yet
+)
+
+// tree is our part of one hierarchy: the prefix, and the way to it.
+type tree struct {
+	*cgroupfs.Hierarchy
+	sys  cgroupfs.System
+	lock *cgroupfs.Lock
+
+	base, prefix cgroupfs.Cgroup // base was there before us
+	delegates    bool            // this is v2, and hands the memory controller down
+
+	ours map[string]bool // the directories down to prefix that we may remove; under lock
+}
+
+// splitPrefix returns the names of the directories in a prefix.
+func splitPrefix(prefix string) ([]string, error) {
+	names := strings.FieldsFunc(cmp.Or(prefix, cgroupfs.DefaultPrefix), func(r rune) bool { return r == '/' })
+	if len(names) == 0 || len(prefix) > 1024 {
+		return nil, fmt.Errorf("prefix %.80q: want a directory such as jobstep or /slurm, in at most 1,024 bytes", prefix)
+	}
+	for _, name := range names {
+		if name == "." || name == ".." || name == cgroupfs.ManagerLeaf || strings.ContainsAny(name, "\n\x00") {
+			return nil, fmt.Errorf("prefix %.80q: %q cannot be part of it", prefix, name)
+		}
+	}
+	return names, nil
+}
+
+// openTree finds the prefix in a hierarchy, and proves that it can be made.
+func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates bool) (*tree, error) {
+	t := &tree{
+		Hierarchy: h, sys: sys, lock: cgroupfs.NewLock(sys, h.Mount, cfg.LockTimeout),
+		base: h.Top(), delegates: delegates, ours: map[string]bool{},
+	}
+	names, err := splitPrefix(cfg.Prefix)
+	if err != nil {
+		return nil, err
+	}
+	if !filepath.IsAbs(cfg.Prefix) {
+		if t.base, err = t.home(); err != nil {
+			return nil, err
+		}
+	}
+	t.prefix = t.base.Child(names...)
+	t.ours[t.prefix.Dir] = cmp.Or(cfg.Prefix, cgroupfs.DefaultPrefix) == cgroupfs.DefaultPrefix
+	if err := t.checkAccess(); err != nil {
+		return nil, err
+	}
+	err = t.lock.Do(ctx, func() error {
+		err := errors.Join(t.makePrefix(), t.prune(t.prefix))
+		if err != nil {
+			err = errors.Join(err, t.comeHome())
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+// home returns the caller's own cgroup, or the one that it has stepped out of.
+func (t *tree) home() (cgroupfs.Cgroup, error) {
+	own, err := t.Own(t.sys)
+	if err == nil && t.V2 && own.Dir != t.Mount && filepath.Base(own.Dir) == cgroupfs.ManagerLeaf {
+		own = own.Parent()
+	}
+	return own, err
+}
+
+// checkAccess refuses early what the kernel would refuse at the first start, and
+// spares a user who cannot write the wait for the lock.
+func (t *tree) checkAccess() error {
+	nearest := t.prefix
+	for nearest.Dir != t.base.Dir && !exists(t.sys, nearest.Dir) {
+		nearest = nearest.Parent()
+	}
+	needed := []string{nearest.Dir}
+	if own, err := t.Own(t.sys); err == nil && t.V2 {
+		// A move on v2 takes the right to write where both ends meet.
+		for !isWithin(own.Dir, t.prefix.Dir) {
+			own = own.Parent()
+		}
+		needed = append(needed, own.File("cgroup.procs"))
+	}
+	for _, path := range needed {
+		if !t.sys.Writable(path) {
+			return kindError{path + " is not writable", fs.ErrPermission}
+		}
+	}
+	return nil
+}
+
+func isWithin(dir, path string) bool {
+	_, ok := cgroupfs.Below(dir, path)
+	return ok
+}
+
+// makePrefix needs the lock, as does every method below.
+func (t *tree) makePrefix() error {
+	if err := t.handDownMemory(t.base); err != nil {
+		return err
+	}
+	names, _ := cgroupfs.Below(t.base.Dir, t.prefix.Dir)
+	c := t.base
+	for _, name := range names {
+		c = c.Child(name)
+		made, err := t.makeInner(c, openMode)
+		t.ours[c.Dir] = t.ours[c.Dir] || made
+		if err == nil && t.Has("cpuset") {
+			err = cgroupfs.InheritCpuset(t.sys, c)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// makeInner makes sure of a cgroup that is to hold others, and reports whether
+// it had to make it.
+func (t *tree) makeInner(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err error) {
+	if made, err = t.mkdir(c, mode); err != nil {
+		return made, err
+	}
+	if t.Has("memory") {
+		// Old kernels add nothing up unless they are told to.
+		flag, err := t.sys.ReadFile(c.File("memory.use_hierarchy"))
+		if err == nil && strings.TrimSpace(string(flag)) == "0" {
+			return made, t.sys.WriteFile(c.File("memory.use_hierarchy"), "1")
+		}
+	}
+	if err := t.handDownMemory(c); err != nil || !made {
+		return made, err
+	}
+	return made, t.handDownCpusetEarly(c)
+}
+
+func (t *tree) mkdir(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err error) {
+	switch err := t.sys.Mkdir(c.Dir, mode); {
+	case errors.Is(err, fs.ErrExist):
+		return false, nil
+	case errors.Is(err, syscall.EAGAIN):
+		return false, fmt.Errorf("%w (an ancestor's cgroup.max.descendants or cgroup.max.depth is reached)", err)
+	case errors.Is(err, syscall.ENOSPC):
+		return false, fmt.Errorf("%w (the kernel is out of cgroup ids; sweep stale cgroups)", err)
+	case err != nil:
+		return false, err
+	}
+	return true, t.sys.Chmod(c.Dir, mode) // whatever the umask
+}
+
+// prune removes c and its parents, as far as they are unused and ours.
+func (t *tree) prune(c cgroupfs.Cgroup) error {
+	for ; c.Dir != t.base.Dir; c = c.Parent() {
+		if isWithin(c.Dir, t.prefix.Dir) && !t.ours[c.Dir] && exists(t.sys, c.Dir) {
+			return nil
+		}
+		if err := t.sys.Rmdir(c.Dir); errors.Is(err, syscall.EBUSY) {
+			return nil
+		} else if err != nil && !cgroupfs.IsGone(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// close takes the lock only if there is something to undo.
+func (t *tree) close() error {
+	if _, away := t.steppedAside(); !away {
+		return nil
+	}
+	return t.lock.Do(context.Background(), t.comeHome)
+}

@@ -1,0 +1,118 @@
+package cgroupacct
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"syscall"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+// This file deals with two rules of cgroup v2: a controller reaches a cgroup
+// only if its parent hands it down, and a cgroup with processes hands down no
+// memory controller. Everything here needs the tree's lock.
+
+const subtreeControl = "cgroup.subtree_control"
+
+// handDown gives a controller to the children of c.
+func (t *tree) handDown(c cgroupfs.Cgroup, controller string) error {
+	if on, err := cgroupfs.Lists(t.sys, c.File(subtreeControl), controller); err != nil || on {
+		return err
+	}
+	if available, err := cgroupfs.Lists(t.sys, c.File("cgroup.controllers"), controller); err != nil {
+		return err
+	} else if !available {
+		return unsupported(fmt.Sprintf("%s does not have the %s controller; it must be enabled in the %s of every cgroup above (in a systemd unit, set Delegate=yes)",
+			c.Dir, controller, subtreeControl))
+	}
+	return t.sys.WriteFile(c.File(subtreeControl), "+"+controller)
+}
+
+func (t *tree) handDownMemory(c cgroupfs.Cgroup) error {
+	if !t.delegates {
+		return nil
+	}
+	err := t.handDown(c, "memory")
+	if !errors.Is(err, syscall.EBUSY) {
+		return err
+	}
+	if t.isAloneIn(c) {
+		if err := t.stepAside(c); err != nil {
+			return err
+		}
+		if err = t.handDown(c, "memory"); err == nil {
+			return t.handDownCpusetEarly(c)
+		}
+	}
+	if errors.Is(err, syscall.EBUSY) {
+		return unsupported(c.Dir + " holds other processes, so it cannot hand the memory controller down; " +
+			"start the manager in a cgroup of its own (systemd-run --scope -p Delegate=yes), or set an absolute prefix")
+	}
+	return err
+}
+
+// handDownCpusetEarly acts while c has no jobs. Before Linux 6.2, enabling the
+// controller later would reset the CPU affinity of every process below.
+func (t *tree) handDownCpusetEarly(c cgroupfs.Cgroup) error {
+	if !t.delegates {
+		return nil
+	}
+	if err := t.handDown(c, "cpuset"); !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	return nil
+}
+
+func (t *tree) isAloneIn(c cgroupfs.Cgroup) bool {
+	pids, err := cgroupfs.Pids(t.sys, c.Dir)
+	return err == nil && len(pids) > 0 && !slices.ContainsFunc(pids, func(pid int) bool { return pid != t.sys.Self() })
+}
+
+func (t *tree) stepAside(c cgroupfs.Cgroup) error {
+	leaf := c.Child(cgroupfs.ManagerLeaf)
+	made, err := t.mkdir(leaf, openMode)
+	if err == nil {
+		err = t.sys.WriteFile(leaf.File("cgroup.procs"), strconv.Itoa(t.sys.Self()))
+	}
+	if err != nil && made {
+		_ = t.sys.Rmdir(leaf.Dir)
+	}
+	return err
+}
+
+// steppedAside returns the leaf that the caller waits in, if it does.
+func (t *tree) steppedAside() (leaf cgroupfs.Cgroup, ok bool) {
+	own, ownErr := t.Own(t.sys)
+	home, homeErr := t.home()
+	return own, t.delegates && ownErr == nil && homeErr == nil && own.Dir != home.Dir
+}
+
+// comeHome undoes stepAside, unless something else still depends on it. Another
+// Node of this process steps aside again for its next step.
+func (t *tree) comeHome() error {
+	leaf, away := t.steppedAside()
+	if !away || !t.isAloneIn(leaf) {
+		return nil
+	}
+	home := leaf.Parent()
+	if children, err := t.sys.Subdirs(home.Dir); err != nil || len(children) > 1 {
+		return err
+	}
+	for _, controller := range []string{"cpuset", "memory"} {
+		if on, _ := cgroupfs.Lists(t.sys, home.File(subtreeControl), controller); on {
+			if err := t.sys.WriteFile(home.File(subtreeControl), "-"+controller); err != nil {
+				return err
+			}
+		}
+	}
+	err := t.sys.WriteFile(home.File("cgroup.procs"), strconv.Itoa(t.sys.Self()))
+	if err == nil {
+		err = t.sys.Rmdir(leaf.Dir)
+	}
+	if errors.Is(err, syscall.EBUSY) {
+		return nil // someone else has enabled a controller, or we forked meanwhile
+	}
+	return err
+}

@@ -1,0 +1,190 @@
+package proctree
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"slices"
+	"syscall"
+)
+
+// Step is a set of tasks in a [Table].
+type Step struct {
+	table *Table
+	tasks map[int]*task
+	peak  uint64
+}
+
+type task struct {
+	token     string
+	processes map[int]*process // alive or zombies, by pid
+	started   map[int]*process // given to Start and not yet to Exited
+	retired   Counters
+	peak      uint64
+}
+
+type process struct {
+	task  *task
+	pid   int
+	start uint64 // with pid, identifies the process
+
+	counters Counters // its own and its reaped children's
+	before   Counters // what it had used when it was attached
+	hasHeir  bool
+	exited   bool
+
+	// managerPeak is the manager's own peak just after it started the process.
+	// The child shares the manager's memory until exec, so its rusage claims at
+	// least that much.
+	managerPeak uint64
+}
+
+func (p *process) used() Counters { return p.counters.minus(p.before) }
+
+// NewStep returns a step without tasks.
+func (t *Table) NewStep() *Step { return &Step{table: t, tasks: map[int]*task{}} }
+
+func (s *Step) task(number int) *task {
+	if s.tasks[number] == nil {
+		s.tasks[number] = &task{token: rand.Text(), processes: map[int]*process{}, started: map[int]*process{}}
+		s.table.tokens[s.tasks[number].token] = s.tasks[number]
+	}
+	return s.tasks[number]
+}
+
+// Start starts cmd as part of a task.
+func (s *Step) Start(number int, cmd *exec.Cmd) error {
+	t := s.table
+	t.mu.Lock()
+	owner := s.task(number)
+	t.mu.Unlock()
+
+	tokens := owner.token
+	if outer := os.Getenv(trackVariable); outer != "" {
+		tokens += "," + outer // this manager is itself somebody's task
+	}
+	cmd.Env = append(slices.Clip(cmd.Environ()), trackVariable+"="+tokens)
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	stat, err := t.stat(cmd.Process.Pid)
+	if err != nil { // hidepid hides a set-user-id child
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+		return fmt.Errorf("the command cannot be followed in /proc: %w", err)
+	}
+	p := t.add(owner, stat)
+	p.managerPeak = t.memoryOf(os.Getpid()).Peak
+	owner.started[p.pid] = p
+	owner.peak = max(owner.peak, t.memoryOf(p.pid).Peak)
+	return nil
+}
+
+// Attach makes a running process part of a task, with its present children.
+func (s *Step) Attach(number, pid int) error {
+	t := s.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	stat, err := t.stat(pid)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = syscall.ESRCH
+	} else if err == nil {
+		err = syscall.Kill(pid, 0) // a step must be able to kill what it holds
+	}
+	if err != nil {
+		return fmt.Errorf("pid %d: %w", pid, err)
+	}
+	if p := t.members[pid]; p == nil || p.task != s.tasks[number] {
+		t.add(s.task(number), stat).before = countersOf(stat)
+	}
+	return nil
+}
+
+// Exited replaces what was last seen of a started process with its rusage.
+func (s *Step) Exited(number int, state *os.ProcessState) {
+	t := s.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	owner := s.tasks[number]
+	rusage, ok := state.SysUsage().(*syscall.Rusage)
+	if !ok || owner == nil || owner.started[state.Pid()] == nil {
+		return
+	}
+	p := owner.started[state.Pid()]
+	delete(owner.started, p.pid)
+	if t.members[p.pid] == p {
+		t.retire(p)
+	}
+	final := Counters{state.UserTime(), state.SystemTime(), uint64(rusage.Majflt)}
+	owner.retired = owner.retired.plus(final.minus(p.used()))
+	// The kernel's per-CPU sums are loose, so the two readings can differ a little.
+	if peak := uint64(rusage.Maxrss) << 10; peak > p.managerPeak+p.managerPeak/16 {
+		owner.peak = max(owner.peak, peak)
+	}
+}
+
+// Signal signals every process once, and returns their pids.
+func (s *Step) Signal(signal syscall.Signal) ([]int, error) {
+	s.table.mu.Lock()
+	defer s.table.mu.Unlock()
+	return s.signal(signal)
+}
+
+// Kill sends SIGKILL to every process, and returns their pids. It first stops
+// them until no new one appears, so that no child loses its parent unseen.
+func (s *Step) Kill() ([]int, error) {
+	s.table.mu.Lock()
+	defer s.table.mu.Unlock()
+	var stopped []int
+	for range 16 {
+		pids, err := s.signal(syscall.SIGSTOP)
+		if len(pids) == 0 {
+			return nil, err
+		}
+		if slices.Equal(pids, stopped) {
+			break
+		}
+		stopped = pids
+	}
+	return s.signal(syscall.SIGKILL)
+}
+
+func (s *Step) signal(signal syscall.Signal) (pids []int, err error) {
+	t := s.table
+	if err := t.scan(); err != nil {
+		return nil, err
+	}
+	for _, owner := range s.tasks {
+		for _, p := range owner.processes {
+			if !t.refresh(p) || p.exited {
+				continue
+			}
+			pids = append(pids, p.pid)
+			if killErr := syscall.Kill(p.pid, signal); killErr != nil && !errors.Is(killErr, syscall.ESRCH) {
+				err = fmt.Errorf("pid %d: %w", p.pid, killErr)
+			}
+		}
+	}
+	slices.Sort(pids)
+	return pids, err
+}
+
+// Close forgets the step's processes.
+func (s *Step) Close() {
+	t := s.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, owner := range s.tasks {
+		delete(t.tokens, owner.token)
+		for _, p := range owner.processes {
+			t.retire(p)
+		}
+	}
+	clear(s.tasks)
+}

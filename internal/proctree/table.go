@@ -1,0 +1,143 @@
+// Package proctree follows the processes of tasks through /proc, for hosts
+// where cgroups cannot be written.
+package proctree
+
+import (
+	"cmp"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/prometheus/procfs"
+)
+
+// trackVariable in the environment finds a process whose parent has gone.
+const trackVariable = "JOBSTEP_TRACK"
+
+// scanLifetime lets one pass over /proc serve a round of samples.
+const scanLifetime = 100 * time.Millisecond
+
+// Table knows which process belongs to which task. One lock guards it all.
+type Table struct {
+	fs procfs.FS
+
+	mu        sync.Mutex
+	members   map[int]*process // by pid
+	tokens    map[string]*task // by value of trackVariable
+	strangers map[int]uint64   // start times of pids whose environment was read in vain
+	born      uint64           // this process's start time; no task's child is older
+	scanned   time.Time
+}
+
+// Open checks that /proc is there.
+func Open() (*Table, error) {
+	fs, err := procfs.NewDefaultFS()
+	if err != nil {
+		return nil, err
+	}
+	t := &Table{fs: fs, members: map[int]*process{}, tokens: map[string]*task{}}
+	self, err := t.stat(os.Getpid())
+	t.born = self.Starttime
+	return t, err
+}
+
+func (t *Table) stat(pid int) (procfs.ProcStat, error) {
+	p, err := t.fs.Proc(pid)
+	if err != nil {
+		return procfs.ProcStat{}, err
+	}
+	return p.Stat()
+}
+
+// scan finds the tasks' new processes and notes those that have gone.
+func (t *Table) scan() error {
+	procs, err := t.fs.AllProcs()
+	if err != nil {
+		return err
+	}
+	stats := make([]procfs.ProcStat, 0, len(procs))
+	alive := make(map[int]uint64, len(procs))
+	for _, p := range procs {
+		if stat, err := p.Stat(); err == nil {
+			stats, alive[p.PID] = append(stats, stat), stat.Starttime
+		}
+	}
+	for pid, p := range t.members {
+		if start, ok := alive[pid]; !ok || start != p.start {
+			t.retire(p)
+		}
+	}
+	// Parents come first, so that one pass finds every generation.
+	slices.SortFunc(stats, func(a, b procfs.ProcStat) int {
+		return cmp.Or(cmp.Compare(a.Starttime, b.Starttime), cmp.Compare(a.PID, b.PID))
+	})
+	strangers := map[int]uint64{}
+	for _, stat := range stats {
+		if t.members[stat.PID] != nil || stat.PID == os.Getpid() {
+			continue
+		}
+		if parent := t.members[stat.PPID]; parent != nil {
+			t.add(parent.task, stat)
+		} else if owner, sure := t.ownerByEnvironment(stat); owner != nil {
+			t.add(owner, stat)
+		} else if sure {
+			strangers[stat.PID] = stat.Starttime
+		}
+	}
+	t.strangers, t.scanned = strangers, time.Now()
+	return nil
+}
+
+func (t *Table) ownerByEnvironment(stat procfs.ProcStat) (owner *task, sure bool) {
+	if start, known := t.strangers[stat.PID]; known && start == stat.Starttime || stat.Starttime < t.born {
+		return nil, true
+	}
+	if stat.State == "D" {
+		return nil, false // reading its environment could hang with it
+	}
+	p, err := t.fs.Proc(stat.PID)
+	if err != nil {
+		return nil, false
+	}
+	environment, err := p.Environ()
+	for _, entry := range environment {
+		if tokens, ok := strings.CutPrefix(entry, trackVariable+"="); ok {
+			for token := range strings.SplitSeq(tokens, ",") {
+				owner = cmp.Or(owner, t.tokens[token])
+			}
+		}
+	}
+	// Around exec the environment is still ours, or reads as empty.
+	return owner, stat.PPID != os.Getpid() && (err != nil || len(environment) > 0)
+}
+
+func (t *Table) add(owner *task, stat procfs.ProcStat) *process {
+	if old := t.members[stat.PID]; old != nil && old.task == owner && old.start == stat.Starttime {
+		return old
+	} else if old != nil {
+		t.retire(old)
+	}
+	p := &process{task: owner, pid: stat.PID, start: stat.Starttime}
+	t.members[p.pid], owner.processes[p.pid] = p, p
+	t.note(p, stat)
+	return p
+}
+
+// note keeps a process's latest counters, and who is to inherit them.
+func (t *Table) note(p *process, stat procfs.ProcStat) {
+	parent := t.members[stat.PPID]
+	p.counters, p.hasHeir = countersOf(stat), parent != nil && parent.task == p.task
+	p.exited = stat.State == "Z" && stat.NumThreads <= 1
+}
+
+// retire drops a process that has gone. A parent within the task gains its
+// counters by reaping it; otherwise the last that we saw are kept.
+func (t *Table) retire(p *process) {
+	delete(t.members, p.pid)
+	delete(p.task.processes, p.pid)
+	if !p.hasHeir {
+		p.task.retired = p.task.retired.plus(p.used())
+	}
+}
