@@ -36,6 +36,17 @@ const (
 	Stderr Stream = 2
 )
 
+// String returns "stdout", "stderr", or "output" for the zero Stream.
+func (s Stream) String() string {
+	switch s {
+	case Stdout:
+		return "stdout"
+	case Stderr:
+		return "stderr"
+	}
+	return "output"
+}
+
 // Unknown stands for the size of a [Gap] that a backend cannot measure, and
 // for the Task.ID of an event that concerns a whole node.
 const Unknown = -1
@@ -54,7 +65,8 @@ type Event struct {
 	// came and is too old for the replay. That is not counted as a loss.
 	BeforeAttach bool
 	Status       Status
-	Err          error
+	// Err is why a node was lost, and may say why there is a Gap.
+	Err error
 }
 
 // A Status says how a task ended. The zero value means that nobody knows.

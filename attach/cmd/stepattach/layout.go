@@ -1,0 +1,33 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/attach"
+)
+
+// layoutText is sattach's format, down to the space after the last id.
+func layoutText(layout attach.Layout) string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "Job step layout:\n\t%d tasks, %d nodes (%s)\n\n", len(layout.Tasks()), len(layout.Nodes), layout.Hostlist)
+	for i, node := range layout.Nodes {
+		fmt.Fprintf(&b, "\tNode %d (%s), %d task(s): ", i, node.Name, len(node.TaskIDs))
+		for _, id := range node.TaskIDs {
+			fmt.Fprintf(&b, "%d ", id)
+		}
+		b.WriteByte('\n')
+	}
+	return b.String()
+}
+
+func layoutJSON(step jobstep.StepID, layout attach.Layout) string {
+	// Strings and integers always encode.
+	text, _ := json.Marshal(struct {
+		Step string `json:"step"`
+		attach.Layout
+	}{step.String(), layout})
+	return string(text) + "\n"
+}

@@ -1,0 +1,193 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/attach"
+)
+
+type options struct {
+	step                  jobstep.StepID
+	stdin, stdout, stderr attach.TaskSet
+	label, readOnly       bool
+	layout, json          bool
+	debuggerTest          bool
+
+	pty       bool
+	ptyTask   int
+	detachKey key
+
+	slurmProtocol int
+	bufferLimit   int64
+
+	connect  []string
+	tls      tlsOptions
+	lossless bool
+	timeout  time.Duration
+
+	quiet                bool
+	verbose              int
+	help, usage, version bool
+}
+
+type tlsOptions struct{ cert, key, ca, serverName string }
+
+// sattachFlags win where a shortened name is ambiguous, so that it means what
+// it means to sattach.
+var sattachFlags = []string{
+	"debugger-test", "error-filter", "help", "input-filter", "label", "layout",
+	"output-filter", "pty", "quiet", "usage", "verbose", "version",
+}
+
+func (o *options) flagSet() *pflag.FlagSet {
+	f := pflag.NewFlagSet("stepattach", pflag.ContinueOnError)
+	f.SetOutput(io.Discard)
+	f.BoolVarP(&o.label, "label", "l", false, "")
+	f.TextVar(&o.stdin, "input-filter", attach.TaskSet{}, "")
+	f.TextVar(&o.stdout, "output-filter", attach.TaskSet{}, "")
+	f.TextVar(&o.stderr, "error-filter", attach.TaskSet{}, "")
+	f.BoolVar(&o.readOnly, "read-only", false, "")
+	f.BoolVar(&o.layout, "layout", false, "")
+	f.BoolVar(&o.json, "json", false, "")
+	f.BoolVar(&o.debuggerTest, "debugger-test", false, "")
+	f.BoolVar(&o.pty, "pty", false, "")
+	f.IntVar(&o.ptyTask, "pty-task", 0, "")
+	o.detachKey = ']' & controlMask
+	f.Func("detach-key", "", o.detachKey.parse)
+	f.IntVar(&o.slurmProtocol, "slurm-protocol", 0, "")
+	f.Func("buffer-limit", "", o.parseBufferLimit)
+	f.StringArrayVar(&o.connect, "connect", nil, "")
+	f.StringVar(&o.tls.cert, "tls-cert", "", "")
+	f.StringVar(&o.tls.key, "tls-key", "", "")
+	f.StringVar(&o.tls.ca, "tls-ca", "", "")
+	f.StringVar(&o.tls.serverName, "tls-server-name", "", "")
+	f.BoolVar(&o.lossless, "lossless", false, "")
+	f.DurationVar(&o.timeout, "timeout", 0, "")
+	f.BoolVarP(&o.quiet, "quiet", "Q", false, "")
+	f.CountVarP(&o.verbose, "verbose", "v", "")
+	f.BoolVarP(&o.version, "version", "V", false, "")
+	f.BoolVarP(&o.help, "help", "h", false, "")
+	f.BoolVarP(&o.usage, "usage", "u", false, "")
+	return f
+}
+
+func (o *options) parseBufferLimit(text string) error {
+	size, err := jobstep.ParseSize(text)
+	o.bufferLimit = cmp.Or(int64(min(size, math.MaxInt64)), -1) // -1 is no file
+	return err
+}
+
+func parseOptions(args []string) (*options, error) {
+	o := new(options)
+	flags := o.flagSet()
+	var names []string
+	flags.VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
+	var ambiguous error
+	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		full, err := completeFlag(name, names)
+		ambiguous = cmp.Or(ambiguous, err)
+		return pflag.NormalizedName(full)
+	})
+	if err := flags.Parse(args); err != nil {
+		return nil, cmp.Or(ambiguous, err)
+	}
+	if o.help || o.usage || o.version {
+		return o, nil
+	}
+	if flags.NArg() != 1 {
+		return nil, fmt.Errorf("want exactly one JOB.STEP, such as 42.0, and got %d", flags.NArg())
+	}
+	var err error
+	if o.step, err = jobstep.ParseStepID(strings.TrimSpace(flags.Arg(0))); err != nil {
+		return nil, err
+	}
+	o.pty = o.pty || flags.Changed("pty-task")
+	if err := o.checkConflicts(flags); err != nil {
+		return nil, err
+	}
+	if o.pty {
+		o.stdin, o.stdout = attach.TaskIDs(o.ptyTask), attach.TaskIDs(o.ptyTask)
+	}
+	if !flags.Changed("error-filter") {
+		o.stderr = o.stdout
+	}
+	o.tls.key = cmp.Or(o.tls.key, o.tls.cert)
+	return o, nil
+}
+
+func completeFlag(prefix string, names []string) (string, error) {
+	if slices.Contains(names, prefix) {
+		return prefix, nil
+	}
+	for _, candidates := range [][]string{sattachFlags, names} {
+		matches := slices.DeleteFunc(slices.Clone(candidates), func(name string) bool { return !strings.HasPrefix(name, prefix) })
+		switch {
+		case len(matches) == 1:
+			return matches[0], nil
+		case len(matches) > 1:
+			return prefix, fmt.Errorf("option --%s is ambiguous: --%s", prefix, strings.Join(matches, ", --"))
+		}
+	}
+	return prefix, nil
+}
+
+func (o *options) checkConflicts(flags *pflag.FlagSet) error {
+	switch {
+	case o.quiet && o.verbose > 0:
+		return errors.New("--verbose and --quiet exclude each other")
+	case o.json && !o.layout:
+		return errors.New("--json needs --layout")
+	case flags.Changed("timeout") && o.timeout <= 0:
+		return errors.New("--timeout must be positive")
+	}
+	for _, rule := range []struct {
+		applies bool
+		flags   []string
+		reason  string
+	}{
+		{o.pty, []string{"input-filter", "output-filter", "error-filter"}, "cannot be used with --pty; see --pty-task"},
+		{!o.pty, []string{"detach-key"}, "needs --pty"},
+		{len(o.connect) == 0, []string{"tls-cert", "tls-key", "tls-ca", "tls-server-name", "lossless", "timeout"}, "needs --connect"},
+		{len(o.connect) > 0, []string{"slurm-protocol", "buffer-limit"}, "is for Slurm, and cannot be used with --connect"},
+	} {
+		if i := slices.IndexFunc(rule.flags, flags.Changed); rule.applies && i >= 0 {
+			return fmt.Errorf("--%s %s", rule.flags[i], rule.reason)
+		}
+	}
+	return nil
+}
+
+// A key is a control character, or noKey.
+type key int
+
+const (
+	noKey       key = -1
+	controlMask     = 0x1f
+)
+
+func (k *key) parse(text string) error {
+	name := strings.ToUpper(strings.TrimSpace(text))
+	if name == "NONE" {
+		*k = noKey
+		return nil
+	}
+	for _, prefix := range []string{"CTRL-", "CTRL+", "C-", "^"} {
+		if letter, ok := strings.CutPrefix(name, prefix); ok && len(letter) == 1 && '@' <= letter[0] && letter[0] <= '_' {
+			*k = key(letter[0] & controlMask)
+			return nil
+		}
+	}
+	return errors.New("want a control key such as ctrl-q or ^], or none")
+}
+
+func (k key) String() string { return "Ctrl-" + string(rune('@'+k)) }
