@@ -16,6 +16,7 @@ type Baseliner interface {
 type Baseline interface {
 	// Advance takes in the gatherer's most recent Gather, failed or not, and
 	// sets in usage what is known, with counters counted from the first Advance.
+	// It is not called for a Gather that panicked or was cancelled.
 	Advance(usage *Usage)
 
 	// State returns what NewBaseline needs to carry on from here.

@@ -108,8 +108,8 @@ func (src *source) gather(ctx context.Context, l *lane, target Target) error {
 
 func (src *source) readNode(ctx context.Context, group []*series, why occasion) error {
 	err := src.gather(ctx, src.nodeLane, Target{})
-	if _, panicked := errors.AsType[*panicError](err); panicked {
-		return err
+	if _, panicked := errors.AsType[*panicError](err); panicked || err != nil && ctx.Err() != nil {
+		return err // there is no reading for the baselines to take in
 	}
 	var totals Usage
 	for _, se := range group {

@@ -161,11 +161,12 @@ func (g *Gatherer) Close() error { return g.close() }
 // reading that did not take place.
 func (g *Gatherer) read(ctx context.Context, use func(reading)) error {
 	if err := g.takeTurn(ctx); err != nil {
-		err = fmt.Errorf("fsacct: %s: %w", g.fsType, err)
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		g.latest = reading{err: err} // or an old reading could become a step's baseline
-		return err
+		if errors.Is(err, fs.ErrClosed) {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			g.latest = reading{err: err} // or an old reading could become a step's baseline
+		}
+		return fmt.Errorf("fsacct: %s: %w", g.fsType, err)
 	}
 	defer func() { g.turn <- struct{}{} }()
 	var next reading

@@ -8,6 +8,9 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,6 +24,11 @@ const (
 	// that count bytes come first.
 	firstStatsRead = 512
 	maxStatsSize   = 1 << 20
+
+	// Open files pin Lustre's kernel module, so a node that runs no step lets
+	// go of them.
+	idleRelease   = 2 * time.Minute
+	maxHeldMounts = 64
 )
 
 // OpenLustre returns the Gatherer for Lustre 1.8 and later, which counts read
@@ -29,7 +37,7 @@ const (
 func OpenLustre(cfg Config) (*Gatherer, error) {
 	reader := &lustreReader{
 		cfg:     cfg,
-		dirs:    [2]cPath{newCPath(cfg.path(lustreDebugfsDir)), newCPath(cfg.path(lustreProcDir))},
+		dirs:    [2]lustreDir{{path: newCPath(cfg.path(lustreDebugfsDir))}, {path: newCPath(cfg.path(lustreProcDir))}},
 		known:   map[string]*lustreMount{},
 		dirents: make([]byte, 4096),
 		text:    make([]byte, 4096),
@@ -37,38 +45,60 @@ func OpenLustre(cfg Config) (*Gatherer, error) {
 	return OpenGatherer(context.Background(), "lustre", reader, cfg)
 }
 
-// lustreReader holds no descriptor between readings: one would pin the Lustre
-// module, and keep debugfs from being unmounted.
 type lustreReader struct {
-	cfg           Config
-	dirs          [2]cPath
+	cfg    Config
+	closed atomic.Bool
+
+	mu            sync.Mutex
+	idle          *time.Timer // releases the descriptors
+	dirs          [2]lustreDir
 	known         map[string]*lustreMount // by directory name
 	round         uint64
 	dirents, text []byte
 }
 
-// lustreMount keeps the strings of a mount, so that a reading makes none.
+// lustreDir is one of the places where mounts are listed.
+type lustreDir struct {
+	path cPath
+	file heldFile
+}
+
+// lustreMount keeps what a reading of a mount needs, so that it makes nothing.
 type lustreMount struct {
 	id, fsName string
-	stats      cPath  // relative to the llite directory
+	statsPath  cPath // relative to the llite directory
+	stats      heldFile
 	round      uint64 // in which it was last listed
 	position   int    // in that round's list
 }
 
 func (r *lustreReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, error) {
+	r.mu.Lock()
+	defer r.unlock()
+	if r.idle == nil {
+		r.idle = time.AfterFunc(idleRelease, func() {
+			r.mu.Lock()
+			defer r.unlock()
+			r.release()
+		})
+	}
+	r.idle.Reset(idleRelease)
+
 	r.round++
 	before := len(mounts)
 	var errs [len(r.dirs)]error
-	for i, dir := range r.dirs {
+	for i := range r.dirs {
 		var partial bool
-		if mounts, partial, errs[i] = r.readDir(dir, mounts); partial {
-			return mounts[:before], &fs.PathError{Op: "list", Path: dir.String(), Err: errs[i]}
+		if mounts, partial, errs[i] = r.readDir(&r.dirs[i], mounts); partial {
+			r.release()
+			return mounts[:before], &fs.PathError{Op: "list", Path: r.dirs[i].path.String(), Err: errs[i]}
 		}
 	}
 	listed := mounts[before:]
 	if len(r.known) > len(listed) {
 		for name, m := range r.known {
 			if m.round != r.round {
+				m.stats.close()
 				delete(r.known, name)
 			}
 		}
@@ -76,20 +106,51 @@ func (r *lustreReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, e
 	if slices.ContainsFunc(listed, func(m Mount) bool { return !errors.Is(m.Err, fs.ErrNotExist) }) {
 		return mounts, nil
 	}
-	if err := r.diagnose(errs[0], errs[1], len(listed)); err != nil {
+	r.release()
+	if err := r.diagnose(errs[0], errs[1]); err != nil {
 		return mounts[:before], err
 	}
 	return mounts, nil
 }
 
+// Close does not wait for a reading under way, which releases as it ends.
+func (r *lustreReader) Close() error {
+	r.closed.Store(true)
+	r.releaseIfClosed()
+	return nil
+}
+
+func (r *lustreReader) unlock() {
+	r.mu.Unlock()
+	r.releaseIfClosed()
+}
+
+func (r *lustreReader) releaseIfClosed() {
+	if r.closed.Load() && r.mu.TryLock() {
+		defer r.mu.Unlock()
+		r.release()
+	}
+}
+
+func (r *lustreReader) release() {
+	if r.idle != nil {
+		r.idle.Stop()
+	}
+	for i := range r.dirs {
+		r.dirs[i].file.close()
+	}
+	for _, m := range r.known {
+		m.stats.close()
+	}
+}
+
 // readDir reads the mounts in one location. partial is true if it is there but
 // not all of them could be listed.
-func (r *lustreReader) readDir(path cPath, mounts []Mount) (_ []Mount, partial bool, err error) {
-	dir, err := openAt(unix.AT_FDCWD, path, unix.O_DIRECTORY)
+func (r *lustreReader) readDir(d *lustreDir, mounts []Mount) (_ []Mount, partial bool, err error) {
+	dir, err := d.file.open(unix.AT_FDCWD, d.path, unix.O_DIRECTORY)
 	if err != nil {
 		return mounts, !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR) && !errors.Is(err, fs.ErrPermission), err
 	}
-	defer unix.Close(dir)
 	err = eachSubdirectory(dir, r.dirents, func(name []byte) {
 		m := r.mountNamed(name)
 		if m.round != r.round {
@@ -98,9 +159,17 @@ func (r *lustreReader) readDir(path cPath, mounts []Mount) (_ []Mount, partial b
 		} else if !errors.Is(mounts[m.position].Err, fs.ErrNotExist) {
 			return // the other location has its counters
 		}
-		stats, err := r.readStats(dir, m.stats)
+		wasHeld := m.stats.held
+		stats, err := r.readStats(dir, m)
+		if err != nil && wasHeld {
+			m.stats.close()
+			stats, err = r.readStats(dir, m)
+		}
+		if err != nil || len(mounts) > maxHeldMounts {
+			m.stats.close()
+		}
 		if err != nil {
-			err = adviseOnPermission(&fs.PathError{Op: "read", Path: path.String() + "/" + m.stats.String(), Err: err})
+			err = adviseOnPermission(&fs.PathError{Op: "read", Path: d.path.String() + "/" + m.statsPath.String(), Err: err})
 		}
 		mounts[m.position] = Mount{ID: m.id, Name: m.fsName, Counters: stats.counters, Epoch: stats.epoch, Err: err}
 	})
@@ -113,7 +182,7 @@ func (r *lustreReader) mountNamed(name []byte) *lustreMount {
 		return m
 	}
 	id := string(name)
-	m := &lustreMount{id: id, fsName: id, stats: newCPath(id + "/stats")}
+	m := &lustreMount{id: id, fsName: id, statsPath: newCPath(id + "/stats")}
 	if dash := strings.LastIndexByte(id, '-'); dash > 0 {
 		m.fsName = id[:dash]
 	}
@@ -123,14 +192,13 @@ func (r *lustreReader) mountNamed(name []byte) *lustreMount {
 
 // readStats reads until it has both byte counters, or to the end. The size that
 // the kernel gives for the file means nothing.
-func (r *lustreReader) readStats(dir int, path cPath) (lustreStats, error) {
-	fd, err := openAt(dir, path, 0)
+func (r *lustreReader) readStats(dir int, m *lustreMount) (lustreStats, error) {
+	fd, err := m.stats.open(dir, m.statsPath, 0)
 	if err != nil {
 		return lustreStats{}, err
 	}
-	defer unix.Close(fd)
 	for size, room := 0, firstStatsRead; size <= maxStatsSize; room = len(r.text) {
-		n, err := unix.Read(fd, r.text[size:room])
+		n, err := unix.Pread(fd, r.text[size:room], int64(size))
 		if errors.Is(err, unix.EINTR) {
 			continue
 		}
@@ -150,10 +218,9 @@ func (r *lustreReader) readStats(dir int, path cPath) (lustreStats, error) {
 
 // diagnose says why no stats file was found, given the errors from opening the
 // two locations. It returns nil if the list of mounts is right as it is.
-func (r *lustreReader) diagnose(debugfsErr, procErr error, listed int) error {
-	debugfs, proc, sysfs := r.dirs[0].String(), r.dirs[1].String(), r.cfg.path(lustreSysfsDir)
+func (r *lustreReader) diagnose(debugfsErr, procErr error) error {
+	debugfs, proc, sysfs := r.dirs[0].path.String(), r.dirs[1].path.String(), r.cfg.path(lustreSysfsDir)
 	inSysfs, sysfsErr := os.ReadDir(sysfs)
-	mounted := listed > 0 || slices.ContainsFunc(inSysfs, fs.DirEntry.IsDir)
 	loaded := procErr == nil || sysfsErr == nil ||
 		exists(r.cfg.path("sys/fs/lustre")) || exists(r.cfg.path("proc/fs/lustre")) || exists(r.cfg.path("sys/kernel/debug/lustre"))
 	switch {
@@ -161,7 +228,7 @@ func (r *lustreReader) diagnose(debugfsErr, procErr error, listed int) error {
 		return adviseOnPermission(&fs.PathError{Op: "open", Path: proc, Err: procErr})
 	case debugfsErr == nil:
 		return nil
-	case errors.Is(debugfsErr, fs.ErrPermission) && (mounted || loaded || !exists(r.cfg.path("sys/fs"))):
+	case errors.Is(debugfsErr, fs.ErrPermission) && (loaded || !exists(r.cfg.path("sys/fs"))):
 		// Debugfs is closed to users on every host, so only sys/fs can tell
 		// that there is no Lustre behind it.
 		return adviseOnPermission(&fs.PathError{Op: "open", Path: debugfs, Err: debugfsErr})

@@ -3,6 +3,8 @@ package fsacct
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
+	"io"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -31,13 +33,61 @@ func openAt(dir int, path cPath, flags int) (int, error) {
 	}
 }
 
+// fileID tells a file from one that has taken its name.
+type fileID struct {
+	major, minor uint32
+	inode        uint64
+}
+
+func identify(dir int, path cPath, flags int) (id fileID, ok bool) {
+	var stat unix.Statx_t
+	_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(dir), uintptr(unsafe.Pointer(&path[0])), uintptr(flags),
+		unix.STATX_INO, uintptr(unsafe.Pointer(&stat)), 0)
+	return fileID{stat.Dev_major, stat.Dev_minor, stat.Ino}, errno == 0
+}
+
+// heldFile stays open between readings, for as long as its path leads to it.
+type heldFile struct {
+	fd   int
+	id   fileID
+	held bool
+}
+
+// open returns a descriptor for what path names now. On a kernel without statx
+// that is always a new one.
+func (f *heldFile) open(dir int, path cPath, flags int) (int, error) {
+	if f.held {
+		if id, ok := identify(dir, path, 0); ok && id == f.id {
+			return f.fd, nil
+		}
+		f.close()
+	}
+	fd, err := openAt(dir, path, flags)
+	if err != nil {
+		return -1, err
+	}
+	id, _ := identify(fd, cPath{0}, unix.AT_EMPTY_PATH)
+	*f = heldFile{fd, id, true}
+	return fd, nil
+}
+
+func (f *heldFile) close() {
+	if f.held {
+		_ = unix.Close(f.fd) // it was only read
+		f.held = false
+	}
+}
+
 // eachSubdirectory calls visit with the name of each entry of dir that may be a
 // directory. The name lies in buf.
 func eachSubdirectory(dir int, buf []byte, visit func(name []byte)) error {
 	const lengthOffset, typeOffset, nameOffset = 16, 18, 19 // in struct linux_dirent64
+	if _, err := unix.Seek(dir, 0, io.SeekStart); err != nil {
+		return err
+	}
 	for {
 		n, err := unix.Getdents(dir, buf)
-		if err == unix.EINTR {
+		if errors.Is(err, unix.EINTR) {
 			continue
 		}
 		if err != nil || n == 0 {

@@ -1,0 +1,43 @@
+package fsacct
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// FuzzLustreStats checks that where a read stops never changes the result.
+func FuzzLustreStats(f *testing.F) {
+	f.Add([]byte("snapshot_time 1.2 secs.usecs\nstart_time 1.1\nread_bytes 3 samples [bytes] 28 40 96 3168\nwrite_bytes 1 samples [bytes] 7 7 77\n"), 118)
+	f.Add([]byte("open 3 samples [regs]\nread_bytes 0 samples [bytes]"), 3)
+	f.Fuzz(func(t *testing.T, data []byte, cut int) {
+		whole, done, wholeErr := parseLustreStats(data, true)
+		require.True(t, done)
+		if wholeErr != nil {
+			require.ErrorIs(t, wholeErr, ErrMalformed)
+		}
+		if part, done, err := parseLustreStats(data[:max(0, min(cut, len(data)))], false); done {
+			require.Equal(t, wholeErr, err)
+			require.Equal(t, whole, part)
+		}
+	})
+}
+
+func FuzzMountTables(f *testing.F) {
+	f.Add([]byte("device s:/a mounted on /a\\040b with fstype nfs4 statvers=1.1\n\tage:\t3\n\tbytes:\t1 2 3 4 5 6 7 8\n READ: 1 1\n WRITE: 2 2\n"))
+	f.Add([]byte("30 1 0:50 / /home\\134 rw shared:1 - nfs s:/home rw\n"))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		for _, device := range parseMountinfo(data) {
+			require.Contains(t, string(data), device.number)
+		}
+		blocks, err := parseMountstats(data)
+		if err != nil {
+			require.ErrorIs(t, err, ErrMalformed)
+		}
+		new(nfsReader).guessIDs(blocks)
+		for _, b := range blocks {
+			require.NotEmpty(t, b.ID)
+			require.True(t, b.Err != nil || b.hasBytes)
+		}
+	})
+}

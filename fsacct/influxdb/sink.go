@@ -1,0 +1,280 @@
+package influxdb
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/jobstep/jobstep"
+)
+
+const (
+	defaultFlushInterval = 30 * time.Second
+	defaultTimeout       = 10 * time.Second
+	defaultBufferSize    = 32 << 20
+	maxBatchSize         = 512 << 10 // about 5,000 points, the batch that InfluxDB advises
+
+	firstRetryDelay = 100 * time.Millisecond
+	maxRetryDelay   = 30 * time.Second
+)
+
+var errBufferFull = errors.New("the buffer is full")
+
+// Sink is a [jobstep.Sink] that sends points in batches from a goroutine of its
+// own. While the server is away it keeps them, up to a limit, and tries again.
+type Sink struct {
+	server                 *server
+	encoder                encoder
+	kinds                  []string
+	flushInterval, timeout time.Duration
+	bufferSize, batchSize  int
+	logger                 *slog.Logger
+
+	flush   chan struct{} // asks for a send before the interval is up
+	closing chan struct{}
+	done    chan struct{}
+	abort   context.CancelFunc
+	close   func() error
+
+	mu       sync.Mutex
+	batches  []*batch // oldest first
+	buffered int      // bytes in batches
+	closed   bool
+	dropped  uint64
+	dropping bool  // a loss has been logged, and no batch has been stored since
+	lossErr  error // why points were last dropped
+	outage   error // why the latest request failed, if it did
+}
+
+type batch struct {
+	lines   []byte
+	points  int
+	sealed  bool // it has been sent at least once, and takes no more lines
+	sending bool
+}
+
+// Open checks cfg and starts the sink. It does not contact the server, which
+// may be down.
+func Open(cfg Config) (*Sink, error) {
+	if cfg.Timeout < 0 || cfg.BufferSize < 0 {
+		return nil, errors.New("influxdb: Timeout and BufferSize cannot be negative")
+	}
+	endpoint, err := cfg.writeURL()
+	if err != nil {
+		return nil, fmt.Errorf("influxdb: %w", err)
+	}
+	if cfg.Hostname == "" {
+		name, err := os.Hostname()
+		if err != nil {
+			return nil, fmt.Errorf("influxdb: %w; set Config.Hostname", err)
+		}
+		cfg.Hostname, _, _ = strings.Cut(name, ".")
+	}
+	s := &Sink{
+		kinds: slices.Clone(cfg.Kinds), logger: cfg.logger(),
+		flushInterval: cmp.Or(cfg.FlushInterval, defaultFlushInterval),
+		timeout:       cmp.Or(cfg.Timeout, defaultTimeout),
+		bufferSize:    cmp.Or(cfg.BufferSize, defaultBufferSize),
+		flush:         make(chan struct{}, 1), closing: make(chan struct{}), done: make(chan struct{}),
+	}
+	if s.encoder, err = newEncoder(cfg.Hostname, cfg.Tags, cfg.Grouped); err != nil {
+		return nil, fmt.Errorf("influxdb: %w", err)
+	}
+	if s.kinds != nil && len(s.kinds) == 0 {
+		s.logger.Warn("nothing will be sent to InfluxDB, because ProfileInfluxDBDefault is None")
+	}
+	s.batchSize = min(maxBatchSize, s.bufferSize/4)
+	s.server = newServer(endpoint, cfg.User, cfg.Password, s.timeout)
+	s.close = sync.OnceValue(s.shutDown)
+	ctx, abort := context.WithCancel(context.Background())
+	s.abort = abort
+	go s.run(ctx)
+	return s, nil
+}
+
+// Write buffers the samples' points and never waits for the server. Points that
+// are lost later show in [Sink.Dropped], the log and the error of Close.
+func (s *Sink) Write(_ context.Context, samples []jobstep.Sample) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return fmt.Errorf("influxdb: the sink is closed: %w", fs.ErrClosed)
+	}
+	urgent := s.flushInterval < 0
+	for i := range samples {
+		sample := &samples[i]
+		if s.kinds == nil || slices.ContainsFunc(s.kinds, func(kind string) bool { return strings.EqualFold(kind, sample.Source) }) {
+			s.encoder.encode(sample, s.buffer, func(err error) { s.lose(1, err) })
+		}
+		urgent = urgent || sample.Final
+	}
+	if urgent || len(s.batches) > 1 {
+		select {
+		case s.flush <- struct{}{}:
+		default:
+		}
+	}
+	return nil
+}
+
+// Dropped returns how many points were lost: to a full buffer, in a batch that
+// the server refused in whole or in part, or at Close.
+func (s *Sink) Dropped() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.dropped
+}
+
+// Close sends what is buffered, trying for up to the Timeout. Its error says how
+// many points were ever dropped, and why.
+func (s *Sink) Close() error { return s.close() }
+
+func (s *Sink) shutDown() error {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	close(s.closing)
+	deadline := time.AfterFunc(s.timeout, s.abort)
+	<-s.done
+	deadline.Stop()
+	s.abort()
+	s.server.client.CloseIdleConnections()
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.batches) > 0 {
+		s.lose(s.remove(0).points, cmp.Or(s.outage, context.DeadlineExceeded))
+	}
+	if s.dropped > 0 {
+		return fmt.Errorf("influxdb: %d points were dropped: %w", s.dropped, s.lossErr)
+	}
+	return nil
+}
+
+// buffer adds a line, and makes room by dropping the oldest. The caller holds s.mu.
+func (s *Sink) buffer(line []byte) {
+	if n := len(s.batches); n == 0 || s.batches[n-1].sealed || len(s.batches[n-1].lines)+len(line) > s.batchSize {
+		s.batches = append(s.batches, &batch{})
+	}
+	b := s.batches[len(s.batches)-1]
+	b.lines = append(b.lines, line...)
+	b.points++
+	for s.buffered += len(line); s.buffered > s.bufferSize; {
+		oldest := slices.IndexFunc(s.batches, func(b *batch) bool { return !b.sending })
+		s.lose(s.remove(oldest).points, errors.Join(errBufferFull, s.outage))
+	}
+}
+
+func (s *Sink) remove(i int) *batch {
+	b := s.batches[i]
+	s.batches = slices.Delete(s.batches, i, i+1)
+	s.buffered -= len(b.lines)
+	return b
+}
+
+func (s *Sink) lose(points int, cause error) {
+	s.dropped += uint64(points)
+	s.lossErr = cause
+	if !s.dropping {
+		s.dropping = true
+		s.logger.Warn("points for InfluxDB are being dropped", "error", cause)
+	}
+}
+
+func (s *Sink) run(ctx context.Context) {
+	defer close(s.done)
+	for s.awaitFlush() {
+		for delay := firstRetryDelay; !s.sendAll(ctx); delay = min(2*delay, maxRetryDelay) {
+			select {
+			case <-time.After(delay):
+			case <-s.closing:
+				s.sendUntilAborted(ctx)
+				return
+			}
+		}
+	}
+	s.sendUntilAborted(ctx)
+}
+
+// awaitFlush returns true when it is time to send, and false at Close.
+func (s *Sink) awaitFlush() bool {
+	var due <-chan time.Time
+	if s.flushInterval > 0 {
+		due = time.After(s.flushInterval)
+	}
+	select {
+	case <-due:
+	case <-s.flush:
+	case <-s.closing:
+		return false
+	}
+	return true
+}
+
+func (s *Sink) sendUntilAborted(ctx context.Context) {
+	for !s.sendAll(ctx) {
+		s.mu.Lock()
+		_, hopeless := errors.AsType[*setupError](s.outage)
+		s.mu.Unlock()
+		if hopeless {
+			return
+		}
+		select {
+		case <-time.After(2 * firstRetryDelay):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// sendAll sends batches until none is left, or one has to be tried again. A
+// point that is sent twice replaces itself, so trying again is safe.
+func (s *Sink) sendAll(ctx context.Context) (sent bool) {
+	for {
+		s.mu.Lock()
+		if len(s.batches) == 0 {
+			s.mu.Unlock()
+			return true
+		}
+		b := s.batches[0]
+		b.sealed, b.sending = true, true
+		s.mu.Unlock()
+		if !s.settle(ctx, b, s.server.post(ctx, b.lines)) {
+			return false
+		}
+	}
+}
+
+// settle books the outcome of sending b, and reports whether b is done with.
+func (s *Sink) settle(ctx context.Context, b *batch, err error) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	b.sending = false
+	_, refused := errors.AsType[*refusal](err)
+	if err != nil && !refused {
+		if s.outage == nil {
+			s.logger.Warn("cannot write to InfluxDB; will try again", "error", err)
+		}
+		if s.outage == nil || ctx.Err() == nil {
+			s.outage = err
+		}
+		return false
+	}
+	s.remove(0)
+	if refused {
+		s.lose(b.points, err)
+	} else if s.outage != nil || s.dropping {
+		s.dropping = false
+		s.logger.Info("InfluxDB is storing points again", "dropped", s.dropped)
+	}
+	s.outage = nil
+	return true
+}
