@@ -22,6 +22,9 @@ import (
 // On v2 a cgroup that has processes cannot hand controllers down. If the caller
 // is alone in the cgroup above the prefix, it moves itself into a leaf named
 // "jobstep.manager" until Close. It never moves another process.
+//
+// It refuses a prefix inside a unit that systemd has not delegated, even as
+// root; see [Config.SystemdScope].
 func Open(cfg Config) (*Node, error) { return open(context.Background(), cfg) }
 
 func open(ctx context.Context, cfg Config) (*Node, error) {
@@ -60,6 +63,9 @@ func openCgroupDriver(ctx context.Context, cfg Config) (*cgroupDriver, error) {
 		budget: cgroupfs.NewBudget(openFileBudget(cfg)), bootID: strings.TrimSpace(string(bootID)),
 	}
 	mounts, err := cgroupfs.ReadMounts(sys)
+	if err == nil {
+		err = obtainDelegation(ctx, sys, mounts, cfg)
+	}
 	if err == nil {
 		err = d.chooseTrees(ctx, mounts)
 	}

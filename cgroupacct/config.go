@@ -27,6 +27,13 @@ type Config struct {
 	// even while no manager is alive. Set it if you call [Node.Recover].
 	KeepForRecovery bool
 
+	// SystemdScope lets [Open] ask systemd for a delegated scope where the
+	// caller's own unit is not delegated, as in a login. The whole process moves
+	// there for the rest of its life, and keeps a connection to D-Bus. No scope
+	// is asked for if that would shed a limit, nor with an absolute Prefix or
+	// KeepForRecovery.
+	SystemdScope bool
+
 	// LockTimeout bounds each wait for the lock on a mount, which any user can
 	// take. The default is 30 seconds.
 	LockTimeout time.Duration

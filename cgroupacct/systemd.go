@@ -1,0 +1,226 @@
+package cgroupacct
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/opencontainers/cgroups/systemd"
+	"golang.org/x/sys/unix"
+)
+
+// systemdTimeout bounds the questions to systemd, and then the wait for a scope.
+const systemdTimeout = 30 * time.Second
+
+// delegation is the right to write where the prefix is, as far as systemd goes.
+// systemd rewrites the cgroups that it has not delegated whenever it reloads.
+type delegation struct {
+	unit  string // that has delegated the prefix
+	scope *scope // to enter first
+	// unmanaged is set where systemd runs, but the prefix is outside its units.
+	unmanaged bool
+}
+
+// scopeTurn lets one Open at a time decide on a move, which takes the whole
+// process and so every other Node along.
+var scopeTurn = make(chan struct{}, 1)
+
+func runsSystemd(sys cgroupfs.System) bool {
+	_, isHost := sys.(cgroupfs.Host)
+	return isHost && systemd.IsRunningSystemd()
+}
+
+// obtainDelegation refuses a prefix that is systemd's, or moves to a scope.
+func obtainDelegation(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) error {
+	if cfg.SystemdScope && runsSystemd(sys) {
+		select {
+		case scopeTurn <- struct{}{}:
+			defer func() { <-scopeTurn }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	d, err := findDelegation(ctx, sys, mounts, cfg)
+	if err != nil || d.scope == nil {
+		return err
+	}
+	if err := askSystemd(ctx, d.scope.enter); err != nil {
+		return fmt.Errorf("ask systemd for a scope in %s: %w", d.scope.slice, err)
+	}
+	cfg.Logger.Info("cgroupacct: moved to a delegated scope", "unit", d.scope.name(), "slice", d.scope.slice)
+	return nil
+}
+
+// askSystemd bounds a request. Any failure but the end of the caller's context
+// means that this host does not serve us, so that a fallback may.
+func askSystemd(ctx context.Context, request func(context.Context) error) error {
+	bounded, cancel := context.WithTimeout(ctx, systemdTimeout)
+	defer cancel()
+	switch err := request(bounded); {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case errors.Is(err, errors.ErrUnsupported):
+		return err
+	case bounded.Err() != nil:
+		return unsupported(fmt.Sprintf("systemd did not answer within %s", systemdTimeout))
+	default:
+		return unsupported(err.Error())
+	}
+}
+
+// findDelegation changes nothing.
+func findDelegation(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) (d delegation, err error) {
+	if !runsSystemd(sys) {
+		return d, nil
+	}
+	h := systemdHost{
+		sys: sys, mounts: mounts, uid: os.Geteuid(),
+		memory:  cmp.Or(mounts.V1(sys, "memory"), mounts.V2(sys)),
+		tracker: cmp.Or(mounts.V2(sys), mounts.V1(sys, "name=systemd")),
+	}
+	if h.memory == nil || h.tracker == nil || h.tracker.Root != "/" {
+		return d, nil // no accounting at all, or a subtree that was mounted for us
+	}
+	err = askSystemd(ctx, func(ctx context.Context) error {
+		buses := newBuses(ctx, h.uid)
+		defer buses.close()
+		h.units = buses
+		if filepath.IsAbs(cfg.Prefix) {
+			d, err = h.delegationOfPrefix(cfg.Prefix)
+		} else {
+			d, err = h.delegationOfCaller(cfg)
+		}
+		return err
+	})
+	return d, err
+}
+
+// systemdHost is a host that systemd has booted.
+type systemdHost struct {
+	sys     cgroupfs.System
+	mounts  cgroupfs.Mounts
+	memory  *cgroupfs.Hierarchy
+	tracker *cgroupfs.Hierarchy // in which every unit has a cgroup
+	units   *buses
+	uid     int
+}
+
+func (h systemdHost) delegationOfPrefix(prefix string) (delegation, error) {
+	names, err := splitPrefix(prefix)
+	p := placeOf(names)
+	if err != nil || len(p.units) == 0 {
+		return delegation{unmanaged: true}, err
+	}
+	u := p.unit()
+	if u.canDelegate() && !exists(h.sys, h.tracker.Mount+u.path) {
+		return delegation{}, mendable{fmt.Sprintf("the prefix %s is inside %s, which is not running", prefix, u.name),
+			"start that unit before the manager"}
+	}
+	if delegated, err := h.isDelegated(u); err != nil || delegated {
+		return delegation{unit: u.name}, err
+	}
+	return delegation{}, mendable{fmt.Sprintf("the prefix %s is inside %s, which systemd has not delegated", prefix, u.name),
+		"put it inside a unit with Delegate=yes"}
+}
+
+func (h systemdHost) delegationOfCaller(cfg Config) (delegation, error) {
+	p, err := h.ownPlace(h.tracker)
+	if err != nil {
+		return delegation{}, err
+	}
+	// On v1 a batch system moves its jobs in the memory hierarchy alone.
+	inMemory, err := h.ownPlace(h.memory)
+	if err != nil || len(p.units) == 0 || len(inMemory.units) == 0 && h.wasPlacedByOthers(h.memory, p) {
+		return delegation{unmanaged: true}, err
+	}
+	u := p.unit()
+	if delegated, err := h.isDelegated(u); err != nil {
+		return delegation{}, err
+	} else if delegated {
+		return delegation{unit: u.name}, h.checkSubgroup(p)
+	}
+	refusal := mendable{
+		"the process is in " + u.name + ", which systemd has not delegated",
+		"run it in a unit with Delegate=yes",
+	}
+	if !cfg.SystemdScope {
+		refusal.remedy += ", or set Config.SystemdScope"
+		return delegation{}, refusal
+	}
+	s, err := h.planScope(p, cfg)
+	if err != nil {
+		if m, ok := errors.AsType[mendable](err); ok {
+			err, refusal.remedy = errors.New(m.problem), cmp.Or(m.remedy, refusal.remedy)
+		}
+		refusal.problem += ", and cannot move to a scope: " + err.Error()
+		return delegation{}, refusal
+	}
+	return delegation{scope: s}, nil
+}
+
+func (h systemdHost) ownPlace(in *cgroupfs.Hierarchy) (place, error) {
+	own, err := in.Own(h.sys)
+	if err != nil {
+		return place{}, err
+	}
+	names, _ := cgroupfs.Below(in.Mount, own.Dir)
+	return placeOf(names), nil
+}
+
+// wasPlacedByOthers reports whether the process is anywhere in a hierarchy but
+// where systemd puts it: in its unit or, on v1, somewhere above.
+func (h systemdHost) wasPlacedByOthers(in *cgroupfs.Hierarchy, p place) bool {
+	own, err := in.Own(h.sys)
+	return err != nil || !isWithin(own.Dir, in.Mount+p.unit().path)
+}
+
+func (h systemdHost) isDelegated(u unit) (bool, error) {
+	if !u.canDelegate() {
+		return false, nil
+	}
+	dir := h.tracker.Mount + u.path
+	// systemd 251 marks the cgroup, which spares the bus.
+	var mark [1]byte
+	if n, err := unix.Getxattr(dir, "user.delegate", mark[:]); err == nil && n == 1 && mark[0] == '1' {
+		return true, nil
+	}
+	if info, err := h.sys.Stat(dir); err == nil && u.manager == systemManager && info.UID != 0 {
+		return true, nil // only delegation gives a system unit's cgroup to a user
+	}
+	if !h.units.reaches(u) {
+		return false, nil
+	}
+	properties, err := h.units.properties(u)
+	if err != nil {
+		return false, fmt.Errorf("cannot tell whether %s is delegated: %w", u.name, err)
+	}
+	return properties["Delegate"] == true, nil
+}
+
+// checkSubgroup explains what would otherwise look like a missing Delegate=yes.
+func (h systemdHost) checkSubgroup(p place) error {
+	if !h.memory.V2 || len(p.below) != 1 || p.below[0] == cgroupfs.ManagerLeaf {
+		return nil
+	}
+	u := p.unit()
+	if on, err := cgroupfs.Lists(h.sys, h.memory.Mount+u.path+"/"+subtreeControl, "memory"); err != nil || on {
+		return err
+	}
+	return mendable{
+		fmt.Sprintf("the process is in the sub-cgroup %s of %s, which has no memory controller", p.below[0], u.name),
+		"start it with ExecStart=, and set DelegateSubgroup=" + cgroupfs.ManagerLeaf + " or none",
+	}
+}
+
+// mendable is something that the host lacks, with what to do about it.
+type mendable struct{ problem, remedy string }
+
+func (e mendable) Error() string { return e.problem + "; " + e.remedy }
+func (e mendable) Unwrap() error { return errors.ErrUnsupported }

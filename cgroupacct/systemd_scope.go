@@ -1,0 +1,200 @@
+package cgroupacct
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	sdbus "github.com/coreos/go-systemd/v22/dbus"
+	"github.com/godbus/dbus/v5"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/fs2"
+	"github.com/opencontainers/cgroups/systemd"
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+const scopePrefix = "jobstep"
+
+// scope is a delegated unit that systemd can make for this process.
+type scope struct {
+	move
+	host       systemdHost
+	id         string
+	properties []sdbus.Property
+}
+
+func (s *scope) name() string { return scopePrefix + "-" + s.id + ".scope" }
+
+// planScope returns a scope that is safe to ask for. It changes nothing.
+func (h systemdHost) planScope(p place, cfg Config) (*scope, error) {
+	m, ok := p.nearestMove(h.uid)
+	switch {
+	case cfg.KeepForRecovery:
+		return nil, mendable{problem: "no later manager would find the steps that KeepForRecovery leaves there"}
+	case h.uid != 0 && !h.memory.V2:
+		return nil, mendable{"on cgroup v1 systemd delegates to root alone", "run as root, or boot with systemd.unified_cgroup_hierarchy=1"}
+	case !ok || len(p.below) > 0:
+		return nil, wouldEscape("that unit")
+	}
+	if err := h.checkNoLimits(p, m); err != nil {
+		return nil, err
+	}
+	// Each manager has this scope, and so shows what its version can set on one.
+	known, err := h.units.properties(unit{name: "init.scope", manager: m.manager})
+	if err != nil {
+		return nil, err
+	}
+	if err := h.checkUserHasMemory(m); err != nil {
+		return nil, err
+	}
+	tasksMax, err := h.tasksMaxOf(m)
+	if err != nil {
+		return nil, err
+	}
+	id, err := processID()
+	if err != nil {
+		return nil, err
+	}
+
+	s := &scope{move: m, host: h, id: id}
+	s.set("Description", "Job steps of process "+fmt.Sprint(os.Getpid()))
+	s.set("TasksMax", tasksMax)
+	s.set("CollectMode", "inactive-or-failed")
+	s.set("DefaultDependencies", true) // or a shutdown would not stop it in good order
+	if _, ok := known["OOMPolicy"]; ok {
+		s.set("OOMPolicy", "continue") // one task's OOM kill must not end the rest
+	}
+	if !m.leavesLogin() {
+		s.set("PartOf", []string{m.leaves[0].name}) // stopping that still stops us
+	}
+	return s, nil
+}
+
+func (s *scope) set(name string, value any) {
+	s.properties = append(s.properties, sdbus.Property{Name: name, Value: dbus.MakeVariant(value)})
+}
+
+// parent returns a cgroup above the scope, which has the controllers that it will.
+func (m move) parent(in *cgroupfs.Hierarchy) cgroupfs.Cgroup {
+	if m.manager == systemManager {
+		return in.Top()
+	}
+	return cgroupfs.Cgroup{Hierarchy: in, Dir: fmt.Sprintf("%s%s/user@%d.service", in.Mount, userSlice(m.manager), m.manager)}
+}
+
+const userDelegateRemedy = `as root, run "systemctl edit user@.service" and set Delegate=yes, then log out everywhere and in again`
+
+func (h systemdHost) checkUserHasMemory(m move) error {
+	if m.manager == systemManager {
+		return nil
+	}
+	if has, err := cgroupfs.Lists(h.sys, m.parent(h.memory).File("cgroup.controllers"), "memory"); err != nil || has {
+		return err
+	}
+	return mendable{"the user manager does not have the memory controller", userDelegateRemedy}
+}
+
+// processID names this process's scope. The start time tells it from a dead
+// process of the same pid whose tasks live on.
+func processID() (string, error) {
+	self, err := procfs.Self()
+	if err != nil {
+		return "", err
+	}
+	stat, err := self.Stat()
+	return fmt.Sprintf("%d-%d", os.Getpid(), stat.Starttime), err
+}
+
+// enter moves the process into the scope for good. systemd removes the scope,
+// and all beneath it, when its last process ends.
+func (s *scope) enter(ctx context.Context) error {
+	releaseLogin := func() {}
+	if s.leavesLogin() {
+		var err error
+		if releaseLogin, err = holdLogin(); err != nil {
+			return fmt.Errorf("keep the login session open: %w", err)
+		}
+	}
+	// The library takes no context, so a request that is given up may still succeed.
+	done := make(chan error, 1)
+	go func() {
+		err := s.request()
+		if err != nil {
+			releaseLogin()
+		}
+		done <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case err := <-done:
+		if busErr, ok := errors.AsType[dbus.Error](err); ok && busErr.Name != "org.freedesktop.systemd1.UnitExists" {
+			return busErr // without the library's dump of every property
+		} else if !ok && err != nil {
+			return err
+		}
+	}
+	// If the unit existed, a request that was given up may still be moving us.
+	for pause := (cgroupfs.Backoff{Max: 20 * time.Millisecond}); ; {
+		p, err := s.host.ownPlace(s.host.memory)
+		if err != nil || len(p.units) > 0 && p.unit().name == s.name() {
+			return err
+		}
+		if err := pause.Wait(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *scope) request() (err error) {
+	defer func() {
+		// The library has one connection, and panics if the other bus is wanted.
+		if reason := recover(); reason != nil {
+			err = fmt.Errorf("opencontainers/cgroups is in use for another bus in this process: %v", reason)
+		}
+	}()
+	config := &cgroups.Cgroup{
+		ScopePrefix: scopePrefix, Name: s.id, Parent: s.slice, Rootless: s.manager != systemManager,
+		SystemdProps: s.properties, Resources: &cgroups.Resources{},
+	}
+	// Given the scope's true paths, the library would go on to enable every
+	// controller in every cgroup above it, and those are systemd's.
+	var manager cgroups.Manager
+	if s.host.memory.V2 {
+		manager, err = systemd.NewUnifiedManager(config, fs2.UnifiedMountpoint)
+	} else {
+		manager, err = systemd.NewLegacyManager(config, map[string]string{})
+	}
+	if err != nil {
+		return err
+	}
+	return manager.Apply(0) // the sender; in a pid namespace our number is someone else's
+}
+
+// holdLogin leaves an idle shell in the login session until release is called or
+// this process ends. Without it, "nohup manager &" and a logout would leave the
+// session empty, and systemd would stop the user manager with every job in it.
+func holdLogin() (release func(), err error) {
+	var pipe [2]int // bare descriptors, which no finalizer closes
+	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
+		return nil, os.NewSyscallError("pipe2", err)
+	}
+	release = func() { _ = unix.Close(pipe[1]) }
+	readEnd := os.NewFile(uintptr(pipe[0]), "pipe")
+	defer readEnd.Close()
+	// In the background, so that it is no child of ours.
+	shell := exec.Command("/bin/sh", "-c", "read -r end <&3 &", "jobstep-holds-this-session")
+	shell.Dir, shell.Env, shell.ExtraFiles = "/", []string{}, []*os.File{readEnd}
+	shell.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if err := shell.Run(); err != nil {
+		release()
+		return nil, err
+	}
+	return release, nil
+}
