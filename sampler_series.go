@@ -198,6 +198,8 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 			Time: now.UTC(), Step: se.step.id, Task: t.task, Source: src.kind, Scope: src.scope,
 			Usage: usage, Delta: delta, Elapsed: max(now.Sub(t.sampled), 0), Final: why == lastReading,
 		})
+	}
+	if reading.Len() > 0 {
 		t.sampled = now
 	}
 	return t.started()
