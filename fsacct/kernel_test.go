@@ -41,7 +41,6 @@ func serveNFS(t *testing.T) {
 		{"/proc/fs/nfsd/nfsv4gracetime", "10"},
 		{"/proc/fs/nfsd/portlist", "tcp 2049"},
 		{"/proc/fs/nfsd/threads", "2"},
-		{"/proc/fs/nfsd/v4_end_grace", "Y"},
 	} {
 		require.NoError(t, os.WriteFile(w[0], []byte(w[1]+"\n"), 0))
 	}
