@@ -113,8 +113,11 @@ func (s *FileSensor) tend(now moment) moment {
 // staff gives l a thread if it needs and may have one, and returns when to look
 // again. One thread is the cheapest way to serve a healthy local mount.
 func (s *FileSensor) staff(l *lane, now moment) moment {
-	if l.queue.first == nil || l.threads >= s.threadsPerMount {
+	if l.queue.first == nil {
 		return never
+	}
+	if l.threads >= s.threadsPerMount {
+		return now + time.Second // the mount may be replaced, which frees the queue
 	}
 	if l.threads == 0 || now-l.since >= patience {
 		l.since = now

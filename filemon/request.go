@@ -96,7 +96,7 @@ type Request struct {
 
 	// Handler receives the alerts. Those of one requester arrive one at a time
 	// and in order, on a goroutine of their own. It may take as long as it
-	// likes and call any method of the sensor.
+	// likes, and call any method of the sensor but Wait.
 	Handler func(Alert)
 }
 
