@@ -77,7 +77,7 @@ func (b *Backend) callOnce(ctx context.Context, address string, request slurmwir
 	switch {
 	case err != nil || code == slurmwire.CodeOK:
 		return reply, err
-	case code == slurmwire.CodeBadVersion, code == slurmwire.CodeBadCredential && reply.Version < request.Version:
+	case code == slurmwire.CodeBadVersion, code == slurmwire.CodeBadCredential && !reply.Version.Accepts(request.Version):
 		return reply, fmt.Errorf("%w: the daemon speaks %v", errVersion, reply.Version)
 	}
 	return reply, refusal{code, text}

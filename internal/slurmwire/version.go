@@ -25,8 +25,7 @@ type dialect struct {
 	certificate bool
 }
 
-// dialects is newest first. A release accepts its own version and at most the
-// three before it, so 46 is the last that can accept 43.
+// dialects is newest first.
 var dialects = []dialect{
 	{version: 43, release: "25.05", nodeAddresses: true, uniqueID: true, certificate: true},
 	{version: 42, release: "24.11", nodeAddresses: true, uniqueID: true},
@@ -57,6 +56,9 @@ func (v Version) dialect() dialect {
 	}
 	return dialects[i]
 }
+
+// Accepts reports whether a daemon whose own version is v may accept other.
+func (v Version) Accepts(other Version) bool { return other <= v && v-other <= 3 }
 
 // HasNodeAddresses reports whether [AddressRequest] exists in v.
 func (v Version) HasNodeAddresses() bool { return v.dialect().nodeAddresses }
