@@ -1,7 +1,7 @@
 package main
 
 import (
-	"runtime"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/jobstep/jobstep/attach"
@@ -58,7 +58,7 @@ func publishMPIR(processes []attach.Process) {
 	mpirIAmStarter, mpirPartialAttachOK = 1, 1
 	mpirDebugState = mpirDebugSpawned
 	mpirBreakpoint()
-	runtime.KeepAlive(&mpirBeingDebugged) // or the linker would drop it
+	atomic.LoadInt32(&mpirBeingDebugged) // unread, the linker would drop it
 }
 
 func cString(s string) *byte { return &append([]byte(s), 0)[0] }
