@@ -1,0 +1,234 @@
+package cgroupacct
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jobstep/jobstep"
+)
+
+// Feature is something that a host may lack. Later versions may add more.
+type Feature string
+
+// The features, in the order in which [Check] reports them.
+const (
+	// FeatureLayout is a mounted cgroup hierarchy. Where it is supported, its
+	// Detail is "v1", "v2" or "hybrid".
+	FeatureLayout Feature = "layout"
+	// FeatureDelegation is the right to make cgroups at the prefix. It is
+	// supported where [Open] would succeed.
+	FeatureDelegation Feature = "delegation"
+	FeatureMemory     Feature = "memory"    // the memory metrics and limit
+	FeaturePeak       Feature = "peak"      // a MemoryPeak that the kernel tracks
+	FeatureSwap       Feature = "swap"      // MemorySwap and the swap limit
+	FeatureOOMKills   Feature = "oom_kills" // OOMKills
+	FeatureCPUTime    Feature = "cpu_time"  // CPUUser and CPUSystem
+	FeatureCpuset     Feature = "cpuset"    // StepConfig.CPUs and MemoryNodes
+	FeatureFreeze     Feature = "freeze"    // signals that miss no forking process
+	FeatureKill       Feature = "kill"      // cgroup.kill
+	FeatureClone3     Feature = "clone3"    // a start inside a v2 cgroup without ptrace
+)
+
+// Finding says whether a host has one feature. Its JSON form is stable, but the
+// wording of Detail and Remedy is for people and may change.
+type Finding struct {
+	Feature   Feature `json:"feature"`
+	Supported bool    `json:"supported"`
+	// Detail is what was found, or what follows from the lack.
+	Detail string `json:"detail"`
+	// Remedy says how to get a feature that is not supported.
+	Remedy string `json:"remedy,omitempty"`
+}
+
+// String returns a line, and a second one for a remedy.
+func (f Finding) String() string {
+	verdict := "no"
+	if f.Supported {
+		verdict = "yes"
+	}
+	text := fmt.Sprintf("%-11s %-4s %s", f.Feature, verdict, f.Detail)
+	if f.Remedy != "" {
+		text += fmt.Sprintf("\n%17sto mend: %s", "", f.Remedy)
+	}
+	return text
+}
+
+// Findings has one [Finding] for each [Feature].
+type Findings []Finding
+
+// Supports reports whether the host has a feature.
+func (fs Findings) Supports(feature Feature) bool {
+	return slices.ContainsFunc(fs, func(f Finding) bool { return f.Feature == feature && f.Supported })
+}
+
+// String returns a table, without a final newline.
+func (fs Findings) String() string {
+	lines := make([]string, len(fs))
+	for i, f := range fs {
+		lines[i] = f.String()
+	}
+	return strings.Join(lines, "\n")
+}
+
+// Check says what [CgroupPlugin] would get on this host, and how to mend what it
+// would lack. conf may be nil. The error is for a bad configuration or the end
+// of ctx; a poor host is none. Where [FeatureDelegation] is not supported, the
+// other findings tell what the kernel offers.
+//
+// It makes the prefix to prove that it can, and then undoes that. It finds out
+// whether a [Config.SystemdScope] could be had, but asks for none.
+func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error) {
+	cfg, err := cfg.with(conf)
+	var s *survey
+	if err == nil {
+		s, err = surveyHost(ctx, cfg)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cgroupacct: check: %w", err)
+	}
+	return Findings{
+		s.layout(), s.delegation(), s.memoryAccounting(), s.peak(), s.swap(), s.oomKills(),
+		s.cpuTime(), s.cpusets(), s.freezing(), s.killing(), s.clone3(),
+	}, nil
+}
+
+func supported(feature Feature, detail string) Finding { return Finding{feature, true, detail, ""} }
+
+func lacking(feature Feature, detail, remedy string) Finding {
+	return Finding{feature, false, detail, remedy}
+}
+
+func untold(feature Feature) Finding {
+	return lacking(feature, "unknown, for want of a cgroup to look at", "mend delegation and memory, then check again")
+}
+
+// lacksInnerCgroup reports whether only the root of a v2 hierarchy was seen.
+func (s *survey) lacksInnerCgroup() bool {
+	return s.freezer != nil && s.freezer.V2 && s.freezer.Dir == s.freezer.Mount
+}
+
+func (s *survey) layout() Finding {
+	// Not memory alone: a hybrid host may have had that controller disabled.
+	hasV1 := slices.ContainsFunc([]string{"memory", "cpuacct", "cpuset", "freezer"},
+		func(controller string) bool { return s.mounts.V1(s.sys, controller) != nil })
+	switch hasV2 := s.mounts.V2(s.sys) != nil; {
+	case hasV1 && hasV2:
+		return supported(FeatureLayout, "hybrid")
+	case hasV1:
+		return supported(FeatureLayout, "v1")
+	case hasV2:
+		return supported(FeatureLayout, "v2")
+	}
+	return lacking(FeatureLayout, "no cgroup hierarchy is mounted", "mount -t cgroup2 cgroup2 /sys/fs/cgroup")
+}
+
+func (s *survey) delegation() Finding {
+	if m, ok := errors.AsType[mendable](s.refusal); ok {
+		return lacking(FeatureDelegation, m.problem, m.remedy)
+	}
+	switch {
+	case s.refusal != nil:
+		problem, remedy, ok := strings.Cut(strings.ReplaceAll(s.refusal.Error(), "\n", ", "), "; ")
+		if !ok {
+			remedy = "remove that cause; until then jobacct_gather/linux measures through /proc"
+		}
+		return lacking(FeatureDelegation, problem, remedy)
+	case s.right.scope != nil:
+		return supported(FeatureDelegation, "systemd will be asked for a scope in "+s.right.scope.slice)
+	case s.right.unit != "":
+		return supported(FeatureDelegation, s.prefix+", which systemd has delegated with "+s.right.unit)
+	case s.right.unmanaged:
+		return supported(FeatureDelegation, s.prefix+", outside systemd's units and their limits")
+	}
+	return supported(FeatureDelegation, s.prefix)
+}
+
+func (s *survey) memoryAccounting() Finding {
+	if s.memory.has("memory.stat") || s.memory.lists("cgroup.controllers", "memory") {
+		return supported(FeatureMemory, "the memory controller of "+s.memory.Mount)
+	}
+	return lacking(FeatureMemory, "there is no memory controller, so no cgroup accounting",
+		"boot with cgroup_enable=memory and without cgroup_disable=memory; in a container, have it handed down")
+}
+
+// ofMemory is for what shows only in a cgroup that has the memory controller.
+func (s *survey) ofMemory(feature Feature, found bool, source, loss, remedy string) Finding {
+	switch {
+	case !s.memory.has("memory.current") && !s.memory.has("memory.usage_in_bytes"):
+		return untold(feature)
+	case found:
+		return supported(feature, source)
+	}
+	return lacking(feature, loss, remedy)
+}
+
+func (s *survey) peak() Finding {
+	file := s.memory.either("memory.max_usage_in_bytes", "memory.peak")
+	return s.ofMemory(FeaturePeak, s.memory.has(file), file,
+		"the peak is the highest sample, and may be too low", "use Linux 5.19 or later")
+}
+
+func (s *survey) swap() Finding {
+	file := s.memory.either("memory.memsw.limit_in_bytes", "memory.swap.current")
+	return s.ofMemory(FeatureSwap, s.memory.has(file), file,
+		"swap is neither measured nor limited", "boot with swapaccount=1, on a kernel built with CONFIG_SWAP")
+}
+
+func (s *survey) oomKills() Finding {
+	file := s.memory.either("memory.oom_control", "memory.events")
+	return s.ofMemory(FeatureOOMKills, s.memory.lists(file, "oom_kill"), file,
+		"OOM kills are not counted", "use Linux 4.13 or later")
+}
+
+func (s *survey) cpuTime() Finding {
+	if file := s.cpu.either("cpuacct.stat", "cpu.stat"); s.cpu.has(file) {
+		return supported(FeatureCPUTime, file)
+	}
+	return lacking(FeatureCPUTime, "CPU time is not measured", "mount the cpuacct controller or cgroup v2 where the manager may write")
+}
+
+func (s *survey) cpusets() Finding {
+	if s.cpuset.has("cpuset.cpus") && !s.cpuset.V2 || s.cpuset.lists("cgroup.controllers", "cpuset") {
+		return supported(FeatureCpuset, "the cpuset controller of "+s.cpuset.Mount)
+	}
+	remedy := "mount the cpuset controller where the manager may write"
+	if s.cpuset != nil && strings.Contains(s.cpuset.Dir, "/user@") {
+		remedy = userDelegateRemedy
+	} else if s.cpuset != nil {
+		remedy = "enable cpuset in the cgroup.subtree_control of each cgroup above (in a systemd unit, set Delegate=yes)"
+	}
+	return lacking(FeatureCpuset, "steps cannot be confined to CPUs or memory nodes", remedy)
+}
+
+func (s *survey) freezing() Finding {
+	// The top of a v1 hierarchy has no such file, but every cgroup below does.
+	if file := s.freezer.either("freezer.state", "cgroup.freeze"); s.freezer.has(file) || s.freezer != nil && !s.freezer.V2 {
+		return supported(FeatureFreeze, file)
+	}
+	if s.lacksInnerCgroup() {
+		return untold(FeatureFreeze)
+	}
+	return lacking(FeatureFreeze, "a signal may miss a process that is being forked",
+		"mount the freezer controller where the manager may write, or use cgroup v2 on Linux 5.2 or later")
+}
+
+func (s *survey) killing() Finding {
+	if s.freezer.has("cgroup.kill") || s.cpu.has("cgroup.kill") {
+		return supported(FeatureKill, "cgroup.kill")
+	}
+	if s.lacksInnerCgroup() {
+		return untold(FeatureKill)
+	}
+	return lacking(FeatureKill, "steps are killed by signals, repeated until no process is left", "use cgroup v2 on Linux 5.14 or later")
+}
+
+func (s *survey) clone3() Finding {
+	if s.sys.CanCloneInto() {
+		return supported(FeatureClone3, "CLONE_INTO_CGROUP")
+	}
+	return lacking(FeatureClone3, "on cgroup v2, tasks start under ptrace, which is slower",
+		"use Linux 5.7 or later, and let any seccomp filter pass clone3")
+}
