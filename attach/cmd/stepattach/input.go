@@ -36,7 +36,7 @@ type input struct {
 	session  *attach.Session
 	console  *console
 	readOnly bool
-	err      atomic.Pointer[error]
+	failed   atomic.Bool
 }
 
 func isNullDevice(file *os.File) bool {
@@ -82,18 +82,16 @@ func (in *input) joinTerminal(ctx context.Context, detachKey key, detach func())
 	return terminal.close, nil
 }
 
-// failure returns why some input did not reach the tasks.
 func (in *input) failure() error {
-	if err := in.err.Load(); err != nil {
-		return *err
+	if in.failed.Load() {
+		return errors.New("some input did not reach the tasks")
 	}
 	return nil
 }
 
 func (in *input) fail(ctx context.Context, err error) {
-	if err != nil && ctx.Err() == nil {
-		err = fmt.Errorf("input was not delivered: %w", err)
-		in.err.Store(&err)
+	if err != nil && ctx.Err() == nil && !in.failed.Swap(true) {
+		in.console.fail(fmt.Errorf("input was not delivered: %w", err))
 	}
 }
 
