@@ -1,6 +1,7 @@
 package fsacct_test
 
 import (
+	"io"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -22,7 +23,7 @@ func BenchmarkLustre(b *testing.B) {
 	for _, name := range []string{"home", "scratch", "work"} {
 		tree.Mount(name).Add(fsacct.Counters{Reads: 449131, ReadBytes: 101262334767, Writes: 201770, WriteBytes: 236938468092})
 	}
-	const want = 3 * 236938468092
+	const want uint64 = 3 * 236938468092
 	llite := filepath.Join(tree.Root(), debugfsDir)
 
 	b.Run("jobstep", func(b *testing.B) {
@@ -39,33 +40,36 @@ func BenchmarkLustre(b *testing.B) {
 		require.EqualValues(b, want, written)
 	})
 
-	// floor makes the system calls that list one location and read its files.
+	// floor only lists one held directory and reads the held files. It would miss
+	// a file that was replaced, and the other location.
 	b.Run("floor", func(b *testing.B) {
-		entries, err := os.ReadDir(llite)
-		require.NoError(b, err)
-		var paths []string
-		for _, e := range entries {
-			paths = append(paths, e.Name()+"/stats")
-		}
-		buf := make([]byte, 4096)
 		must := func(n int, err error) int {
 			if err != nil {
 				b.Fatal(err)
 			}
 			return n
 		}
+		hold := func(path string) int {
+			fd := must(unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0))
+			b.Cleanup(func() { must(0, unix.Close(fd)) })
+			return fd
+		}
+		entries, err := os.ReadDir(llite)
+		require.NoError(b, err)
+		dir, buf := hold(llite), make([]byte, 4096)
+		var files []int
+		for _, e := range entries {
+			files = append(files, hold(filepath.Join(llite, e.Name(), "stats")))
+		}
 		b.ReportAllocs()
 		for b.Loop() {
-			dir := must(unix.Open(llite, unix.O_RDONLY|unix.O_DIRECTORY, 0))
-			for n := 1; n > 0; {
+			_, err := unix.Seek(dir, 0, io.SeekStart)
+			for n := must(1, err); n > 0; {
 				n = must(unix.Getdents(dir, buf))
 			}
-			for _, path := range paths {
-				fd := must(unix.Openat(dir, path, unix.O_RDONLY, 0))
-				must(unix.Read(fd, buf))
-				must(0, unix.Close(fd))
+			for _, fd := range files {
+				must(unix.Pread(fd, buf, 0))
 			}
-			must(0, unix.Close(dir))
 		}
 	})
 

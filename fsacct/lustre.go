@@ -68,6 +68,7 @@ type lustreMount struct {
 	id, fsName string
 	statsPath  cPath // relative to the llite directory
 	stats      heldFile
+	parent     fileID // the directory in which stats was last looked for
 	round      uint64 // in which it was last listed
 	position   int    // in that round's list
 }
@@ -147,11 +148,11 @@ func (r *lustreReader) release() {
 // readDir reads the mounts in one location. partial is true if it is there but
 // not all of them could be listed.
 func (r *lustreReader) readDir(d *lustreDir, mounts []Mount) (_ []Mount, partial bool, err error) {
-	dir, err := d.file.open(unix.AT_FDCWD, d.path, unix.O_DIRECTORY)
+	dir, err := d.file.open(unix.AT_FDCWD, d.path, unix.O_DIRECTORY, false)
 	if err != nil {
 		return mounts, !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR) && !errors.Is(err, fs.ErrPermission), err
 	}
-	err = eachSubdirectory(dir, r.dirents, func(name []byte) {
+	err = eachSubdirectory(dir, r.dirents, func(name []byte, inode uint64) {
 		m := r.mountNamed(name)
 		if m.round != r.round {
 			m.round, m.position = r.round, len(mounts)
@@ -159,11 +160,14 @@ func (r *lustreReader) readDir(d *lustreDir, mounts []Mount) (_ []Mount, partial
 		} else if !errors.Is(mounts[m.position].Err, fs.ErrNotExist) {
 			return // the other location has its counters
 		}
-		wasHeld := m.stats.held
-		stats, err := r.readStats(dir, m)
+		parent := d.file.id
+		parent.inode = inode
+		wasHeld, sameParent := m.stats.held, inode != 0 && parent == m.parent
+		m.parent = parent
+		stats, err := r.readStats(dir, m, sameParent)
 		if err != nil && wasHeld {
 			m.stats.close()
-			stats, err = r.readStats(dir, m)
+			stats, err = r.readStats(dir, m, false)
 		}
 		if err != nil || len(mounts) > maxHeldMounts {
 			m.stats.close()
@@ -192,8 +196,8 @@ func (r *lustreReader) mountNamed(name []byte) *lustreMount {
 
 // readStats reads until it has both byte counters, or to the end. The size that
 // the kernel gives for the file means nothing.
-func (r *lustreReader) readStats(dir int, m *lustreMount) (lustreStats, error) {
-	fd, err := m.stats.open(dir, m.statsPath, 0)
+func (r *lustreReader) readStats(dir int, m *lustreMount, sameParent bool) (lustreStats, error) {
+	fd, err := m.stats.open(dir, m.statsPath, 0, sameParent)
 	if err != nil {
 		return lustreStats{}, err
 	}

@@ -192,21 +192,34 @@ func TestLustreProbesBothLocationsEveryTime(t *testing.T) {
 }
 
 func TestLustreSeesEveryWayOfChangingAFile(t *testing.T) {
-	root := t.TempDir()
-	path := filepath.Join(root, statsFile)
-	put(t, root, statsFile, statsText(traffic(1, 1, 0, 0)))
-	meter := start(t, openLustre(t, fsacct.Config{Root: root}))
-	for i, prepare := range []func() error{
-		func() error { return nil },
-		func() error { return os.Remove(path) },
-		func() error { return os.Rename(path, path+".old") },
-		func() error { return os.Rename(filepath.Dir(path), filepath.Join(root, "old-mount")) },
-		func() error { return os.Rename(filepath.Join(root, "sys"), filepath.Join(root, "old-sys")) },
-	} {
-		require.NoError(t, prepare())
-		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
-		require.NoError(t, os.WriteFile(path, []byte(statsText(traffic(1, uint64(2+i), 0, 0))), 0o644))
-		require.Equal(t, traffic(0, 1, 0, 0), read(t, meter).Delta, "change %d", i)
+	// The reader checks a file in one way while it is new, and in another later.
+	for _, age := range []time.Duration{0, 60 * time.Millisecond} {
+		root := t.TempDir()
+		path := filepath.Join(root, statsFile)
+		put(t, root, statsFile, statsText(traffic(1, 1, 0, 0)))
+		meter := start(t, openLustre(t, fsacct.Config{Root: root}))
+		link := func(path, target string) error {
+			return errors.Join(os.MkdirAll(filepath.Join(root, target), 0o755), os.RemoveAll(path), os.Symlink(filepath.Join(root, target), path))
+		}
+		for i, prepare := range []func() error{
+			func() error { return nil },
+			func() error { return os.Remove(path) },
+			func() error { return os.Rename(path, path+".old") },
+			func() error { return errors.Join(os.Link(path, path+".kept"), os.Remove(path)) },
+			func() error { return os.Rename(filepath.Dir(path), filepath.Join(root, "old-mount")) },
+			func() error { return os.Rename(filepath.Join(root, "sys"), filepath.Join(root, "old-sys")) },
+			func() error { return link(filepath.Dir(path), "a") },
+			func() error { return link(filepath.Dir(path), "b") },
+			func() error { return errors.Join(os.Remove(path), os.Symlink(filepath.Join(root, "c"), path)) },
+			func() error { return errors.Join(os.Remove(path), os.Symlink(filepath.Join(root, "d"), path)) },
+		} {
+			time.Sleep(age)
+			require.Zero(t, read(t, meter).Delta)
+			require.NoError(t, prepare())
+			require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+			require.NoError(t, os.WriteFile(path, []byte(statsText(traffic(1, uint64(2+i), 0, 0))), 0o644))
+			require.Equal(t, traffic(0, 1, 0, 0), read(t, meter).Delta, "change %d after %v", i, age)
+		}
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -51,13 +52,27 @@ type heldFile struct {
 	fd   int
 	id   fileID
 	held bool
+	// ctime, unless zero, is the file's at a time when its path was seen to lead
+	// to it. Renaming or unlinking the file changes it.
+	ctime unix.Timespec
 }
 
-// open returns a descriptor for what path names now. On a kernel without statx
-// that is always a new one.
-func (f *heldFile) open(dir int, path cPath, flags int) (int, error) {
+// open returns a descriptor for what path names now; on a kernel without statx,
+// always a new one. sameParent says that the directories in path are those of
+// the previous call, which allows a check that is cheaper than walking it.
+func (f *heldFile) open(dir int, path cPath, flags int, sameParent bool) (int, error) {
 	if f.held {
-		if id, ok := identify(dir, path, 0); ok && id == f.id {
+		var stat unix.Stat_t
+		linked := sameParent && unix.Fstat(f.fd, &stat) == nil && stat.Nlink > 0
+		if linked && stat.Ctim == f.ctime && f.ctime != (unix.Timespec{}) {
+			return f.fd, nil
+		}
+		settled := linked && hasSettled(stat.Ctim)
+		// A symbolic link has an id of its own, and so is followed anew each time.
+		if id, ok := identify(dir, path, unix.AT_SYMLINK_NOFOLLOW); ok && id == f.id {
+			if f.ctime = (unix.Timespec{}); settled {
+				f.ctime = stat.Ctim
+			}
 			return f.fd, nil
 		}
 		f.close()
@@ -67,8 +82,18 @@ func (f *heldFile) open(dir int, path cPath, flags int) (int, error) {
 		return -1, err
 	}
 	id, _ := identify(fd, cPath{0}, unix.AT_EMPTY_PATH)
-	*f = heldFile{fd, id, true}
+	*f = heldFile{fd: fd, id: id, held: true}
 	return fd, nil
+}
+
+// hasSettled reports whether any later change must get another time stamp. The
+// stamps move in ticks of up to 10 ms, or on some file systems in seconds.
+func hasSettled(ctime unix.Timespec) bool {
+	tick := 50 * time.Millisecond
+	if ctime.Nsec == 0 {
+		tick = 3 * time.Second
+	}
+	return time.Since(time.Unix(ctime.Unix())) > tick
 }
 
 func (f *heldFile) close() {
@@ -78,9 +103,9 @@ func (f *heldFile) close() {
 	}
 }
 
-// eachSubdirectory calls visit with the name of each entry of dir that may be a
-// directory. The name lies in buf.
-func eachSubdirectory(dir int, buf []byte, visit func(name []byte)) error {
+// eachSubdirectory calls visit for each entry of dir that may be a directory. The
+// name lies in buf, and inode is 0 unless the entry is known to be one.
+func eachSubdirectory(dir int, buf []byte, visit func(name []byte, inode uint64)) error {
 	const lengthOffset, typeOffset, nameOffset = 16, 18, 19 // in struct linux_dirent64
 	if _, err := unix.Seek(dir, 0, io.SeekStart); err != nil {
 		return err
@@ -96,10 +121,15 @@ func eachSubdirectory(dir int, buf []byte, visit func(name []byte)) error {
 		for entries := buf[:n]; len(entries) > 0; {
 			length := binary.NativeEndian.Uint16(entries[lengthOffset:])
 			kind, name := entries[typeOffset], entries[nameOffset:length]
-			name, entries = name[:bytes.IndexByte(name, 0)], entries[length:]
-			if name[0] != '.' && (kind == unix.DT_DIR || kind == unix.DT_LNK || kind == unix.DT_UNKNOWN) {
-				visit(name)
+			name = name[:bytes.IndexByte(name, 0)]
+			switch {
+			case name[0] == '.':
+			case kind == unix.DT_DIR:
+				visit(name, binary.NativeEndian.Uint64(entries))
+			case kind == unix.DT_LNK, kind == unix.DT_UNKNOWN:
+				visit(name, 0)
 			}
+			entries = entries[length:]
 		}
 	}
 }
