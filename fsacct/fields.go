@@ -5,8 +5,19 @@ import (
 	"math"
 )
 
-// Hand-made trees are saved by editors too.
-var byteOrderMark = []byte("\ufeff")
+const byteOrderMark = "\ufeff"
+
+// plainText undoes what editors and web pages do to the files of a hand-made
+// tree. It returns the kernel's own text as it is, without allocating.
+func plainText(data []byte) []byte {
+	data = bytes.TrimPrefix(data, []byte(byteOrderMark))
+	for _, r := range [...][2]string{{"\r\n", "\n"}, {"\r", "\n"}, {"\u00a0", " "}} {
+		if bytes.IndexByte(data, r[0][0]) >= 0 {
+			data = bytes.ReplaceAll(data, []byte(r[0]), []byte(r[1]))
+		}
+	}
+	return data
+}
 
 // cutLine splits off the first line. whole is false if no newline ends it.
 func cutLine(data []byte) (line, rest []byte, whole bool) {

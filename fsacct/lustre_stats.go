@@ -23,7 +23,7 @@ type lustreStats struct {
 // is false if the rest is needed.
 func parseLustreStats(data []byte, atEOF bool) (stats lustreStats, done bool, err error) {
 	var recognized, haveReads, haveWrites bool
-	data = bytes.TrimPrefix(data, byteOrderMark)
+	data = plainText(data)
 	for number := 1; len(data) > 0 && (!haveReads || !haveWrites); number++ {
 		line, rest, whole := cutLine(data)
 		if !whole && !atEOF {

@@ -60,6 +60,8 @@ func TestLustreStatsFormats(t *testing.T) {
 		"no header":          {strings.TrimPrefix(clean, header), traffic(3, 96, 45, 176653)},
 		"no final newline":   {strings.TrimSpace(clean), traffic(3, 96, 45, 176653)},
 		"saved on Windows":   {"\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"), traffic(3, 96, 45, 176653)},
+		"old Mac line ends":  {strings.ReplaceAll(clean, "\n", "\r"), traffic(3, 96, 45, 176653)},
+		"from a web page":    {strings.ReplaceAll(clean, " ", "\u00a0"), traffic(3, 96, 45, 176653)},
 		"tabs and indents":   {strings.NewReplacer(" ", "\t", "\n", "\n\n  ").Replace(clean), traffic(3, 96, 45, 176653)},
 		"pasted from lctl":   {"llite.scratch-ffff.stats=\n" + clean, traffic(3, 96, 45, 176653)},
 		"counters come late": {header + filler + strings.TrimPrefix(clean, header), traffic(3, 96, 45, 176653)},

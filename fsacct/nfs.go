@@ -95,7 +95,8 @@ func (r *nfsReader) readFile(path string) ([]byte, error) {
 	if r.text.Len() > maxMountTableSize {
 		return nil, fmt.Errorf("read %s: %w: larger than %d MiB", path, ErrMalformed, maxMountTableSize>>20)
 	}
-	return bytes.TrimPrefix(r.text.Bytes(), byteOrderMark), nil
+	// Not plainText: a user may put a carriage return in the name of a mount.
+	return bytes.TrimPrefix(r.text.Bytes(), []byte(byteOrderMark)), nil
 }
 
 type nfsPlace struct{ export, mountPoint string }

@@ -113,7 +113,7 @@ func TestNFSIgnoresOtherMounts(t *testing.T) {
 device  mounted on /empty with fstype fuse
 device x\040mounted\040on\040/y\040with\040fstype\040nfs mounted on /home/u/z with fstype fuse.nfs
 	bytes:	9 9 9 9 9 9 9 9
-`+nfsBlock("s:/a", "/mnt", 1, 1), "")
+`+"device \rdevice\u00a0x mounted on /home/u/\r with fstype fuse\n"+nfsBlock("s:/a", "/mnt", 1, 1), "")
 	assert.Equal(t, traffic(2, 3, 3, 31), gather(t, g, "nfs"))
 }
 
