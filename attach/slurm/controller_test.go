@@ -83,7 +83,7 @@ func TestControllerErrors(t *testing.T) {
 		is     error
 		text   string
 	}{
-		{httpAnswer, errors.ErrUnsupported, "Slurm 22.05 to 26.05 is supported"},
+		{httpAnswer, errors.ErrUnsupported, "it must be Slurm 22.05 to 26.05"},
 		{slurmwire.CodeReply(47, slurmwire.CodeBadCredential).Marshal(), errors.ErrUnsupported, "the daemon speaks 47"},
 		{nil, errors.ErrUnsupported, "accepts none of the protocol versions [43 42 41 40 38]"},
 		{[]byte("\x15\x03\x03\x00\x02\x02\x28"), errors.ErrUnsupported, "requires TLS"},

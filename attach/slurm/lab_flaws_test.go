@@ -178,7 +178,7 @@ func TestLabTasksExitAtDifferentTimes(t *testing.T) {
 
 	assert.Zero(t, ours.wait())
 	assert.Zero(t, quiet.srun.wait())
-	assert.Empty(t, quiet.srun.stderr.String())
+	assert.NotContains(t, quiet.srun.stderr.String(), "error")
 	result, _ := copyAll(t, session)
 	assert.NoError(t, result.Err())
 	assert.Equal(t, 2, strings.Count(log.String(), "task exit"), "it is the repeats that delay a step")

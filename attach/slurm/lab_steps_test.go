@@ -81,7 +81,7 @@ func TestLabUnreadStdinDoesNoHarm(t *testing.T) {
 func TestLabDetachingLeavesTheStepAlone(t *testing.T) {
 	inLab(t)
 	s := launch(t, "-N2 -n2", `echo ready; read -r line; echo got $line`)
-	for _, sig := range []syscall.Signal{syscall.SIGINT, syscall.SIGKILL} {
+	for _, sig := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
 		p := s.view("stepattach").sees("ready", 2)
 		require.NoError(t, p.cmd.Process.Signal(sig))
 		p.wait()

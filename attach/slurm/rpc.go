@@ -18,7 +18,8 @@ import (
 // A request builds a message in whichever version the peer turns out to take.
 type request func(slurmwire.Version) slurmwire.Message
 
-// errVersion marks the answers that a daemon gives to a version it does not accept.
+// errVersion marks the answers that a daemon gives to a version it does not
+// accept. Slurm 22.05 answers a bad credential in the same way.
 var errVersion = errors.New("protocol version refused")
 
 // negotiate sends a request in each version from newest down, until the peer
@@ -35,7 +36,7 @@ func (b *Backend) negotiate(ctx context.Context, address string, newest slurmwir
 		b.log.Debug("stepping down", "address", address, "version", v, "error", err)
 		last = err
 	}
-	return slurmwire.Message{}, 0, fmt.Errorf("%s accepts none of the protocol versions %d; Slurm %s is supported, with auth/munge and without TLS (%w): %w",
+	return slurmwire.Message{}, 0, fmt.Errorf("%s accepts none of the protocol versions %d: it must be Slurm %s, use this host's MUNGE key, and not require TLS (%w): %w",
 		address, versions, slurmwire.Releases, errors.ErrUnsupported, last)
 }
 
