@@ -57,6 +57,7 @@ type inode struct {
 	mode    fs.FileMode
 	uid     uint32
 	changed time.Time
+	watches map[*notifier]watch
 }
 
 type cgroup struct {
@@ -142,6 +143,7 @@ func (k *kernel) newCgroup(h *hierarchy, parent *cgroup, dir string, mode fs.Fil
 		return c
 	}
 	parent.children[path.Base(dir)] = c
+	parent.notify(cgroupfs.Created, path.Base(dir))
 	if value, ok := parent.values["notify_on_release"]; ok {
 		c.values["notify_on_release"] = value
 	}
@@ -207,6 +209,7 @@ func (k *kernel) rmdir(dir string) error {
 	}
 	delete(k.cgroups, dir)
 	delete(c.parent.children, path.Base(dir))
+	c.parent.notify(cgroupfs.Deleted, path.Base(dir))
 	if id, ok := c.stepID(); ok {
 		if k.steps[id] = slices.DeleteFunc(k.steps[id], func(other *cgroup) bool { return other == c }); len(k.steps[id]) == 0 {
 			delete(k.steps, id)

@@ -8,6 +8,9 @@ import (
 )
 
 func (k *kernel) dropLocks() {
+	for locked := range k.byteLocks {
+		locked.file.notify(cgroupfs.WriterLeft, "")
+	}
 	k.flocks, k.byteLocks = map[string]*int{}, map[lockedByte]*byteLocks{}
 }
 
@@ -40,13 +43,22 @@ type lockedByte struct {
 type byteLocks struct {
 	kernel *kernel
 	file   *inode
+	mode   Op
 }
 
 func (k *kernel) OpenByteLocks(name string) (cgroupfs.ByteLocks, error) {
+	return k.openLocks(name, OpWrite)
+}
+
+func (k *kernel) ProbeByteLocks(name string) (cgroupfs.ByteProbe, error) {
+	return k.openLocks(name, OpRead)
+}
+
+func (k *kernel) openLocks(name string, mode Op) (*byteLocks, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	locks := &byteLocks{kernel: k}
-	err := k.access(OpWrite, name, func() (err error) {
+	locks := &byteLocks{kernel: k, mode: mode}
+	err := k.access(mode, name, func() (err error) {
 		locks.file, err = k.inodeAt(name)
 		return err
 	})
@@ -87,5 +99,8 @@ func (l *byteLocks) Close() error {
 	l.kernel.mu.Lock()
 	defer l.kernel.mu.Unlock()
 	maps.DeleteFunc(l.kernel.byteLocks, func(_ lockedByte, holder *byteLocks) bool { return holder == l })
+	if l.mode == OpWrite {
+		l.file.notify(cgroupfs.WriterLeft, "")
+	}
 	return nil
 }

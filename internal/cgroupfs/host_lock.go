@@ -34,6 +34,15 @@ func (Host) OpenByteLocks(path string) (ByteLocks, error) {
 	return ofdLocks{f}, nil
 }
 
+// ProbeByteLocks implements [System].
+func (Host) ProbeByteLocks(path string) (ByteProbe, error) {
+	f, err := open(path, unix.O_RDONLY)
+	if err != nil {
+		return nil, err
+	}
+	return ofdLocks{f}, nil
+}
+
 // ofdLocks belong to the open file, not the process, so that two nodes in one
 // process exclude each other.
 type ofdLocks struct{ *os.File }
@@ -60,6 +69,6 @@ func (l ofdLocks) Unlock(offset int64) error {
 }
 
 func (l ofdLocks) Locked(offset int64) (bool, error) {
-	lock, err := l.fcntl(unix.F_OFD_GETLK, unix.F_WRLCK, offset)
+	lock, err := l.fcntl(unix.F_OFD_GETLK, unix.F_RDLCK, offset)
 	return lock.Type != unix.F_UNLCK, err
 }

@@ -12,6 +12,9 @@ import (
 // DefaultLockTimeout bounds the wait for a lock, which any user can take.
 const DefaultLockTimeout = 30 * time.Second
 
+// MaxLockPause is the longest that a waiter goes without trying the lock.
+const MaxLockPause = 8 * time.Millisecond
+
 // Lock is the exclusive flock on a mount point that Slurm's tools take to
 // create and remove cgroups. Nobody holds two at once, so none can deadlock.
 type Lock struct {
@@ -31,29 +34,45 @@ func NewLock(sys System, mount string, timeout time.Duration) *Lock {
 
 // Do runs work with the lock held.
 func (l *Lock) Do(ctx context.Context, work func() error) error {
+	unlock, err := l.Take(ctx)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	return work()
+}
+
+// Take waits for the lock.
+func (l *Lock) Take(ctx context.Context) (unlock func(), err error) {
 	ctx, cancel := context.WithTimeout(ctx, l.timeout)
 	defer cancel()
 	if ctx.Err() != nil {
-		return l.gaveUp(ctx)
+		return nil, l.gaveUp(ctx)
 	}
 	select {
 	case l.turn <- struct{}{}:
-		defer func() { <-l.turn }()
 	case <-ctx.Done():
-		return l.gaveUp(ctx)
+		return nil, l.gaveUp(ctx)
 	}
-	// A blocking flock could not be cancelled.
-	for pause := (Backoff{Max: 8 * time.Millisecond}); ; {
-		unlock, err := l.sys.TryLock(l.mount)
-		if err == nil {
-			defer unlock()
-			return work()
-		}
-		if !errors.Is(err, syscall.EWOULDBLOCK) {
-			return err
+	unflock, err := l.flock(ctx)
+	if err != nil {
+		<-l.turn
+		return nil, err
+	}
+	return func() {
+		unflock()
+		<-l.turn
+	}, nil
+}
+
+// flock polls, because a blocking call could not be cancelled.
+func (l *Lock) flock(ctx context.Context) (unlock func(), err error) {
+	for pause := (Backoff{Max: MaxLockPause}); ; {
+		if unlock, err := l.sys.TryLock(l.mount); !errors.Is(err, syscall.EWOULDBLOCK) {
+			return unlock, err
 		}
 		if pause.Wait(ctx) != nil {
-			return l.gaveUp(ctx)
+			return nil, l.gaveUp(ctx)
 		}
 	}
 }

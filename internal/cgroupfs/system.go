@@ -34,6 +34,10 @@ type System interface {
 	TryLock(dir string) (unlock func(), err error)
 	// OpenByteLocks opens a file for writing, in order to lock bytes of it.
 	OpenByteLocks(path string) (ByteLocks, error)
+	// ProbeByteLocks opens a file for reading, so that closing it does not look
+	// like the end of a lock's holder.
+	ProbeByteLocks(path string) (ByteProbe, error)
+	NewNotifier() (Notifier, error)
 
 	// LimitMemory allows a cgroup memory bytes, and swap bytes beyond them.
 	LimitMemory(c Cgroup, memory, swap int64) error
@@ -56,7 +60,13 @@ type ByteLocks interface {
 	// TryLock reports false if another ByteLocks has the byte.
 	TryLock(offset int64) (bool, error)
 	Unlock(offset int64) error
-	// Locked reports whether another ByteLocks has the byte.
+	ByteProbe
+}
+
+// ByteProbe sees the locks on a file.
+type ByteProbe interface {
+	// Locked reports whether another ByteLocks has the byte. Shared locks, which
+	// anyone who can read the file may take, do not count.
 	Locked(offset int64) (bool, error)
 	Close() error
 }
