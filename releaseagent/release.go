@@ -1,0 +1,113 @@
+package releaseagent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+// Release answers the news that the cgroup at dir has become empty. It removes it
+// and each parent that is empty then, and on a v1 cpuset fits the user's CPUs and
+// memory nodes to the jobs that are left. In a v1 tree that cgroupacct did not
+// make, a parent goes only if it has notify_on_release.
+//
+// A cgroup that is gone is a success. So is one that has to stay: the report
+// says why.
+func (a *Agent) Release(ctx context.Context, dir string) (Report, error) {
+	report, err := a.release(ctx, dir, false)
+	return report, wrap("release", dir, err)
+}
+
+// Sync is [Agent.Release] for a caller that holds the lock on the mount already.
+// It removes no parent.
+func (a *Agent) Sync(ctx context.Context, dir string) (Report, error) {
+	report, err := a.release(ctx, dir, true)
+	return report, wrap("sync", dir, err)
+}
+
+func (a *Agent) release(ctx context.Context, dir string, sync bool) (report Report, err error) {
+	targets, err := a.cgroupsAt(dir)
+	if err != nil {
+		return report, err
+	}
+	target := targets[0]
+	if named := a.prefix.route(target); !named[len(named)-1].inJobs {
+		return report, fmt.Errorf("%w: it is not in a job hierarchy, which starts at %s", ErrRefused, a.prefix)
+	}
+	p := a.newPass(ctx, SweepConfig{}, &report)
+	if p.callerLocks = sync; sync {
+		// A caller that forgot the lock is covered too.
+		if unlock, err := a.sys.TryLock(target.Mount); err == nil {
+			defer unlock()
+		} else if !errors.Is(err, syscall.EWOULDBLOCK) {
+			return report, err
+		}
+	}
+
+	route, arrived := p.reach(target)
+	gone := !arrived && len(report.Kept) == 0
+	if arrived {
+		gone, route = p.release(route[len(route)-1]), route[:len(route)-1]
+	}
+	if gone && !sync {
+		p.releaseParents(route)
+	}
+	if len(p.errs) == 0 {
+		for _, c := range route {
+			p.syncCpuset(c)
+		}
+	}
+	err = p.finish()
+	return report, err
+}
+
+// release goes into nothing above a task: an empty job may be between two steps.
+func (p *pass) release(c place) (gone bool) {
+	switch {
+	case !c.inJobs:
+		return p.keep(c, InUse)
+	case c.task != noTask:
+		return p.clear(c)
+	}
+	return p.remove(c)
+}
+
+func (p *pass) releaseParents(route []place) {
+	if len(route) == 0 {
+		return
+	}
+	last := route[len(route)-1]
+	ours := p.madeByManager(last)
+	// The kernel will not call again for tasks that ended while they were claimed.
+	if i := slices.IndexFunc(route, func(c place) bool { return c.claimable() && c.user == last.user }); ours && i >= 0 && route[i].inJobs {
+		if populated, err := p.populated(route[i].Cgroup, maxDepth); err != nil {
+			p.fail(route[i], err)
+			return
+		} else if !populated {
+			if !p.clear(route[i]) {
+				return
+			}
+			route = route[:i]
+		}
+	}
+	p.prune(route, func(c place) bool { return ours || c.V2 || p.notifies(c) })
+}
+
+// madeByManager reports whether c is at or below a uid_U that cgroupacct made.
+func (p *pass) madeByManager(c place) bool {
+	if c.user.Dir == "" {
+		return false
+	}
+	info, err := p.sys.Stat(cgroupfs.ClaimFile(c.user))
+	return err == nil && info.Mode.Perm() == 0o600
+}
+
+func (p *pass) notifies(c place) bool {
+	flag, _ := p.sys.ReadFile(c.File(notifyFile))
+	return strings.TrimSpace(string(flag)) == "1"
+}
