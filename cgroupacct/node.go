@@ -9,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -19,6 +20,7 @@ import (
 type Node struct {
 	driver      Driver
 	killTimeout time.Duration
+	waits       atomic.Int64 // calls of cmd.Wait under way
 
 	life   sync.RWMutex // read-held by calls that add steps, to keep Close out
 	closed bool

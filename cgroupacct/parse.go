@@ -80,6 +80,7 @@ func keyOf(name []byte) statKey {
 // number is malformed, or nil.
 func (s *stats) parse(data []byte) (malformed []byte) {
 	var isTotal [keyCount]bool
+	hasTabs := bytes.IndexByte(data, '\t') >= 0
 	for len(data) > 0 {
 		line := data
 		if end := bytes.IndexByte(data, '\n'); end >= 0 {
@@ -88,7 +89,7 @@ func (s *stats) parse(data []byte) (malformed []byte) {
 			data = nil
 		}
 		space := bytes.IndexByte(line, ' ')
-		if space <= 0 || line[0] > 'z' || line[0] < 'a' {
+		if hasTabs || space <= 0 || line[0] > 'z' || line[0] < 'a' {
 			if line, space = tidyLine(line); space <= 0 {
 				if keyOf(line) != keyNone {
 					return line

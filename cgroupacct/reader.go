@@ -62,7 +62,7 @@ func OpenReader(dirs ...string) (*Reader, error) {
 	return r, nil
 }
 
-const filesPerReader = 6
+const filesPerReader = 7
 
 func exists(sys cgroupfs.System, path string) bool {
 	_, err := sys.Stat(path)
@@ -105,7 +105,7 @@ func (r *Reader) sample(usage *jobstep.Usage) error {
 	return errors.Join(memoryErr, cpuErr)
 }
 
-// Close releases the reader's descriptors, at most six. It may be called again.
+// Close releases the reader's descriptors, at most seven. It may be called again.
 func (r *Reader) Close() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()

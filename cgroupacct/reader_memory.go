@@ -10,9 +10,10 @@ import (
 
 // memoryFiles reads a cgroup's memory controller. A file that is lacking is nil.
 type memoryFiles struct {
-	sys                             cgroupfs.System
-	cgroup                          cgroupfs.Cgroup
+	sys                            cgroupfs.System
+	cgroup                         cgroupfs.Cgroup
 	stat, current, peak, oom, swap *cgroupfs.File
+	dir                            *cgroupfs.File
 
 	highest  uint64 // of current, for a kernel without a peak file
 	oomKills uint64 // as last reported
@@ -20,7 +21,7 @@ type memoryFiles struct {
 
 func newMemoryFiles(sys cgroupfs.System, c cgroupfs.Cgroup, budget *cgroupfs.Budget) *memoryFiles {
 	file := func(name string) *cgroupfs.File { return optionalFile(sys, c.File(name), budget) }
-	m := &memoryFiles{sys: sys, cgroup: c, stat: file("memory.stat"), oom: file(oomFile(c))}
+	m := &memoryFiles{sys: sys, cgroup: c, stat: file("memory.stat"), oom: file(oomFile(c)), dir: cgroupfs.NewFile(sys, c.Dir, budget)}
 	if c.V2 {
 		m.current, m.peak, m.swap = file("memory.current"), file("memory.peak"), file("memory.swap.current")
 	} else {
@@ -95,6 +96,9 @@ func (m *memoryFiles) addOOMKillsBelow(s *stats) error {
 }
 
 func (m *memoryFiles) oomKillsBelow() (uint64, error) {
+	if has, err := m.dir.HasSubdirs(); !has {
+		return 0, err
+	}
 	var sum uint64
 	err := cgroupfs.WalkUp(m.sys, m.cgroup.Dir, func(dir string) error {
 		if dir == m.cgroup.Dir {
@@ -109,4 +113,4 @@ func (m *memoryFiles) oomKillsBelow() (uint64, error) {
 	return sum, err
 }
 
-func (m *memoryFiles) close() { closeFiles(m.stat, m.current, m.peak, m.oom, m.swap) }
+func (m *memoryFiles) close() { closeFiles(m.stat, m.current, m.peak, m.oom, m.swap, m.dir) }

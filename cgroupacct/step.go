@@ -2,7 +2,6 @@ package cgroupacct
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -59,7 +58,11 @@ func (s *Step) Tasks() []int {
 // instruction. ctx bounds the wait for the lock, not the command's life.
 // Follow it with [Step.Wait].
 func (s *Step) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
-	return s.wrapTask("start", task, s.join(task, func() error { return s.group.Start(ctx, task, cmd) }))
+	err := s.join(task, func() error { return s.group.Start(ctx, task, cmd) })
+	if err == nil {
+		sparePidfd(cmd)
+	}
+	return s.wrapTask("start", task, err)
 }
 
 // Attach adopts a running process, with its threads and future children, into a
@@ -113,34 +116,6 @@ func (s *Step) addTask(task int) *account {
 		s.tasks[task] = newAccount()
 	}
 	return s.tasks[task]
-}
-
-// Wait is cmd.Wait for a command given to [Step.Start]. It returns the status
-// as a shell would, 128 + signal for a killed command, and records it for the
-// [Report]. A non-zero status is not an error.
-//
-// The gatherer on /proc learns a command's last CPU time and peak only here.
-func (s *Step) Wait(task int, cmd *exec.Cmd) (status int, err error) {
-	account, err := s.account(task)
-	if err != nil {
-		return UnknownStatus, s.wrapTask("wait for", task, err)
-	}
-	err = cmd.Wait()
-	if cmd.ProcessState == nil {
-		return UnknownStatus, s.wrapTask("wait for", task, err)
-	}
-	if _, failed := errors.AsType[*exec.ExitError](err); failed {
-		err = nil
-	}
-	status = cmd.ProcessState.ExitCode()
-	if wait, ok := cmd.ProcessState.Sys().(syscall.WaitStatus); ok && wait.Signaled() {
-		status = 128 + int(wait.Signal())
-	}
-	if observer, ok := s.group.(ExitObserver); ok {
-		observer.Exited(task, cmd.ProcessState)
-	}
-	account.exited(status)
-	return status, s.wrapTask("wait for", task, err)
 }
 
 // Sample replaces usage with a reading of one task, or of [jobstep.WholeStep].

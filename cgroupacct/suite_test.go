@@ -406,7 +406,9 @@ func finishIsRepeatable(w *world) {
 func closeKeepsOnlyWhatMatters(w *world) {
 	t := w.T
 	node := w.open()
-	step := func(id string) *cgroupacct.Step { return create(t, node, jobstep.MustStepID(id), cgroupacct.StepConfig{}) }
+	step := func(id string) *cgroupacct.Step {
+		return create(t, node, jobstep.MustStepID(id), cgroupacct.StepConfig{})
+	}
 	step("1.unused")
 	finished, unread, running := step("1.finished"), step("1.unread"), step("1.running")
 	run(t, finished, 0)

@@ -53,24 +53,60 @@ func (f *File) Path() string { return f.path[:len(f.path)-1] }
 
 // Read returns the whole file, in buffer if it fits.
 func (f *File) Read(buffer []byte) ([]byte, error) {
-	if f.fd >= 0 {
-		return f.pread(f.fd, buffer)
-	}
-	if _, isHost := f.sys.(Host); !isHost || len(f.path) > unix.PathMax {
+	if !f.isDirect() {
 		return f.sys.ReadFile(f.Path())
+	}
+	fd, err := f.open()
+	if err != nil {
+		return nil, err
+	}
+	defer f.release(fd)
+	return f.pread(fd, buffer)
+}
+
+// HasSubdirs is [Info.HasSubdirs] for a File that is a directory.
+func (f *File) HasSubdirs() (bool, error) {
+	if !f.isDirect() {
+		info, err := f.sys.Stat(f.Path())
+		return info.HasSubdirs, err
+	}
+	fd, err := f.open()
+	if err != nil {
+		return false, err
+	}
+	defer f.release(fd)
+	var st unix.Stat_t
+	if err := unix.Fstat(fd, &st); err != nil {
+		return false, &fs.PathError{Op: "stat", Path: f.Path(), Err: err}
+	}
+	return st.Nlink != 2, nil
+}
+
+func (f *File) isDirect() bool {
+	_, isHost := f.sys.(Host)
+	return isHost && len(f.path) <= unix.PathMax
+}
+
+func (f *File) open() (int, error) {
+	if f.fd >= 0 {
+		return f.fd, nil
 	}
 	cwd := unix.AT_FDCWD
 	fd, _, errno := unix.Syscall(unix.SYS_OPENAT, uintptr(cwd), uintptr(unsafe.Pointer(unsafe.StringData(f.path))),
 		unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK)
 	if errno != 0 {
-		return nil, &fs.PathError{Op: "open", Path: f.Path(), Err: errno}
+		return -1, &fs.PathError{Op: "open", Path: f.Path(), Err: errno}
 	}
 	if f.budget.take() {
 		f.fd = int(fd)
-	} else {
-		defer unix.Close(int(fd)) //nolint:errcheck // nothing was written
 	}
-	return f.pread(int(fd), buffer)
+	return int(fd), nil
+}
+
+func (f *File) release(fd int) {
+	if fd != f.fd {
+		_ = unix.Close(fd)
+	}
 }
 
 func (f *File) pread(fd int, buffer []byte) ([]byte, error) {
