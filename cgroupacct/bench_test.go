@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fs"
