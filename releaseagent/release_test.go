@@ -188,7 +188,7 @@ func TestConfiguration(t *testing.T) {
 }
 
 // Whatever the argument, nothing goes but a cgroup in a job hierarchy.
-func FuzzKernelCall(f *testing.F) {
+func FuzzHookArgument(f *testing.F) {
 	for _, seed := range []string{"/slurm/uid_1/job_1", "/docker", "/slurm/../docker", "/sys/fs/cgroup/memory/slurm/./uid_1/job_1/", "//", "x"} {
 		f.Add("release_memory", seed)
 	}

@@ -88,7 +88,13 @@ type errand struct {
 	recheck   time.Duration // a claim file was closed: how soon to look again
 }
 
+// schedule confines an errand to the watched directory.
 func (w *watcher) schedule(e errand, delay time.Duration) {
+	if isWithin(e.dir, w.root.Dir) {
+		e.dir = w.root.Dir
+	} else if !isWithin(w.root.Dir, e.dir) {
+		return
+	}
 	when := time.Now().Add(delay)
 	if earlier, ok := w.due[e]; !ok || when.Before(earlier) {
 		w.due[e] = when
@@ -123,7 +129,7 @@ func (w *watcher) startOver() error {
 	fresh, err := newWatches(w.sys)
 	if err == nil {
 		w.watches = fresh
-		w.schedule(errand{dir: w.root.Dir, recheck: firstRecheck}, 0)
+		w.schedule(errand{dir: w.root.Dir}, 0)
 	}
 	return err
 }
@@ -150,12 +156,7 @@ func (w *watcher) handle(event cgroupfs.Event) {
 	case cgroupfs.WriterLeft:
 		e.eager, e.recheck = true, firstRecheck
 	}
-	if isWithin(e.dir, w.root.Dir) {
-		e.dir = w.root.Dir
-	}
-	if isWithin(w.root.Dir, e.dir) {
-		w.schedule(e, 0)
-	}
+	w.schedule(e, 0)
 }
 
 func (w *watcher) cgroup(dir string) cgroupfs.Cgroup {
@@ -207,20 +208,25 @@ func (w *watcher) run(ctx context.Context, e errand) error {
 // the job's user could use up the watches, and the task's own events cover it.
 func (w *watcher) watch(c place) error {
 	onTheWay := isWithin(c.Dir, w.root.Dir)
-	if parent := w.watches.byDir[filepath.Dir(c.Dir)]; !onTheWay && (parent == nil || parent.ids[dirWatch] == 0) {
+	parent := w.watches.byDir[filepath.Dir(c.Dir)]
+	if !onTheWay && (parent == nil || parent.ids[dirWatch] == 0 || len(c.Dir) > maxWatchedPath) {
 		return nil
 	}
-	var err error
-	if onTheWay || c.role != taskRole && c.depth < maxSearchDepth && len(c.Dir) < maxWatchedPath {
-		err = w.watches.add(c.Dir, dirWatch, c.Dir, cgroupfs.Created|cgroupfs.Deleted)
+	if c.role == userRole && w.watches.byDir[c.Dir] == nil {
+		// Its claim file may have been closed just before the watch.
+		w.schedule(errand{dir: c.Dir}, time.Second)
 	}
-	if err == nil && (c.inJobs && isWithin(w.root.Dir, c.Dir) || c.role == taskRole) && len(c.Dir) < maxWatchedPath {
-		err = w.watches.add(c.Dir, eventsWatch, c.File("cgroup.events"), cgroupfs.Modified)
+	var errs []error
+	if onTheWay || c.role != taskRole && c.depth < maxSearchDepth {
+		errs = append(errs, w.watches.add(c.Dir, dirWatch, c.Dir, cgroupfs.Created|cgroupfs.Deleted))
 	}
-	if err == nil && c.role == userRole && len(c.Dir) < maxWatchedPath {
-		err = w.watches.add(c.Dir, claimWatch, cgroupfs.ClaimFile(c.Cgroup), cgroupfs.WriterLeft)
+	if c.role == taskRole || c.inJobs && isWithin(w.root.Dir, c.Dir) {
+		errs = append(errs, w.watches.add(c.Dir, eventsWatch, c.File("cgroup.events"), cgroupfs.Modified))
 	}
-	return err
+	if c.role == userRole {
+		errs = append(errs, w.watches.add(c.Dir, claimWatch, cgroupfs.ClaimFile(c.Cgroup), cgroupfs.WriterLeft))
+	}
+	return cmp.Or(errs...)
 }
 
 // inGrace reports whether c is new and has never had a process, and if so

@@ -111,12 +111,14 @@ func watchWaitsForTheManagersEnd(b *testbed.Bed) {
 	_, keptExits := b.Step(keeper, "2.0", 1)
 	exits[0]()
 	keptExits[0]()
-	require.NoError(b, keeper.Close())
+	if b.Tree == nil {
+		time.Sleep(2 * time.Second) // past the second look at a new user, so that only the event can help
+	}
 	catchUp(b, prefix)
 	step := prefix + "/uid_1000/job_1/step_0"
 	require.True(b, b.Exists(step+"/task_0"))
 
-	require.NoError(b, node.Close())
+	require.NoError(b, errors.Join(keeper.Close(), node.Close()))
 	b.AwaitGone(step + "/task_0")
 	exits[1]()
 	b.AwaitGone(prefix + "/uid_1000/job_1")
@@ -213,7 +215,7 @@ func TestWatchIdlesUntilAManagerDies(t *testing.T) {
 		b.FS = sys
 		watch(b, b.Memory, 0)
 		exits[0]()
-		time.Sleep(time.Second)
+		time.Sleep(5 * time.Second)
 		looks := sys.looks.Load()
 		time.Sleep(time.Minute)
 		assert.Equal(t, looks, sys.looks.Load())
