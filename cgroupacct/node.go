@@ -158,6 +158,19 @@ func (n *Node) Steps() []*Step {
 	return steps
 }
 
+// Dirs returns the prefix's directory in each hierarchy that the node uses, that
+// of memory first, for a release agent to sweep or watch. They exist only while
+// they hold a step. Without cgroups there are none.
+func (n *Node) Dirs() []string {
+	var dirs []string
+	if driver, ok := n.driver.(*cgroupDriver); ok {
+		for _, t := range driver.allTrees() {
+			dirs = append(dirs, t.prefix.Dir)
+		}
+	}
+	return dirs
+}
+
 // Metrics implements [jobstep.Gatherer].
 func (n *Node) Metrics() []jobstep.Metric { return allMetrics() }
 

@@ -143,6 +143,7 @@ func names(w *world) {
 	own, err := w.memoryTree().Own(w.sys)
 	require.NoError(t, err)
 	node := w.open()
+	assert.Equal(t, own.Child("jobstep").Dir, node.Dirs()[0])
 	for _, c := range []struct{ id, leader, dir string }{
 		{"7.batch", "", "job_7/step_batch"},
 		{"7.extern", "0", "job_7/step_extern"},
