@@ -13,12 +13,15 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/influxdb"
+	"github.com/jobstep/jobstep/releaseagent"
 )
 
 // Exit statuses of our own, as timeout(1) has them.
@@ -71,6 +74,9 @@ func run(ctx context.Context, opts *options, signals <-chan os.Signal) (status i
 	}
 	defer cleanUp(node.Close)
 	log.Printf("accounting with %s", choice)
+	if err := sweepLeftovers(ctx, node); err != nil {
+		log.Print(err)
+	}
 
 	files, _, err := fsacct.PluginType.Choose(ctx, registry, opts.conf)
 	if err != nil {
@@ -151,6 +157,20 @@ func newRegistry(opts *options) (*jobstep.Registry, error) {
 		fsacct.LustrePlugin(files), fsacct.NFSPlugin(files), fsacct.NonePlugin(),
 		jobstep.JSONLPlugin(jobstep.JSONLConfig{Path: opts.profilePath}), influxdb.Plugin(influxdb.Config{Logger: warnings()}), jobstep.NoSinkPlugin(),
 	)
+}
+
+// sweepLeftovers removes the empty cgroups of runs that were killed outright. It
+// keeps out of a prefix that the site chose, which may be Slurm's own.
+func sweepLeftovers(ctx context.Context, node *cgroupacct.Node) error {
+	dirs := node.Dirs()
+	if len(dirs) == 0 || filepath.Base(dirs[0]) != "jobstep" {
+		return nil
+	}
+	agent, err := releaseagent.Open(releaseagent.Config{})
+	for i := 0; i < len(dirs) && err == nil; i++ {
+		_, err = agent.Sweep(ctx, dirs[i], releaseagent.SweepConfig{MinAge: time.Hour})
+	}
+	return err
 }
 
 func warnings() *slog.Logger {

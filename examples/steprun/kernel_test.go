@@ -1,0 +1,81 @@
+package main
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+const mib = 1 << 20
+
+func ourCgroups(t *testing.T) (dirs []string) {
+	require.NoError(t, filepath.WalkDir("/sys/fs/cgroup", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() && strings.Contains(path, "jobstep") {
+			dirs = append(dirs, path)
+		}
+		return err
+	}))
+	return dirs
+}
+
+func inKernelLab(t *testing.T) {
+	if os.Getenv("KERNEL_LAB") == "" {
+		t.Skip("needs internal/lab/kernel-test")
+	}
+	t.Cleanup(func() { assert.Empty(t, ourCgroups(t)) })
+}
+
+func TestKernelMainJob(t *testing.T) {
+	inKernelLab(t)
+	p := steprun(t, append([]string{"-n", "4", "--", "sh", "-c", `[ $JOBSTEP_TASK != 2 ] || exec "$@"`, "sh"}, doing("touch=64")[1:]...)...)
+	p.exits(0)
+	report := p.report()
+	assert.Equal(t, "jobacct_gather/cgroup", report.Accounting)
+	assert.InDelta(t, 72*mib, value(t, report.Tasks[2].Usage, cgroupacct.MemoryPeak), 8*mib)
+	assert.Less(t, value(t, report.Tasks[3].Usage, cgroupacct.MemoryPeak), uint64(8*mib))
+}
+
+func TestKernelMemoryLimit(t *testing.T) {
+	inKernelLab(t)
+	p := steprun(t, append([]string{"-mem", "32M"}, doing("touch=128", "sleep")...)...)
+	p.exits(137)
+	assert.NotZero(t, value(t, p.report().Tasks[0].Usage, cgroupacct.OOMKills))
+	assert.Contains(t, p.stderr.String(), "ran out of memory")
+}
+
+func TestKernelSignal(t *testing.T) {
+	inKernelLab(t)
+	checkSignal(t, syscall.SIGINT)
+}
+
+func TestKernelClosedOutput(t *testing.T) {
+	inKernelLab(t)
+	output, input, err := os.Pipe()
+	require.NoError(t, err)
+	require.NoError(t, output.Close())
+	defer input.Close()
+	p := prepare(t, "--", "yes")
+	p.Stdout, p.Stderr = input, input
+	require.EqualError(t, p.Run(), "exit status 141")
+}
+
+func TestKernelSweepsAfterAKilledRun(t *testing.T) {
+	inKernelLab(t)
+	killed := steprun(t, "--", "sh", "-c", "echo ready; kill -KILL $PPID")
+	killed.exits(-1)
+	steprun(t, "true").exits(0)
+	assert.NotEmpty(t, ourCgroups(t), "a fresh one is left for whoever wants its usage")
+
+	later := unix.NsecToTimeval(time.Now().Add(2 * time.Hour).UnixNano())
+	require.NoError(t, unix.Settimeofday(&later))
+	steprun(t, "true").exits(0)
+}

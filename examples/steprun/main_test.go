@@ -1,0 +1,160 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/attach/native"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/fsacct"
+	"github.com/jobstep/jobstep/fsacct/fsaccttest"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestRunsTasksAndReports(t *testing.T) {
+	t.Parallel()
+	p := prepare(t, "-n", "3", "-id", "9.batch", "--", "sh", "-c",
+		`echo $JOBSTEP_ID:$JOBSTEP_TASK:$(cat); (sleep 600 &); [ $JOBSTEP_TASK = 1 ] && kill -USR1 $$; exit $JOBSTEP_TASK`)
+	p.Stdin = strings.NewReader("typed")
+	assert.ElementsMatch(t, []string{"9.batch:0:typed", "9.batch:1:", "9.batch:2:"}, strings.Fields(p.start().exits(138)))
+	report := p.report()
+	assert.Equal(t, "9.batch jobacct_gather/linux", report.ID.String()+" "+report.Accounting)
+	for task, status := range []int{0, 138, 2} {
+		assert.Equal(t, status, report.Tasks[task].Status)
+	}
+	assert.Regexp(t, `(?s)accounting with jobacct_gather/linux \(configured\).*peak memory.*\n +step +138 .*peaks are sampled`, p.stderr.String())
+}
+
+func TestOutputPassesThroughWhole(t *testing.T) {
+	t.Parallel()
+	for _, flags := range [][]string{nil, {"-listen", "unix:" + t.TempDir() + "/s"}} {
+		output := steprun(t, append(flags, "-n", "2", "-json", "-", "--", "head", "-c", "20000000", "/dev/zero")...).exits(0)
+		report := strings.TrimLeft(output, "\x00")
+		assert.Equal(t, 40_000_000, len(output)-len(report))
+		assert.True(t, json.Valid([]byte(report)))
+	}
+}
+
+func TestSignalsEndTheStep(t *testing.T) {
+	t.Parallel()
+	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM} {
+		checkSignal(t, signal)
+	}
+	deaf := steprun(t, doing("trap", "print=ready", "sleep")...)
+	deaf.awaitLine("ready")
+	require.NoError(t, deaf.Process.Signal(syscall.SIGTERM))
+	assert.Equal(t, "15\n", deaf.exits(137))
+}
+
+func checkSignal(t *testing.T, signal syscall.Signal) {
+	p := steprun(t, "-n", "2", "--", "sh", "-c", "(trap '' INT TERM; sleep 600 &); echo ready; exec sleep 600")
+	p.awaitLine("ready")
+	p.awaitLine("ready")
+	require.NoError(t, p.Process.Signal(signal))
+	p.exits(128 + int(signal))
+	assert.Len(t, p.report().Tasks, 2)
+}
+
+func TestRefusals(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(dir+"/bad.conf", []byte("A=1\nnonsense\n"), 0o644))
+	for _, c := range []struct {
+		args   []string
+		status int
+		cause  string
+	}{
+		{[]string{"-mem", "32M"}, exitFailed, "cannot enforce a memory limit"},
+		{[]string{"-mem", "lots"}, exitUsage, `size "lots"`},
+		{[]string{"-id", "../x.0"}, exitUsage, "job id"},
+		{[]string{"-n", "0"}, exitUsage, "-n must be"},
+		{[]string{"-set", "oops"}, exitUsage, "want KEY=VALUE"},
+		{[]string{"-set", "JobAcctGatherType=cgruop"}, exitFailed, "the choices are: jobacct_gather/cgroup"},
+		{[]string{"-conf", dir + "/bad.conf"}, exitUsage, "bad.conf:2:"},
+		{[]string{"-sysroot", dir + "/none"}, exitUsage, "-sysroot"},
+		{[]string{"-json", dir + "/none/report"}, exitFailed, "none/report"},
+		{[]string{"-listen", "127.0.0.1:0"}, exitFailed, "TLS"},
+		{[]string{"no-such-program"}, exitNotFound, "no-such-program"},
+		{[]string{dir + "/bad.conf"}, exitCannotRun, "permission denied"},
+	} {
+		p := steprun(t, append(c.args, "echo", "ran")...)
+		assert.Empty(t, p.exits(c.status))
+		assert.Contains(t, p.stderr.String(), c.cause)
+	}
+}
+
+func TestFileSystemTotalsAndProfile(t *testing.T) {
+	t.Parallel()
+	tree := fsaccttest.NewLustre(t, "2.15")
+	scratch := tree.Mount("scratch")
+	scratch.Add(fsacct.Counters{Reads: 100, ReadBytes: 5000})
+	conf, profile := filepath.Join(t.TempDir(), "slurm.conf"), filepath.Join(t.TempDir(), "profile")
+	require.NoError(t, os.WriteFile(conf, []byte("JobAcctGatherType=loses_to_set\nAcctGatherFilesystemType=lustre\n"), 0o644))
+	p := prepare(t, append([]string{"-conf", conf, "-sysroot", tree.Root(), "-profile", profile, "-interval", "10ms"}, doing("print=ready", "input")...)...)
+	stdin, err := p.StdinPipe()
+	require.NoError(t, err)
+	p.start().awaitLine("ready")
+	scratch.Add(fsacct.Counters{Reads: 3, ReadBytes: 96, Writes: 45, WriteBytes: 176653})
+	require.NoError(t, stdin.Close())
+	p.exits(0)
+
+	lustre := fsacct.MetricsOf("lustre")
+	assert.EqualValues(t, 3, value(t, p.report().Usage, lustre.Reads))
+	assert.Contains(t, p.stderr.String(), "lustre, whole node: 3 reads of 96 B, 45 writes of 172.5 KiB")
+	lines, err := os.ReadFile(profile)
+	require.NoError(t, err)
+	var written uint64
+	for line := range bytes.Lines(lines) {
+		var sample jobstep.Sample
+		require.NoError(t, json.Unmarshal(line, &sample))
+		delta, _ := sample.Delta.Get(lustre.WriteBytes)
+		written += delta
+	}
+	assert.EqualValues(t, 176653, written)
+}
+
+func TestWatch(t *testing.T) {
+	t.Parallel()
+	path := filepath.Join(t.TempDir(), "progress")
+	require.NoError(t, os.WriteFile(path, nil, 0o644))
+	p := steprun(t, "-watch", path, "-watch-every", "20ms", "-watch-misses", "3", "--", "sleep", "600")
+	p.exits(exitStalled)
+	assert.Regexp(t, "killing the step: .*progress.*stalled", p.stderr.String())
+	value(t, p.report().Usage, cgroupacct.MemoryPeak)
+
+	steprun(t, "-watch", path, "-watch-every", "1h", "--", "sh", "-c", "exit 7").exits(7)
+}
+
+func TestAttach(t *testing.T) {
+	t.Parallel()
+	address := "unix:" + t.TempDir() + "/s"
+	p := steprun(t, "-id", "5.0", "-listen", address, "--", "sh", "-c", `echo ready; read word; echo "got $word"; exit 4`)
+	p.awaitLine("ready")
+	backend, err := native.NewBackend(native.Config{Addresses: []string{address}})
+	require.NoError(t, err)
+	session, err := attach.Open(t.Context(), backend, jobstep.MustStepID("5.0"), attach.Config{})
+	require.NoError(t, err)
+	defer session.Close()
+	var seen bytes.Buffer
+	go func() { assert.NoError(t, session.WriteInput(t.Context(), []byte("hello\n"))) }()
+	result, err := session.Copy(t.Context(), attach.CopyConfig{Stdout: &seen})
+	require.NoError(t, err)
+	assert.Equal(t, 4, result.ExitCode())
+	assert.Equal(t, "ready\ngot hello\n", seen.String())
+	assert.Equal(t, "got hello\n", p.exits(4))
+}
+
+func TestTerminal(t *testing.T) {
+	t.Parallel()
+	p := prepare(t, "-pty", "-n", "2", "--", "sh", "-c", `test -t 0 && test -t 1 && echo "terminal:$(cat)"`)
+	p.Stdin = strings.NewReader("typed\n")
+	assert.ElementsMatch(t, []string{"typed", "terminal:typed", "terminal:"}, strings.Fields(p.start().exits(0)))
+}
