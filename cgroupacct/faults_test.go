@@ -11,6 +11,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/internal/seeded"
 	"github.com/jobstep/jobstep/internal/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -120,7 +121,7 @@ func checkUnkillable(t *testing.T, step *cgroupacct.Step, name string) {
 	}
 }
 
-func TestOldV2Kernel(t *testing.T) {
+func TestV2WithoutPeakOrKillFiles(t *testing.T) {
 	t.Parallel()
 	w := fakeWorld(t, cgrouptest.Config{NoPeakFile: true, NoKillFile: true})
 	step, pids := w.madeUpStep(w.open())
@@ -168,7 +169,7 @@ func TestBadArguments(t *testing.T) {
 // Whatever the tasks use, every layout reports what a plain model does.
 func TestMetricsMeanTheSameEverywhere(t *testing.T) {
 	t.Parallel()
-	rapid.Check(t, func(r *rapid.T) {
+	seeded.Check(t, func(r *rapid.T) {
 		w := fakeWorld(t, cgrouptest.Config{Layout: rapid.SampledFrom(layouts).Draw(r, "layout")})
 		step, _ := w.madeUpStep(w.open())
 		var rss, cache, kills, peak [3]uint64 // tasks 0 and 1, then the step
