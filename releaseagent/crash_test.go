@@ -121,6 +121,9 @@ func TestKernelManagerKilledAtRandom(t *testing.T) {
 		}
 		c := crashAndRecover(b, phase, time.Duration(random.Float64()*float64(lengths[phase])), lengths, round%2 == 0)
 		hits[phases[c.phase]]++
+		if round%50 == 0 {
+			t.Log("round", round)
+		}
 		require.False(t, t.Failed(), "round %d, killed in %s", round, phases[c.phase])
 	}
 	t.Log("killed in:", hits)

@@ -25,9 +25,9 @@ type pass struct {
 	report  *Report
 	watcher *watcher // nil unless it is the watcher's
 
-	unlock      func() // nil while the lock is not held
-	lockedAt    time.Time
-	callerLocks bool
+	unlock   func() // nil while the lock is not held
+	lockedAt time.Time
+	lockless bool // the caller has the lock, or the pass only looks
 
 	probe     cgroupfs.ByteProbe // of probePath, during this turn at the lock
 	probePath string
@@ -67,7 +67,7 @@ func (p *pass) giveWay() {
 
 // hold makes sure of the lock for work on c.
 func (p *pass) hold(c place) bool {
-	if p.unlock == nil && !p.callerLocks && !p.stopped() {
+	if p.unlock == nil && !p.lockless && !p.stopped() {
 		p.unlock, p.aborted = p.locks[c.Hierarchy].Take(p.ctx)
 		p.lockedAt = time.Now()
 	}

@@ -39,8 +39,11 @@ func (a *Agent) release(ctx context.Context, dir string, sync bool) (report Repo
 	if named := a.prefix.route(target); !named[len(named)-1].inJobs {
 		return report, fmt.Errorf("%w: it is not in a job hierarchy, which starts at %s", ErrRefused, a.prefix)
 	}
+	if seen, settled := a.glance(ctx, target); settled {
+		return seen, nil
+	}
 	p := a.newPass(ctx, SweepConfig{}, &report)
-	if p.callerLocks = sync; sync {
+	if p.lockless = sync; sync {
 		// A caller that forgot the lock is covered too.
 		if unlock, err := a.sys.TryLock(target.Mount); err == nil {
 			defer unlock()
@@ -64,6 +67,20 @@ func (a *Agent) release(ctx context.Context, dir string, sync bool) (report Repo
 	}
 	err = p.finish()
 	return report, err
+}
+
+// glance settles, without the lock, the calls that have nothing to do. Those are
+// nearly all: the kernel calls for every task of a live manager in every
+// hierarchy, and a queue of hooks at the lock would hold up the next start.
+func (a *Agent) glance(ctx context.Context, target cgroupfs.Cgroup) (report Report, settled bool) {
+	p := a.newPass(ctx, SweepConfig{DryRun: true}, &report)
+	p.lockless = true
+	_, arrived := p.reach(target)
+	if err := p.finish(); err != nil || arrived {
+		return report, false
+	}
+	// Of a cgroup that is gone, v1 tells the parent by itself.
+	return report, len(report.Kept) > 0 || !target.V2 && !target.Has("cpuset")
 }
 
 // release goes into nothing above a task: an empty job may be between two steps.

@@ -125,6 +125,15 @@ func locateFindsTheMount(b *testbed.Bed) {
 	assert.ErrorIs(b, err, releaseagent.ErrRefused)
 }
 
+func TestAHookWithNothingToDoTakesNoLock(t *testing.T) {
+	b := testbed.Fake(t, cgrouptest.V1)
+	b.Step(b.Node(atTop), "1.0", 1)
+	b.Tree.Fail(cgrouptest.OpLock, "memory", syscall.EIO)
+	job := b.Memory + "/jobstep/uid_1000/job_1"
+	assert.Equal(t, releaseagent.Claimed, reasons(release(b, job+"/step_0/task_0"))[job+"/step_0"])
+	assert.Zero(t, release(b, job+"/step_1/task_0"))
+}
+
 func TestAFailedCpusetWriteIsAFailure(t *testing.T) {
 	b := testbed.Fake(t, cgrouptest.V1)
 	user := b.V1("cpuset") + "/slurm/uid_1"

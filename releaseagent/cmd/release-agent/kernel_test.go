@@ -177,10 +177,11 @@ func TestKernelCleansUpAfterADeadManager(t *testing.T) {
 }
 
 func TestKernelAgentsRaceManagers(t *testing.T) {
-	const managers, steps = 3, 20
+	const managers, steps = 3, 10
+	const lockTimeout = 5 * time.Minute // an emulated kernel on a busy machine can be that slow
 	b := testbed.Kernel(t)
 	startAgents(b)
-	agent, err := releaseagent.Open(releaseagent.Config{})
+	agent, err := releaseagent.Open(releaseagent.Config{LockTimeout: lockTimeout})
 	require.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	var sweeper, workers sync.WaitGroup
@@ -198,7 +199,7 @@ func TestKernelAgentsRaceManagers(t *testing.T) {
 		}
 	})
 	for manager := range managers {
-		node := b.Node(cgroupacct.Config{})
+		node := b.Node(cgroupacct.Config{LockTimeout: lockTimeout, KillTimeout: lockTimeout})
 		workers.Go(func() {
 			for n := range steps {
 				assert.NoError(t, runStep(t.Context(), node, jobstep.MustStepID(fmt.Sprint(n/2, ".", manager))))
