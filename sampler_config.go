@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/jobstep/jobstep/internal/seconds"
 )
 
 // The kinds of [Source] that the library's own gatherers are.
@@ -60,6 +62,7 @@ const (
 	defaultSampleInterval = 30 * time.Second
 	minSampleInterval     = time.Millisecond
 	defaultGatherTimeout  = 5 * time.Second
+	stepPatience          = 25 * time.Millisecond
 	defaultQueueSize      = 32 << 10
 	maxStepTasks          = 1 << 20
 )
@@ -117,12 +120,9 @@ func parseFrequency(text string, kinds []string) (map[string]time.Duration, erro
 		if _, twice := intervals[kind]; twice {
 			return nil, fmt.Errorf("%s is given twice", kind)
 		}
-		interval, err := time.ParseDuration(value)
-		if strings.Trim(value, "0123456789.") == "" {
-			interval, err = time.ParseDuration(value + "s")
-		}
-		if err != nil || interval < 0 {
-			return nil, fmt.Errorf("%s=%.40q: want seconds, such as 30, or a duration, such as 500ms", kind, value)
+		interval, err := seconds.Parse(value)
+		if err != nil {
+			return nil, fmt.Errorf("%s=%w", kind, err)
 		}
 		intervals[kind] = interval
 	}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/seconds"
 )
 
 // Config configures a [Sink]. [Plugin] fills each field that is left zero from
@@ -94,11 +95,11 @@ func (cfg Config) filledFrom(conf *jobstep.Conf) (Config, error) {
 		return err
 	})
 	parse("ProfileInfluxDBTimeout", cfg.Timeout == 0, func(value string) (err error) {
-		cfg.Timeout, err = parseSeconds(value)
+		cfg.Timeout, err = seconds.Parse(value)
 		return err
 	})
 	parse("ProfileInfluxDBFrequency", cfg.FlushInterval == 0, func(value string) error {
-		interval, err := parseSeconds(value)
+		interval, err := seconds.Parse(value)
 		cfg.FlushInterval = cmp.Or(interval, -1)
 		return err
 	})
@@ -151,18 +152,6 @@ func parseKinds(value string) ([]string, error) {
 		}
 	}
 	return kinds, nil
-}
-
-func parseSeconds(value string) (time.Duration, error) {
-	text := value
-	if strings.Trim(text, "0123456789.") == "" {
-		text += "s"
-	}
-	d, err := time.ParseDuration(text)
-	if err != nil || d < 0 {
-		return 0, fmt.Errorf("%.40q: want seconds, such as 30, or a duration, such as 500ms", value)
-	}
-	return d, nil
 }
 
 // writeURL returns the endpoint. Its errors leave out the host, which may hold a password.

@@ -79,10 +79,20 @@ func (e encoder) encode(s *jobstep.Sample, emit func(line []byte), skip func(err
 		line = append(line, stamp...)
 		emit(line)
 
-		if fsType, ok := strings.CutSuffix(m.Name, "_read_bytes"); ok && s.Source == jobstep.FilesystemSource {
+		if fsType, ok := strings.CutSuffix(m.Name, "_read_bytes"); ok && isFileSystem(s, fsType) {
 			e.encodeForSlurm(s.Delta, fsType, string(tags)+",fs="+fsType, stamp, emit)
 		}
 	}
+}
+
+// isFileSystem also knows fsacct's samples under another kind, as when a manager
+// gives Lustre and NFS an interval each.
+func isFileSystem(s *jobstep.Sample, fsType string) bool {
+	if strings.EqualFold(s.Source, jobstep.FilesystemSource) {
+		return true
+	}
+	_, hasGaps := s.Usage.Get(fsacct.MetricsOf(fsType).Gaps)
+	return hasGaps && s.Scope == jobstep.NodeScope
 }
 
 // encodeForSlurm writes Slurm's Filesystem dataset: the traffic since the last

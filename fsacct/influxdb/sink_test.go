@@ -138,6 +138,19 @@ func TestLinesMatchGolden(t *testing.T) {
 	assert.Equal(t, "slurm p@ss/#1", user+" "+password)
 }
 
+func TestSlurmSeriesUnderAnyKind(t *testing.T) {
+	for kind, want := range map[string]bool{"Filesystem": true, "lustre": true, "network": false} {
+		server, sample := newFakeServer(t), lustreSample()
+		if sample.Source = kind; kind == "lustre" {
+			sample.Usage.Set(fsacct.MetricsOf("lustre").Gaps, 0) // as in every sample from fsacct
+		}
+		sink := openSink(t, server.URL, influxdb.Config{})
+		write(t, sink, sample)
+		require.NoError(t, sink.Close())
+		assert.Equal(t, want, strings.Contains(server.stored(), "\nReadMB,"), kind)
+	}
+}
+
 func TestBadConfiguration(t *testing.T) {
 	const good = "ProfileInfluxDBHost=127.0.0.1:1 ProfileInfluxDBDatabase=jobs\n"
 	for text, want := range map[string]string{
