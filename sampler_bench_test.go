@@ -47,6 +47,7 @@ func BenchmarkSampler(b *testing.B) {
 				}
 				for b.Loop() {
 					s.sources[0].tick(b.Context())
+					s.tickers.Wait() // a tick does not wait for a long step
 					runtime.Gosched()
 				}
 				b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*tasks), "ns/task")

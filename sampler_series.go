@@ -50,6 +50,7 @@ type series struct {
 	step   *sampledStep
 	lane   *lane
 	ended  atomic.Bool
+	inTick atomic.Bool // a tick's reading is under way, so the next tick skips it
 
 	// For the node's scope. Only the holder of the lane advances them.
 	baseline    Baseline // nil unless the gatherer is a Baseliner

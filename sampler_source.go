@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -73,8 +74,33 @@ func (src *source) tick(ctx context.Context) {
 		_ = src.read(ctx, due, tickReading)
 		return
 	}
-	for i := range due {
-		_ = src.read(ctx, due[i:i+1], tickReading)
+	// One goroutine takes the steps in turn, which disturbs the jobs least. If it
+	// lingers on one, another takes the rest.
+	var taken atomic.Int64
+	for taken.Load() < int64(len(due)) {
+		done := make(chan struct{})
+		src.sampler.tickers.Go(func() {
+			defer close(done)
+			for n := taken.Add(1); n <= int64(len(due)); n = taken.Add(1) {
+				if se := due[n-1]; se.inTick.CompareAndSwap(false, true) {
+					_ = src.read(ctx, due[n-1:n], tickReading)
+					se.inTick.Store(false)
+				}
+			}
+		})
+		waitWhileRising(done, &taken)
+	}
+}
+
+// waitWhileRising returns when done is closed, or count has stood for stepPatience.
+func waitWhileRising(done <-chan struct{}, count *atomic.Int64) {
+	for seen := int64(-1); seen != count.Load(); {
+		seen = count.Load()
+		select {
+		case <-done:
+			return
+		case <-time.After(stepPatience):
+		}
 	}
 }
 
@@ -90,8 +116,13 @@ func (src *source) read(ctx context.Context, group []*series, why occasion) erro
 	if src.sampler.interrupted(ctx) != nil {
 		return err
 	}
+	if err == nil && src.scope != NodeScope && !group[0].wants(why) {
+		return nil // Finish overtook the tick, which then read nothing
+	}
 	for _, se := range group {
-		se.noteOutcome(err, why)
+		if se.wants(why) {
+			se.noteOutcome(err, why)
+		}
 	}
 	if err != nil {
 		err = fmt.Errorf("source %s: %w", src.kind, err)

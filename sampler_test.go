@@ -247,6 +247,64 @@ func TestSamplerStuckStepBlocksNoOther(t *testing.T) {
 	})
 }
 
+func TestSamplerHungStepsDoNotHoldUpTicks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var hang atomic.Bool
+		working, sink := clockGatherer(taskCPU), &memorySink{}
+		sampler, log := startSampler(t, jobstep.SamplerConfig{Sink: sink, Interval: time.Second, Sources: sourceOf("task", gathererOf(
+			func(ctx context.Context, target jobstep.Target, usage *jobstep.Usage) error {
+				if hang.Load() && target.Step != firstStep {
+					<-ctx.Done()
+					return ctx.Err()
+				}
+				return working.Gather(ctx, target, usage)
+			}, taskCPU))})
+		for job := 1; job <= 10; job++ {
+			require.NoError(t, sampler.Add(t.Context(), jobstep.MustStepID(fmt.Sprint(job, ".0")), 0))
+		}
+		hang.Store(true)
+		passTime(time.Minute + 900*time.Millisecond)
+		assert.Len(t, sink.of(firstStep, "task"), 1+60)
+		assert.Equal(t, 1, log.count("gatherer fails"))
+	})
+}
+
+func TestSamplerOvertakenTickHidesNoFailure(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var late atomic.Bool
+		slow := func(by time.Duration, result error) gatherFunc {
+			return func(context.Context, jobstep.Target, *jobstep.Usage) error {
+				if !late.Load() {
+					return nil
+				}
+				time.Sleep(by)
+				return result
+			}
+		}
+		var steps []jobstep.StepID
+		sampler, log := startSampler(t, jobstep.SamplerConfig{Sources: []jobstep.Source{
+			{Kind: "task", Gatherer: gathererOf(slow(10*time.Millisecond, errors.New("gone")), taskCPU)},
+			{Kind: "gpu", Gatherer: gathererOf(slow(time.Second, nil), taskRSS), Interval: -1},
+		}})
+		for job := range 3 {
+			steps = append(steps, jobstep.MustStepID(fmt.Sprint(job, ".0")))
+			require.NoError(t, sampler.Add(t.Context(), steps[job], 0))
+		}
+		late.Store(true)
+		passTime(30*time.Second + time.Millisecond) // the tick is at the first of its steps
+		var managers sync.WaitGroup
+		for _, id := range steps {
+			managers.Go(func() {
+				summary, err := sampler.Finish(t.Context(), id)
+				assert.ErrorContains(t, err, "gone")
+				assert.Equal(t, []string{"task"}, summary.Incomplete)
+			})
+		}
+		managers.Wait()
+		assert.Zero(t, log.count("works again"))
+	})
+}
+
 func TestSamplerNodeCounterWithoutABaseline(t *testing.T) {
 	for want, readings := range map[string][]uint64{ // 0 is a failure
 		"energy_joules=7":  {0, 500, 507},
