@@ -144,6 +144,7 @@ func (g *Gatherer) Metrics() []jobstep.Metric {
 // Gather sets the node's traffic since its mounts were made, summed over them,
 // whatever the target. The totals never fall. A mount that cannot be read gives
 // an error and spoils no other; if nothing was ever measured, nothing is set.
+// Having no mounts is no error here, as no traffic is missed: [Meter.Read] tells.
 func (g *Gatherer) Gather(ctx context.Context, _ jobstep.Target, usage *jobstep.Usage) error {
 	var problem error
 	err := g.read(ctx, func(r reading) {
@@ -172,6 +173,10 @@ func (g *Gatherer) read(ctx context.Context, use func(reading)) error {
 	var next reading
 	if g.reader != nil {
 		next.mounts, next.err = g.reader.ReadMounts(ctx, g.spare[:0])
+	}
+	if i := slices.IndexFunc(next.mounts, func(m Mount) bool { return m.ID == "" }); i >= 0 && next.err == nil {
+		// All such mounts would pass for bind mounts of the first.
+		next.err = fmt.Errorf("the Reader gave mount %.80q no ID", next.mounts[i].Name)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -212,9 +217,6 @@ func (g *Gatherer) problem(r reading) error {
 		}
 		err = errors.Join(errs...)
 	}
-	if err == nil && len(r.mounts) == 0 && g.reader != nil {
-		err = ErrNoMounts
-	}
 	if err != nil {
 		return fmt.Errorf("fsacct: %s: %w", g.fsType, err)
 	}
@@ -222,12 +224,13 @@ func (g *Gatherer) problem(r reading) error {
 }
 
 func (g *Gatherer) setTotals(l *ledger, usage *jobstep.Usage) {
-	if !l.known {
-		return
+	if l.known {
+		usage.Set(g.metrics.Reads, l.Total.Reads)
+		usage.Set(g.metrics.ReadBytes, l.Total.ReadBytes)
+		usage.Set(g.metrics.Writes, l.Total.Writes)
+		usage.Set(g.metrics.WriteBytes, l.Total.WriteBytes)
 	}
-	usage.Set(g.metrics.Reads, l.Total.Reads)
-	usage.Set(g.metrics.ReadBytes, l.Total.ReadBytes)
-	usage.Set(g.metrics.Writes, l.Total.Writes)
-	usage.Set(g.metrics.WriteBytes, l.Total.WriteBytes)
-	usage.Set(g.metrics.Gaps, l.Gaps)
+	if l.known || l.Gaps > 0 { // a gap may be why nothing is known
+		usage.Set(g.metrics.Gaps, l.Gaps)
+	}
 }

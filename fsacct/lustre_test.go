@@ -166,7 +166,9 @@ func TestLustreFailuresAreDistinct(t *testing.T) {
 					require.ErrorIs(t, err, c.want)
 				}
 				var usage jobstep.Usage
-				err := openLustre(t, fsacct.Config{Root: root, AllowAbsent: true}).Gather(t.Context(), jobstep.Target{}, &usage)
+				g := openLustre(t, fsacct.Config{Root: root, AllowAbsent: true})
+				assert.Equal(t, c.opens, g.Gather(t.Context(), jobstep.Target{}, &usage) == nil)
+				_, err := g.Start(t.Context())
 				for _, cause := range causes {
 					assert.Equal(t, errors.Is(c.want, cause), errors.Is(err, cause), "%v as %q", err, cause)
 				}

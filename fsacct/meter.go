@@ -65,6 +65,9 @@ func (m *Meter) Read(ctx context.Context) (Report, error) {
 	err := m.gatherer.read(ctx, func(r reading) {
 		m.ledger.advance(r)
 		report, problem = m.report(), m.gatherer.problem(r)
+		if problem == nil && len(r.mounts) == 0 && m.gatherer.reader != nil {
+			problem = fmt.Errorf("fsacct: %s: %w", m.gatherer.fsType, ErrNoMounts)
+		}
 	})
 	if err != nil {
 		m.gatherer.mu.Lock()

@@ -208,6 +208,11 @@ func TestOpenGathererRefusesABadType(t *testing.T) {
 	assert.ErrorContains(t, err, `"Bee GFS"`)
 }
 
+func TestMountsWithoutAnIDAreRefused(t *testing.T) {
+	_, err := fsacct.OpenGatherer(t.Context(), "list", &listReader{[]fsacct.Mount{{Name: "a"}, {Name: "b"}}}, fsacct.Config{})
+	assert.ErrorContains(t, err, `mount "a" no ID`)
+}
+
 func add(a, b fsacct.Counters) fsacct.Counters {
 	return traffic(a.Reads+b.Reads, a.ReadBytes+b.ReadBytes, a.Writes+b.Writes, a.WriteBytes+b.WriteBytes)
 }

@@ -31,7 +31,7 @@ func NFSPlugin(cfg Config) jobstep.Plugin {
 			return g, err
 		}
 		// Every kernel has mountstats, so only a mount shows that a node uses NFS.
-		if err := g.Gather(ctx, jobstep.Target{}, &jobstep.Usage{}); errors.Is(err, ErrNoMounts) {
+		if _, err := g.Start(ctx); errors.Is(err, ErrNoMounts) {
 			return nil, jobstep.Decline(errors.Join(err, g.Close()))
 		}
 		return g, nil

@@ -29,8 +29,8 @@ type Counters struct {
 
 // Mount is one reading of one set of kernel counters.
 type Mount struct {
-	// ID stays the same for as long as the counters exist. Mounts with one ID,
-	// such as bind mounts, count once.
+	// ID is required, and stays the same for as long as the counters exist.
+	// Mounts with one ID, such as bind mounts, count once.
 	ID string
 	// Name is for people, such as "scratch" or "server:/home". It need not be unique.
 	Name string
@@ -56,7 +56,7 @@ var (
 	// ErrNoDebugfs means that Lustre is mounted but its counters are out of
 	// sight. It matches [errors.ErrUnsupported].
 	ErrNoDebugfs error = unsupported("debugfs is not mounted")
-	// ErrNoMounts means that no file system of the type is mounted.
+	// ErrNoMounts is a [Meter]'s word that no file system of the type is mounted.
 	ErrNoMounts = errors.New("nothing is mounted")
 	// ErrMalformed means that a statistics file is not in any known format.
 	ErrMalformed = errors.New("malformed statistics")

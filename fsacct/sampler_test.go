@@ -54,7 +54,7 @@ func TestSamplerGivesEachStepItsOwnBaseline(t *testing.T) {
 }
 
 func TestSamplerNeverReportsUnknownAsZero(t *testing.T) {
-	for _, failing := range []string{"baseline", "last reading"} {
+	for failing, want := range map[string]string{"baseline": "lustre_gaps=1", "last reading": ""} {
 		tree := fsaccttest.NewLustre(t, "2.15")
 		m := tree.Mount("scratch")
 		sampler := newSampler(t, openLustre(t, tree.Config()))
@@ -64,9 +64,41 @@ func TestSamplerNeverReportsUnknownAsZero(t *testing.T) {
 		m.SetMalformed(failing != "baseline")
 		summary, err := sampler.Finish(t.Context(), stepA)
 		assert.Equal(t, failing != "baseline", errors.Is(err, fsacct.ErrMalformed), failing)
-		assert.Zero(t, summary.Usage.Len(), failing)
+		assert.Equal(t, want, summary.Usage.String(), failing)
 		assert.Equal(t, []string{jobstep.FilesystemSource}, summary.Incomplete, failing)
 	}
+}
+
+func TestSamplerOnANodeWithAnAutomounter(t *testing.T) {
+	forEachFileSystem(t, func(t *testing.T, f fileSystem) {
+		tree := f.newTree(t)
+		sampler := newSampler(t, open(t, f.open, tree.Config()))
+		require.NoError(t, sampler.Add(t.Context(), stepA, 1))
+		require.NoError(t, sampler.Add(t.Context(), stepB, 1))
+		idle, err := sampler.Finish(t.Context(), stepA)
+		require.NoError(t, err)
+		assert.Zero(t, idle.Usage.Len())
+		assert.Empty(t, idle.Incomplete)
+
+		tree.Mount("home").Add(traffic(1, 10, 2, 20))
+		busy, err := sampler.Finish(t.Context(), stepB)
+		require.NoError(t, err)
+		assert.Equal(t, traffic(1, 10, 2, 20), countersIn(t, busy.Usage, strings.Fields(f.name)[0]))
+		assert.Empty(t, busy.Incomplete, "a mount that counts from zero is exact")
+		assert.Zero(t, sampler.Stats().Outages)
+	})
+}
+
+func TestSamplerShowsThatTheOnlyMountWentUnread(t *testing.T) {
+	tree := fsaccttest.NewLustre(t, "2.15")
+	m := tree.Mount("scratch")
+	sampler := newSampler(t, openLustre(t, tree.Config()))
+	require.NoError(t, sampler.Add(t.Context(), stepA, 1))
+	m.Add(earlier)
+	m.Unmount()
+	summary, err := sampler.Finish(t.Context(), stepA)
+	require.NoError(t, err)
+	assert.Equal(t, "lustre_gaps=1", summary.Usage.String())
 }
 
 func TestSamplerCountsTrafficWhileTheManagerWasDown(t *testing.T) {
