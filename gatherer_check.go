@@ -89,7 +89,7 @@ func (c *gathererCheck) run(ctx context.Context) {
 	target, scope := c.cfg.Target, c.metrics[0].Scope
 	if scope == NodeScope && target != (Target{}) || scope != NodeScope && target.Step.IsZero() ||
 		scope == StepScope && target.Task != WholeStep {
-		c.failf("CheckConfig.Target %v does not suit a gatherer of %s scope", target, scope)
+		c.failf("CheckConfig.Target is %s, which does not suit a gatherer of %s scope", describeTarget(target), scope)
 		return
 	}
 
@@ -118,6 +118,16 @@ func (c *gathererCheck) run(ctx context.Context) {
 	}
 }
 
+func describeTarget(target Target) string {
+	switch {
+	case target == Target{}:
+		return "the node"
+	case target.Task == WholeStep:
+		return fmt.Sprintf("step %q", target.Step)
+	}
+	return fmt.Sprintf("task %d of step %q", target.Task, target.Step)
+}
+
 func (c *gathererCheck) gather(ctx context.Context, target Target, usage *Usage) {
 	if err := c.gatherer.Gather(ctx, target, usage); err != nil {
 		c.failf("Gather failed: %w", err)
@@ -130,7 +140,7 @@ func (c *gathererCheck) checkReadings(ctx context.Context, target Target, want U
 		var usage Usage
 		c.gather(ctx, target, &usage)
 		if usage.Len() == 0 {
-			c.failf("Gather measured nothing for task %d of step %q", target.Task, target.Step)
+			c.failf("Gather measured nothing for %s", describeTarget(target))
 		}
 		for m, value := range usage.All() {
 			if !slices.Contains(c.metrics, m) {

@@ -50,7 +50,7 @@ func TestCheckGathererFindsEachBreach(t *testing.T) {
 		"is listed twice":             gathererOf(nil, nodeJoules, nodeJoules),
 		"has no unit":                 gathererOf(nil, jobstep.Metric{Name: "x"}),
 		"does not suit a gatherer":    clockGatherer(taskCPU),
-		"measured nothing":            node(func(*jobstep.Usage) {}),
+		"nothing for the node":        node(func(*jobstep.Usage) {}),
 		"which Metrics does not list": node(func(u *jobstep.Usage) { sound(u); u.Set(taskCPU, 1) }),
 		"got {energy_joules=14}":      node(func(u *jobstep.Usage) { u.Set(nodeJoules, pile.Add(7)) }),
 		"energy_joules fell":          node(func(u *jobstep.Usage) { u.Set(nodeJoules, unread.Swap(0)) }),

@@ -64,10 +64,7 @@ func (a Alert) String() string {
 	}
 	text += ": " + string(a.Reason)
 
-	checks := fmt.Sprintf("%d checks", a.Misses)
-	if a.Misses == 1 {
-		checks = "1 check"
-	}
+	checks := counted(int64(a.Misses), "check")
 	switch a.Reason {
 	case Stalled:
 		text += ": no sign of life in " + checks
@@ -82,10 +79,17 @@ func (a Alert) String() string {
 		text += fmt.Sprintf(" at mount %q", a.Mount)
 	}
 	if !a.LastSeen.IsZero() {
-		text += fmt.Sprintf("; last seen with %d bytes, modified %s", a.Last.Size, a.Last.ModTime.UTC().Format(time.RFC3339))
+		text += fmt.Sprintf("; last seen with %s, modified %s", counted(a.Last.Size, "byte"), a.Last.ModTime.UTC().Format(time.RFC3339))
 	}
 	if a.Warning != "" {
 		text += "; " + a.Warning
 	}
 	return text
+}
+
+func counted(n int64, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
 }

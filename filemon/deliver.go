@@ -2,8 +2,8 @@ package filemon
 
 const lazyWarning = "the mount does not record every read in the access time"
 
-// A mailbox holds a requester's undelivered alerts. It has no limit: a watch
-// adds to it only when its health changes.
+// A mailbox holds a requester's undelivered alerts. It has no limit, as none may
+// be lost: a watch adds to it only when its health changes.
 type mailbox struct{ letters []letter }
 
 // A letter is a call of the user's code on behalf of a watch.

@@ -88,6 +88,8 @@ func TestAlertTextIsOneLine(t *testing.T) {
 		Err: &fs.PathError{Op: "stat", Path: "\n", Err: syscall.EIO},
 	}
 	require.Equal(t, `file "/\x1b[2J\n" of "a\nb": unreadable after 1 check: "stat \n: input/output error"`, alert.String())
+	alert.LastSeen, alert.Last.Size = time.Now(), 1
+	require.Contains(t, alert.String(), "with 1 byte,")
 }
 
 func TestWhatCountsAsLife(t *testing.T) {
