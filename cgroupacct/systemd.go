@@ -186,7 +186,7 @@ func (h systemdHost) isDelegated(u unit) (bool, error) {
 		return false, nil
 	}
 	dir := h.tracker.Mount + u.path
-	// systemd 251 marks the cgroup, which spares the bus.
+	// Newer systemd marks the cgroup, which spares the bus.
 	var mark [1]byte
 	if n, err := unix.Getxattr(dir, "user.delegate", mark[:]); err == nil && n == 1 && mark[0] == '1' {
 		return true, nil
