@@ -98,7 +98,8 @@ func (s *screen) addLines(src *source, text []byte) {
 		out = append(append(out, text[:end]...), src.label...)
 		text = text[end:]
 	}
-	*target = append(out, text...)
+	out = append(out, text...)
+	*target = out
 }
 
 // takeUnfinished appends the label and what src held back.

@@ -80,7 +80,7 @@ func (s *Session) Processes() []Process {
 //
 // The error is nil if that end was reached; see [Result.Err] for what was lost
 // on the way. If ctx ends or the session is closed first, the Result holds what
-// was known by then.
+// was known by then, and the session is good only for closing.
 func (s *Session) Events(ctx context.Context, handle func(Event)) (Result, error) {
 	if s.closed.Load() {
 		return Result{}, errClosed

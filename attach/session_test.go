@@ -2,6 +2,7 @@ package attach_test
 
 import (
 	"errors"
+	"flag"
 	"io/fs"
 	"slices"
 	"syscall"
@@ -88,7 +89,7 @@ func TestStatus(t *testing.T) {
 
 func TestParseTaskSet(t *testing.T) {
 	for text, want := range map[string]string{
-		"3": "3", "4-7,0": "0,4-7", " [1, 2 ,3 - 5,] ": "1-5", "007": "7", "0-2147483647,5": "0-2147483647", "ALL": "all", "none": "none",
+		"3": "3", "4-7,0": "0,4-7", "[1, 2 ,3 - 5,]\r": "1-5", "007": "7", "0-2147483647,5": "0-2147483647", "ALL": "all", "none": "none",
 	} {
 		set, err := attach.ParseTaskSet(text)
 		require.NoError(t, err, text)
@@ -101,7 +102,7 @@ func TestParseTaskSet(t *testing.T) {
 }
 
 func TestTaskSetHoldsItsIDs(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	checkSeeded(t, func(t *rapid.T) {
 		ids := rapid.SliceOf(rapid.IntRange(0, 20)).Draw(t, "ids")
 		set := attach.TaskIDs(ids...)
 		for id := range 22 {
@@ -119,4 +120,13 @@ func FuzzParseTaskSet(f *testing.F) {
 			require.Equal(t, set, again)
 		}
 	})
+}
+
+// checkSeeded is rapid.Check with a fixed seed, unless -rapid.seed gives one.
+func checkSeeded(t *testing.T, property func(*rapid.T)) {
+	t.Helper()
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		require.NoError(t, seed.Set("1"))
+	}
+	rapid.Check(t, property)
 }

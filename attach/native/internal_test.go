@@ -1,6 +1,7 @@
 package native
 
 import (
+	"flag"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -8,7 +9,7 @@ import (
 )
 
 func TestRingKeepsTheLastBytes(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	checkSeeded(t, func(t *rapid.T) {
 		r := ring{limit: rapid.IntRange(1, 40).Draw(t, "limit")}
 		all := []byte{}
 		for _, data := range rapid.SliceOf(rapid.SliceOf(rapid.Byte())).Draw(t, "writes") {
@@ -31,7 +32,7 @@ func TestExpandAddress(t *testing.T) {
 		"unix:/run/a,b[1]:7": {{"unix", "/run/a,b[1]:7"}},
 		"unix:///run/s":      {{"unix", "/run/s"}},
 		"[::1]:7000":         {{"tcp", "[::1]:7000"}},
-		" n1:7000 ":          {{"tcp", "n1:7000"}},
+		"\tn1:7000\r":        {{"tcp", "n1:7000"}},
 		"a,n[1-2]:7000":      {{"tcp", "a:7000"}, {"tcp", "n1:7000"}, {"tcp", "n2:7000"}},
 	} {
 		got, err := expandAddress(text)
@@ -52,4 +53,13 @@ func FuzzExpandAddress(f *testing.F) {
 		require.NoError(t, err)
 		require.Equal(t, addresses[0], again)
 	})
+}
+
+// checkSeeded is rapid.Check with a fixed seed, unless -rapid.seed gives one.
+func checkSeeded(t *testing.T, property func(*rapid.T)) {
+	t.Helper()
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		require.NoError(t, seed.Set("1"))
+	}
+	rapid.Check(t, property)
 }

@@ -170,6 +170,31 @@ func TestSilentLosslessViewerLetsTheJobGo(t *testing.T) {
 	})
 }
 
+func TestShutdownWaitsForARedialButNotForAViewerThatLeft(t *testing.T) {
+	t.Parallel()
+	ca := testcert.New(t)
+	h := newHost(t, native.ServerConfig{TLS: loadTLS(t, ca.Issue(t, "node", "127.0.0.1")), Linger: time.Hour}, native.StepConfig{})
+	p := h.puppet(0, nil)
+	var conn net.Conn
+	client := native.Config{TLS: loadTLS(t, ca.Issue(t, ownUID)), Dial: func(_ context.Context, network, address string) (_ net.Conn, err error) {
+		conn, err = net.Dial(network, address)
+		return conn, err
+	}}
+	require.NoError(t, attachTo(t, client, attach.Config{}, h).Close())
+	dropped := attachTo(t, client, attach.Config{}, h)
+	conn.Close()
+	p.exit(t)
+
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	shutdown := make(chan error, 1)
+	go func() { shutdown <- h.server.Shutdown(ctx) }()
+	require.Never(t, func() bool { return len(shutdown) > 0 }, 200*time.Millisecond, 10*time.Millisecond)
+	require.NoError(t, dropped.start().wait(t).Err())
+	require.NoError(t, <-shutdown)
+	require.NoError(t, ctx.Err())
+}
+
 func TestResumingNeverJoinsAnotherRunOfTheStep(t *testing.T) {
 	t.Parallel()
 	first, second := newHost(t, native.ServerConfig{}, native.StepConfig{}), newHost(t, native.ServerConfig{}, native.StepConfig{})

@@ -106,6 +106,7 @@ func (n *node) stream(emit func(attach.Event)) error {
 			return fmt.Errorf("%s: %w", n.addr, err)
 		}
 	}
+	n.sayGoodbye(n.conn)
 	return nil
 }
 

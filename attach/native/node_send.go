@@ -78,6 +78,7 @@ func (n *node) write(c *connection, interval time.Duration) {
 		closing := closed.Err() != nil
 		if out = n.takeFrames(c, out[:0]); len(out) == 0 {
 			if closing {
+				n.sayGoodbye(c)
 				return
 			}
 			select {
@@ -100,6 +101,16 @@ func (n *node) write(c *connection, interval time.Duration) {
 	case <-c.done:
 	case <-closed.Done():
 	}
+}
+
+// sayGoodbye saves the server a wait for us to redial, and so may fail. A local
+// server does not wait, and may have hung up: the SIGPIPE would stop a debugger.
+func (n *node) sayGoodbye(c *connection) {
+	if n.addr.isUnix() {
+		return
+	}
+	_ = c.conn.SetWriteDeadline(time.Now().Add(detachWait))
+	_, _ = c.conn.Write(wire.AppendEmpty(nil, wire.TypeGoodbye))
 }
 
 func (n *node) takeFrames(c *connection, out []byte) []byte {

@@ -3,6 +3,7 @@ package native
 import (
 	"context"
 	"slices"
+	"time"
 
 	wire "github.com/jobstep/jobstep/internal/nativewire"
 )
@@ -15,6 +16,8 @@ type seat struct {
 	viewer *viewer // nil between connections
 	ctx    context.Context
 	cancel context.CancelFunc
+	// expectedUntil is set while a viewer whose connection broke may redial.
+	expectedUntil time.Time
 
 	queue               []wire.Input // the first is being delivered
 	cost                int
@@ -45,7 +48,7 @@ func (s *Step) seatViewer(v *viewer, hello wire.Hello) *refusal {
 		s.seats[vacant].cancel()
 		s.seats = slices.Delete(s.seats, vacant, vacant+1)
 	}
-	v.seat.viewer = v
+	v.seat.viewer, v.seat.expectedUntil = v, time.Time{}
 	s.seats, s.viewers = append(s.seats, v.seat), append(s.viewers, v)
 	s.running.Add(1) // until v.serve returns
 	return nil
@@ -56,10 +59,16 @@ func (s *Step) removeViewer(v *viewer) {
 	v.raw.Close()
 	if v.seat.viewer == v {
 		v.seat.viewer = nil
+		// A local connection does not break unless its viewer has died.
+		if !v.saidGoodbye && !isUnix(v.raw.LocalAddr()) {
+			v.seat.expectedUntil = time.Now().Add(s.server.cfg.Timeout)
+		}
 		s.viewers = slices.DeleteFunc(s.viewers, func(other *viewer) bool { return other == v })
 		s.changed.Broadcast()
 	}
 }
+
+func (st *seat) isInUse() bool { return st.viewer != nil || time.Now().Before(st.expectedUntil) }
 
 func (v *viewer) queueInput(input wire.Input) error {
 	step, st := v.step, v.seat

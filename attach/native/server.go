@@ -30,7 +30,8 @@ type ServerConfig struct {
 	MaxViewers int
 	// Timeout bounds a handshake and a viewer's silence; 0 means 30 s.
 	Timeout time.Duration
-	// Linger is how long Shutdown waits for viewers that lag; 0 means 3 s.
+	// Linger is how long Shutdown waits for viewers that lag or are redialling;
+	// 0 means 3 s.
 	Linger time.Duration
 	Logger *slog.Logger // nil is silent
 }

@@ -147,7 +147,7 @@ func (s *Step) awaitEnd(ctx context.Context) error {
 	}
 	linger, cancel := context.WithTimeout(ctx, s.server.cfg.Linger)
 	defer cancel()
-	if await(linger, &s.changed, func() bool { return len(s.viewers) == 0 }) == nil {
+	if await(linger, &s.changed, func() bool { return !slices.ContainsFunc(s.seats, (*seat).isInUse) }) == nil {
 		return nil
 	}
 	return await(ctx, &s.changed, func() bool {

@@ -118,9 +118,11 @@ func (s *stream) keep(data []byte, copyErr error) {
 	}
 }
 
+// wouldOverrun spares half of the ring for bytes that were sent but may not have
+// arrived, so that a lossless viewer can resume too.
 func (s *stream) wouldOverrun(n int) bool {
 	for _, v := range s.task.step.viewers {
-		if at := v.cursors[s.index]; v.lossless && at != unsubscribed && s.kept.end+int64(n)-at > int64(s.kept.limit) {
+		if at := v.cursors[s.index]; v.lossless && at != unsubscribed && s.kept.end+int64(n)-at > int64(s.kept.limit/2) {
 			return true
 		}
 	}

@@ -41,8 +41,9 @@ type viewer struct {
 	turn  int // the stream that is served next
 
 	// Guarded by Step.mu.
-	cursors  []int64 // the next offset to send of each stream
-	farewell *time.Timer
+	cursors     []int64 // the next offset to send of each stream
+	farewell    *time.Timer
+	saidGoodbye bool
 }
 
 func (v *viewer) serve() error {
@@ -132,6 +133,11 @@ func (v *viewer) receive() error {
 			return err
 		}
 		switch frame.Type {
+		case wire.TypeGoodbye:
+			v.step.mu.Lock()
+			v.saidGoodbye = true
+			v.step.mu.Unlock()
+			return nil
 		case wire.TypeInput:
 			var m wire.Input
 			if err = errors.Join(m.Decode(frame.Payload), v.checkControl(m.Tasks)); err == nil {

@@ -56,6 +56,7 @@ const (
 	TypeResize
 	TypeSignal
 	TypeHeartbeat
+	TypeGoodbye
 )
 
 // A Frame is one undecoded message.

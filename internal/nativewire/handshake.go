@@ -147,5 +147,5 @@ func (m *Subscribe) Decode(payload []byte) error {
 	return d.check("subscribe")
 }
 
-// AppendEmpty appends a frame without a payload: Start or Heartbeat.
+// AppendEmpty appends a frame without a payload: Start, Heartbeat or Goodbye.
 func AppendEmpty(out []byte, t Type) []byte { return begin(out, t).end() }

@@ -58,7 +58,8 @@ func TestGoldenFrames(t *testing.T) {
 		"resize":    &Resize{[]uint16{1}, 50, 132},
 		"signal":    &Signal{[]uint16{1}, 15},
 	}
-	require.Len(t, golden, len(messages)+2)
+	require.Len(t, golden, len(messages)+3)
+	require.Equal(t, golden["goodbye"], AppendEmpty(nil, TypeGoodbye))
 	require.Equal(t, golden["start"], AppendEmpty(nil, TypeStart))
 	require.Equal(t, golden["heartbeat"], AppendEmpty(nil, TypeHeartbeat))
 	for name, want := range messages {

@@ -95,7 +95,7 @@ func startNode(t testing.TB, name string, cfg native.StepConfig, task native.Tas
 	if cfg.TaskIDs == nil {
 		cfg.TaskIDs = []int{0}
 	}
-	dir, err := os.MkdirTemp(workDir, "")
+	dir, err := os.MkdirTemp(workDir, "") //nolint:usetesting // See workDir.
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(dir, 0o755))
 	n := &node{flag: "--connect=unix:" + dir + "/s"}

@@ -29,7 +29,7 @@ func runNode(args []string) error {
 		return err
 	}
 	var n node
-	if n.server, err = native.NewServer(native.ServerConfig{Node: fmt.Sprint("n", id), TLS: tls}); err != nil {
+	if n.server, err = native.NewServer(native.ServerConfig{Node: fmt.Sprint("n", id), TLS: tls, Linger: patience}); err != nil {
 		return err
 	}
 	if n.step, err = n.server.AddStep(jobstep.MustStepID(step), native.StepConfig{TaskIDs: []int{id}}); err != nil {
@@ -176,7 +176,7 @@ func TestLabDebuggerReadsMPIR(t *testing.T) {
 	n := tasks(t, "", 0, 1)
 	args := []string{"-nx", "-batch", "-iex", "set auto-load off"}
 	for _, line := range []string{
-		"set language c", "break MPIR_Breakpoint", "starti", "set var MPIR_being_debugged = 1", "continue",
+		"handle SIGPIPE nostop", "set language c", "break MPIR_Breakpoint", "starti", "set var MPIR_being_debugged = 1", "continue",
 		`printf "state %d size %d starter %d\n", MPIR_debug_state, MPIR_proctable_size, MPIR_i_am_starter`,
 		`printf "%s %s %d\n", MPIR_proctable[0].host_name, MPIR_proctable[0].executable_name, MPIR_proctable[0].pid`,
 		`printf "%s %s %d\n", MPIR_proctable[1].host_name, MPIR_proctable[1].executable_name, MPIR_proctable[1].pid`,

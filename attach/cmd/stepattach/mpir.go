@@ -12,7 +12,7 @@ import (
 
 // MPIR_PROCDESC is laid out, and its fields are named, as the C struct is.
 //
-//nolint:revive,staticcheck // Debuggers look these names up.
+//nolint:revive // Debuggers look these names up.
 type MPIR_PROCDESC struct {
 	host_name       *byte
 	executable_name *byte

@@ -170,10 +170,10 @@ func (o *options) checkConflicts(flags *pflag.FlagSet) error {
 // A key is a control character, or noKey.
 type key int
 
-const (
-	noKey       key = -1
-	controlMask     = 0x1f
-)
+const noKey key = -1
+
+// controlMask turns a letter into its control character.
+const controlMask = 0x1f
 
 func (k *key) parse(text string) error {
 	name := strings.ToUpper(strings.TrimSpace(text))
