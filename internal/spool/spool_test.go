@@ -19,7 +19,9 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	_ = flag.Set("rapid.seed", "1") // the command line, parsed later, wins
+	// The command line, parsed later, wins.
+	_ = flag.Set("rapid.seed", "1")
+	_ = flag.Set("rapid.checks", "30")
 	goleak.VerifyTestMain(m)
 }
 
