@@ -86,23 +86,6 @@ func (Host) WriteFile(path, data string) error {
 	return cgroups.WriteFile("/proc/self/fd/"+strconv.Itoa(int(dir.Fd())), filepath.Base(path), data)
 }
 
-// Subdirs implements [System].
-func (Host) Subdirs(dir string) ([]string, error) {
-	f, err := open(dir, unix.O_RDONLY|unix.O_DIRECTORY)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	entries, err := f.ReadDir(-1)
-	var names []string
-	for _, entry := range entries {
-		if entry.IsDir() {
-			names = append(names, entry.Name())
-		}
-	}
-	return names, err
-}
-
 // Stat implements [System].
 func (Host) Stat(path string) (Info, error) {
 	var st unix.Stat_t
