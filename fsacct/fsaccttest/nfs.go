@@ -2,6 +2,8 @@ package fsaccttest
 
 import (
 	"fmt"
+	"os"
+	"strconv"
 	"strings"
 	"testing"
 )
@@ -9,14 +11,16 @@ import (
 // NewNFS returns a tree with a mount table that has no NFS mounts yet.
 func NewNFS(tb testing.TB) *Tree {
 	tb.Helper()
-	t := newTree(tb, nfsFormat{})
+	t := newTree(tb, &nfsFormat{})
 	t.format.publish(t, nil)
 	return t
 }
 
-type nfsFormat struct{}
+type nfsFormat struct {
+	mountinfo string // as last written
+}
 
-func (nfsFormat) publish(t *Tree, _ *Mount) {
+func (f *nfsFormat) publish(t *Tree, _ *Mount) {
 	var stats, info strings.Builder
 	stats.WriteString("device /dev/sda1 mounted on / with fstype ext4\ndevice nfsd mounted on /proc/fs/nfsd with fstype nfsd\n")
 	info.WriteString("20 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n21 20 0:27 / /proc/fs/nfsd rw - nfsd nfsd rw\n")
@@ -33,8 +37,17 @@ func (nfsFormat) publish(t *Tree, _ *Mount) {
 		}
 		fmt.Fprintf(&stats, nfsBlock, export, m.serial, m.age, byteCounts, c.Reads, c.Writes)
 	}
-	t.write("proc/self/mountinfo", info.String())
-	t.write("proc/self/mountstats", stats.String())
+	if info.String() == f.mountinfo {
+		t.write("proc/self/mountstats", stats.String())
+		return
+	}
+	// The two tables must change together, so proc/self is a link that moves on.
+	f.mountinfo = info.String()
+	pid := strconv.Itoa(t.next())
+	t.write("proc/"+pid+"/mountinfo", info.String())
+	t.write("proc/"+pid+"/mountstats", stats.String())
+	t.must(os.Symlink(pid, t.path("incoming")))
+	t.must(os.Rename(t.path("incoming"), t.path("proc/self")))
 }
 
 const nfsBlock = `device %s mounted on /mnt/%d with fstype nfs4 statvers=1.1

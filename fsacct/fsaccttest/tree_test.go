@@ -1,6 +1,9 @@
 package fsaccttest_test
 
 import (
+	"bytes"
+	"os"
+	"path/filepath"
 	"sync"
 	"testing"
 
@@ -42,5 +45,30 @@ func TestReadersNeverSeeHalfAChange(t *testing.T) {
 		}
 		writers.Wait()
 		require.NoError(t, g.Close())
+	}
+}
+
+// The reader compares mountstats with mountinfo, so they must change together.
+func TestNFSMountsAppearInBothTablesAtOnce(t *testing.T) {
+	tree := fsaccttest.NewNFS(t)
+	var writer sync.WaitGroup
+	defer writer.Wait()
+	const mounts = 20
+	writer.Go(func() {
+		for range mounts {
+			tree.Mount("server:/home")
+		}
+	})
+	count := func(table string) int {
+		text, err := os.ReadFile(filepath.Join(tree.Root(), "proc/self", table))
+		require.NoError(t, err)
+		return bytes.Count(text, []byte("server:/home"))
+	}
+	for seen := 0; seen < mounts; {
+		for _, table := range []string{"mountinfo", "mountstats"} {
+			now := count(table)
+			require.GreaterOrEqual(t, now, seen, "%s is behind the other table", table)
+			seen = now
+		}
 	}
 }
