@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 func confFromText(t require.TestingT, text string) *jobstep.Conf {
@@ -73,7 +74,7 @@ func TestSettingWrap(t *testing.T) {
 
 func TestConfLayoutNeverChangesValues(t *testing.T) {
 	escape := strings.NewReplacer(`\`, `\\`, "#", `\#`)
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		pick := func(choices ...string) string { return rapid.SampledFrom(choices).Draw(t, "layout") }
 		newline := pick("\n", "\r\n", "\r")
 		text := pick("", "\ufeff")

@@ -13,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 var meterType = jobstep.PluginType[string]{Name: "meter", Key: "MeterType"}
@@ -135,7 +136,7 @@ func TestChoicePrintsOnOneLine(t *testing.T) {
 }
 
 func TestChooseTakesTheFirstWillingPluginOfTheHighestPriority(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var plugins []jobstep.Plugin
 		want, best := "", -1
 		for i, priority := range rapid.SliceOfN(rapid.IntRange(-2, 3), 0, 20).Draw(t, "priorities") {

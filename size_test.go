@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 func TestParseSize(t *testing.T) {
@@ -56,7 +57,7 @@ func TestSizeString(t *testing.T) {
 }
 
 func TestSizeSuffixesAreExact(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		power := rapid.IntRange(1, 6).Draw(t, "power")
 		n := rapid.Uint64Max(math.MaxUint64>>(10*power)).Draw(t, "n")
 		got, err := jobstep.ParseSize(fmt.Sprintf("%d.5%c", n, " KMGTPE"[power]))
@@ -66,7 +67,7 @@ func TestSizeSuffixesAreExact(t *testing.T) {
 }
 
 func TestSizeStringReadsBackWithinRounding(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		size := jobstep.Size(rapid.Uint64Range(1, 15<<60).Draw(t, "size"))
 		got, err := jobstep.ParseSize(size.String())
 		require.NoError(t, err)

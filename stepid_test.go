@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 func TestParseStepID(t *testing.T) {
@@ -77,7 +78,7 @@ func TestStepIDInJSON(t *testing.T) {
 }
 
 func TestStepIDRoundTrips(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		job := rapid.StringMatching(`[A-Za-z0-9][A-Za-z0-9_+.-]{0,127}`).Draw(t, "job")
 		step := rapid.StringMatching(`[A-Za-z0-9][A-Za-z0-9_+-]{0,127}`).Draw(t, "step")
 		id, err := jobstep.NewStepID(job, step)

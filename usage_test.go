@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 func byteGauge(name string) jobstep.Metric {
@@ -87,7 +88,7 @@ func TestUsageInJSON(t *testing.T) {
 }
 
 func TestUsageBehavesLikeAMap(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var u, clone jobstep.Usage
 		model, cloneModel := map[string]uint64{}, map[string]uint64{}
 		t.Repeat(map[string]func(*rapid.T){

@@ -17,6 +17,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 type recorder struct {
@@ -153,7 +154,7 @@ func TestSmallWritesAreGatheredButEchoIsNotDelayed(t *testing.T) {
 }
 
 func TestOneTaskIsByteExact(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		chunks := rapid.SliceOf(rapid.SliceOf(rapid.Byte())).Draw(t, "chunks")
 		var want, got [2]bytes.Buffer
 		link := oneNode(3, func(p player) {
@@ -173,7 +174,7 @@ func TestOneTaskIsByteExact(t *testing.T) {
 
 // Task 0 prints only a's, task 1 only b's, and so on.
 func TestTasksNeverMixWhateverTheTiming(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		pauses := rapid.SampledFrom([][]time.Duration{{0}, {0, 0, 100 * time.Millisecond, time.Second, time.Minute}}).Draw(t, "pauses")
 		rapid.SyncTest(t, func(t *rapid.T) {
 			var out recorder

@@ -2,7 +2,6 @@ package attach_test
 
 import (
 	"errors"
-	"flag"
 	"io/fs"
 	"slices"
 	"syscall"
@@ -12,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 // Ids start again on n2, as in a heterogeneous step.
@@ -102,7 +102,7 @@ func TestParseTaskSet(t *testing.T) {
 }
 
 func TestTaskSetHoldsItsIDs(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		ids := rapid.SliceOf(rapid.IntRange(0, 20)).Draw(t, "ids")
 		set := attach.TaskIDs(ids...)
 		for id := range 22 {
@@ -120,13 +120,4 @@ func FuzzParseTaskSet(f *testing.F) {
 			require.Equal(t, set, again)
 		}
 	})
-}
-
-// checkSeeded is rapid.Check with a fixed seed, unless -rapid.seed gives one.
-func checkSeeded(t *testing.T, property func(*rapid.T)) {
-	t.Helper()
-	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
-		require.NoError(t, seed.Set("1"))
-	}
-	rapid.Check(t, property)
 }

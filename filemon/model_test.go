@@ -1,7 +1,6 @@
 package filemon_test
 
 import (
-	"flag"
 	"fmt"
 	"strconv"
 	"syscall"
@@ -13,6 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep/filemon"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 // A modelWatch predicts a watch's alerts from what was done to its file. It
@@ -118,15 +118,12 @@ func (m *modelWatch) tick(now int) {
 }
 
 func TestRandomHistoriesMatchTheModel(t *testing.T) {
-	if seed := flag.Lookup("rapid.seed"); seed.Value.String() == "0" {
-		require.NoError(t, seed.Value.Set("1"))
-	}
 	actions := rapid.SampledFrom([]string{
 		"", "", "", "", "", "", "append", "append", "rewrite", "read", "truncate", "remove",
 		"break", "mend", "mend", "step clock", "pause", "resume", "resume", "resume",
 	})
 	reasons := make(map[filemon.Reason]int)
-	rapid.Check(t, func(rt *rapid.T) {
+	seeded.Check(t, func(rt *rapid.T) {
 		const seconds = 60
 		models := make([]*modelWatch, rapid.IntRange(1, 4).Draw(rt, "watches"))
 		scripts := make([][]string, len(models))

@@ -19,6 +19,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/fsaccttest"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 // fileSystem is a kind of tree, for tests that every kind must pass.
@@ -223,13 +224,11 @@ func atMost(a, b fsacct.Counters) bool {
 
 // TestRandomHistories drives traffic, resets, remounts, damage and restarts.
 func TestRandomHistories(t *testing.T) {
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "30"} {
-		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
-			require.NoError(t, f.Value.Set(value))
-		}
+	if checks := flag.Lookup("rapid.checks"); checks.Value.String() == checks.DefValue {
+		require.NoError(t, checks.Value.Set("30"))
 	}
 	forEachFileSystem(t, func(t *testing.T, f fileSystem) {
-		rapid.Check(t, func(rt *rapid.T) {
+		seeded.Check(t, func(rt *rapid.T) {
 			tree := f.newTree(t)
 			mounts := []*fsaccttest.Mount{tree.Mount("fs")}
 			mounts[0].Add(earlier)

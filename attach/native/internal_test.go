@@ -1,15 +1,16 @@
 package native
 
 import (
-	"flag"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 func TestRingKeepsTheLastBytes(t *testing.T) {
-	checkSeeded(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		r := ring{limit: rapid.IntRange(1, 40).Draw(t, "limit")}
 		all := []byte{}
 		for _, data := range rapid.SliceOf(rapid.SliceOf(rapid.Byte())).Draw(t, "writes") {
@@ -53,13 +54,4 @@ func FuzzExpandAddress(f *testing.F) {
 		require.NoError(t, err)
 		require.Equal(t, addresses[0], again)
 	})
-}
-
-// checkSeeded is rapid.Check with a fixed seed, unless -rapid.seed gives one.
-func checkSeeded(t *testing.T, property func(*rapid.T)) {
-	t.Helper()
-	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
-		require.NoError(t, seed.Set("1"))
-	}
-	rapid.Check(t, property)
 }

@@ -12,6 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep/internal/hostlist"
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 // printed holds lists as Slurm prints them, with their names.
@@ -91,7 +92,7 @@ func TestExpandRefuses(t *testing.T) {
 }
 
 func TestCompressThenExpandGivesTheNames(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		names := rapid.SliceOfN(rapid.StringMatching(`(n|r1n|)[019]{1,3}|login`), 1, 30).Draw(t, "names")
 		got, err := hostlist.Expand(hostlist.Compress(names))
 		require.NoError(t, err)

@@ -16,11 +16,12 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 	"pgregory.net/rapid"
+
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 func TestMain(m *testing.M) {
 	// The command line, parsed later, wins.
-	_ = flag.Set("rapid.seed", "1")
 	_ = flag.Set("rapid.checks", "30")
 	goleak.VerifyTestMain(m)
 }
@@ -28,7 +29,7 @@ func TestMain(m *testing.M) {
 // What was accepted comes out once and in order, with each note in its place.
 func TestOrderIsKept(t *testing.T) {
 	dir := t.TempDir()
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		memory, file := rapid.Int64Range(1, 3).Draw(t, "memory"), rapid.Int64Range(0, 3).Draw(t, "file")
 		q := New[int](Config{Memory: memory * BlockSize, File: file * BlockSize, Dir: dir})
 		defer q.Close()

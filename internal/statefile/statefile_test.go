@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"flag"
 	"math"
 	"os"
 	"strings"
@@ -14,6 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 	"pgregory.net/rapid"
+
+	"github.com/jobstep/jobstep/internal/seeded"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -44,8 +45,7 @@ func TestGolden(t *testing.T) {
 }
 
 func TestSurvivesEmbeddingInIndentedJSON(t *testing.T) {
-	require.NoError(t, flag.Set("rapid.seed", "1"))
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		want := sample{rapid.String().Draw(t, "name"), rapid.Uint64().Draw(t, "count"), rapid.SliceOfN(rapid.Byte(), 1, 20).Draw(t, "path")}
 		outer, err := json.MarshalIndent([]json.RawMessage{encode(t, 1, want)}, "", "\t")
 		require.NoError(t, err)
