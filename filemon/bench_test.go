@@ -90,7 +90,7 @@ func startSensor(b *testing.B, pathOf func(int) string) rig {
 			sensor.mu.Lock()
 			unseen := 0
 			for _, w := range sensor.watches {
-				if !w.present {
+				if w.presence != present {
 					unseen++
 				}
 			}

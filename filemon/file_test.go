@@ -162,6 +162,20 @@ func TestCheckBetweenDeleteAndCreate(t *testing.T) {
 	})
 }
 
+// A new file can match the old in size and inode number, and have no birth time.
+func TestFileThatIsBackIsLife(t *testing.T) {
+	inWorld(t, func(_ *testing.T, w *world) {
+		w.fs.Append(logFile, 1)
+		w.watch(filemon.Request{Misses: 3})
+		for i, fault := range []error{syscall.ENOENT, syscall.EIO, nil, syscall.EIO, nil} {
+			w.until(float64(i) + 0.5)
+			w.fs.Fail(logFile, fault)
+		}
+		w.until(10)
+		w.expect("6s stalled") // back at 3 s; being readable again at 5 s is no life
+	})
+}
+
 func TestRepeatReportsRecovery(t *testing.T) {
 	inWorld(t, func(_ *testing.T, w *world) {
 		w.fs.Append(logFile, 0)

@@ -27,6 +27,12 @@ func (w *watch) roundUp(at moment) moment {
 	return (at + coarseTick - 1) / coarseTick * coarseTick
 }
 
+// tolerance is how late a check may be before it is in doubt.
+func (w *watch) tolerance() time.Duration { return max(w.interval/4, blackout) }
+
+// shortestGap is the least time between checks that gives the job its chance.
+func (w *watch) shortestGap() time.Duration { return w.interval - w.interval/4 }
+
 // A burst spreads watches that begin together over their interval, so that
 // their checks do not all reach the servers at once.
 type burst struct {
@@ -109,7 +115,7 @@ func (e *engine) round() (sleep time.Duration, closed bool) {
 			e.expire(w, now-at, now)
 			continue
 		}
-		if now-at > max(w.interval/4, blackout) {
+		if now-at > w.tolerance() {
 			w.excused = true
 		}
 		w.extended = false
@@ -148,13 +154,12 @@ func (e *engine) finish(w *watch, state hostfs.State, err error, began, now mome
 		return
 	}
 
-	// Keep to the grid, but skip checks that would follow this one too closely
-	// to give the job its chance.
+	// Keep to the grid, but skip checks that would follow this one too closely.
 	w.due += w.interval
-	if now >= w.due {
+	if now >= w.due || result.putOff {
 		began = now
 	}
-	if short := began + w.interval - w.interval/4 - w.due; short > 0 {
+	if short := began + w.shortestGap() - w.due; short > 0 {
 		skipped := (short + w.interval - 1) / w.interval
 		w.due += skipped * w.interval
 		e.tally.skipped += uint64(skipped)

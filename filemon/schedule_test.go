@@ -28,9 +28,9 @@ func TestSlowChecksDoNotDrift(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		w.watch(filemon.Request{Interval: 1003 * time.Millisecond, Misses: 1000})
 		w.until(2000)
-		w.expect("16m43.4s missing")
+		w.expect("16m43.2s missing")
 		require.Zero(t, w.Stats().Skipped)
-	}, slowStat(400*time.Millisecond))
+	}, slowStat(200*time.Millisecond))
 }
 
 func TestOverdueChecksAreSkipped(t *testing.T) {
@@ -190,4 +190,47 @@ func TestPauseDuringAHungCheck(t *testing.T) {
 		w.expect("35s storage not answering")
 		require.Equal(t, 1, w.Stats().Threads)
 	})
+}
+
+// The outages are shorter than the timeout, and the job's write waits them out.
+func TestShortOutageIsNoStall(t *testing.T) {
+	for name, tt := range map[string]struct {
+		wroteBefore bool
+		end         float64
+		want        string
+	}{
+		"the check returns just before the next":   {true, 1.95, "14s stalled"},
+		"the check returns before the job's write": {false, 5.5, "17s stalled"},
+		"both": {false, 1.95, "14s stalled"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(_ *testing.T, w *world) {
+				w.fs.Append(logFile, 1)
+				w.watch(filemon.Request{})
+				w.until(0.5)
+				if tt.wroteBefore {
+					w.fs.Append(logFile, 1)
+				}
+				w.fs.Hang("/")
+				w.until(tt.end)
+				w.fs.Answer("/")
+				for i := range 20 {
+					w.until(tt.end + 0.6 + float64(i)/2)
+					w.fs.Append(logFile, 1)
+				}
+				w.until(60)
+				w.expect(tt.want)
+			})
+		})
+	}
+}
+
+func TestStorageThatIsAlwaysSlowStillShowsAStall(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.fs.Append(logFile, 1)
+		w.watch(filemon.Request{Misses: 2})
+		w.until(60)
+		w.expect("11s stalled") // checks begin at 0, 3, 6 and 9 s
+		require.Equal(t, 3, w.all()[0].Misses)
+	}, slowStat(2*time.Second))
 }

@@ -33,6 +33,7 @@ type watch struct {
 	last             hostfs.State
 	seenAt, activeAt moment
 
+	presence        presence
 	signs           Sign
 	reach           Range
 	repeat, refresh bool
@@ -43,7 +44,6 @@ type watch struct {
 	stopped bool
 
 	seen     bool // last is set
-	present  bool // the latest check found the file
 	excused  bool // the next check has no whole interval behind it, so cannot miss
 	extended bool // the deadline of this check has been put off once
 	lazy     bool // AccessTime is chosen, and the mount does not keep it
@@ -55,16 +55,26 @@ type watch struct {
 
 func (w *watch) busy() bool { return w.lane != nil }
 
+// A presence is what the checks know of whether the file is there.
+type presence uint8
+
+const (
+	unknown presence = iota
+	present          // the latest check found it
+	absent           // a check found it missing, and none has found it since
+)
+
 // An outcome is what follows from a check.
 type outcome struct {
 	reason    Reason // of the alert to raise, if any
 	lookAgain bool   // soon, before believing that the file is gone
+	putOff    bool   // the alert is left to the next check
 }
 
 // judge takes in the result of a check.
 func (w *watch) judge(state hostfs.State, err error, now moment) outcome {
-	excused, wasPresent, wasSilent := w.excused, w.present, w.silent
-	w.excused, w.present, w.silent = false, err == nil, false
+	excused, was, wasSilent := w.excused, w.presence, w.silent
+	w.excused, w.silent = false, false
 	if wasSilent && !w.failing {
 		// The job could not write either, so it starts over.
 		w.misses, excused = 0, true
@@ -72,8 +82,11 @@ func (w *watch) judge(state hostfs.State, err error, now moment) outcome {
 
 	reason := Stalled
 	if err == nil {
-		alive := !w.seen || showsLife(w.signs, w.last, state)
-		w.last, w.seen, w.seenAt = state, true, now
+		// A file that is back may have its old inode number, and no birth time.
+		alive := !w.seen || was == absent || showsLife(w.signs, w.last, state)
+		// A slow check may have seen the file only just before this one did.
+		excused = excused || was == present && now-w.seenAt < w.shortestGap()
+		w.last, w.seen, w.seenAt, w.presence = state, true, now, present
 		if alive {
 			w.misses, w.failing, w.activeAt, excused = 0, false, now, true
 		}
@@ -81,21 +94,31 @@ func (w *watch) judge(state hostfs.State, err error, now moment) outcome {
 			return outcome{reason: Recovered}
 		}
 	} else {
-		reason = reasonOf(err)
+		if reason = reasonOf(err); reason == Missing {
+			w.presence = absent
+		} else if was == present {
+			w.presence = unknown
+		}
 		excused = excused || now < w.graceEnd
 	}
 
 	if !excused {
-		if reason == Missing && wasPresent && !w.failing && w.misses+1 >= w.allowed {
+		if reason == Missing && was == present && !w.failing && w.misses >= w.allowed-1 {
 			return outcome{lookAgain: true}
 		}
 		w.misses = min(w.misses, math.MaxInt32-1) + 1
 	}
-	if w.failing && wasSilent || !w.failing && w.misses >= w.allowed {
-		w.failing = true
+	switch {
+	case w.failing && wasSilent:
 		return outcome{reason: reason}
+	case w.failing || excused || w.misses < w.allowed:
+		return outcome{}
+	case w.misses == w.allowed && now-w.due > w.tolerance():
+		// What held up the check may have held up the job's write.
+		return outcome{putOff: true}
 	}
-	return outcome{}
+	w.failing = true
+	return outcome{reason: reason}
 }
 
 // showsLife compares for inequality only. The file's times come from another
