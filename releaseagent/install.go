@@ -5,11 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
@@ -22,7 +19,8 @@ const (
 // Hook is a program that a v1 kernel calls when a cgroup becomes empty.
 type Hook struct {
 	// Program is the absolute path of release-agent, or of a link to it. The
-	// kernel runs it as root, and cannot give it further arguments.
+	// kernel runs it as root, and cannot give it further arguments. Only root may
+	// be able to change it, or any directory or link on the way to it.
 	Program string
 	// Controllers names the hierarchies. The default is the one in a name such as
 	// release_memory, or else those of memory, cpuacct, freezer and cpuset.
@@ -141,28 +139,6 @@ func (a *Agent) hierarchiesOf(hook Hook) ([]*cgroupfs.Hierarchy, error) {
 		return nil, missing
 	}
 	return hierarchies, nil
-}
-
-// checkProgram refuses what the kernel would accept and then silently not run,
-// and what would let a user become root.
-func (a *Agent) checkProgram(program string) error {
-	if !filepath.IsAbs(program) || program != strings.TrimSpace(program) || strings.ContainsAny(program, "\n\x00") {
-		return errors.New("want the absolute path of a program")
-	}
-	if _, isHost := a.sys.(cgroupfs.Host); !isHost {
-		return nil
-	}
-	info, err := os.Stat(program)
-	if err != nil {
-		return fmt.Errorf("%w (the kernel takes a path without arguments)", err)
-	}
-	if !info.Mode().IsRegular() || info.Mode()&0o111 == 0 {
-		return errors.New("it is not an executable file")
-	}
-	if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Uid != 0 || info.Mode()&0o022 != 0 {
-		return errors.New("the kernel runs it as root, so it must belong to root and be writable by nobody else")
-	}
-	return nil
 }
 
 func (a *Agent) checkVacant(h *cgroupfs.Hierarchy, hook Hook) error {

@@ -62,6 +62,10 @@ func parseCommandLine(args []string) (*commandLine, error) {
 	if slices.Contains(line.operands, "") {
 		return nil, errors.New("an argument is empty")
 	}
+	if line.verb == "install" && (line.agent.Prefix != "" || line.conf != "") {
+		// The hook would go in, and then refuse every cgroup of that prefix.
+		return nil, errors.New("the kernel passes no -prefix or -conf to its hook: set CgroupPrefix in " + kernelConf)
+	}
 	return line, nil
 }
 

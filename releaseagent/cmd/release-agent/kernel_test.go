@@ -95,6 +95,30 @@ func TestKernelCallsTheHook(t *testing.T) {
 	assert.ErrorContains(t, agent.Install(t.Context(), releaseagent.Hook{Program: open, Replace: true}), "writable by nobody else")
 }
 
+func TestKernelInstallRefusesAPathThatAUserCanChange(t *testing.T) {
+	b := testbed.Kernel(t)
+	b.V1("memory")
+	agent, err := releaseagent.Open(releaseagent.Config{})
+	require.NoError(t, err)
+	safe := t.TempDir()
+	home, shared, sticky := safe+"/home", safe+"/shared", safe+"/sticky"
+	for dir, mode := range map[string]os.FileMode{home: 0o755, shared: 0o775, sticky: 0o777 | os.ModeSticky} {
+		require.NoError(t, errors.Join(os.MkdirAll(dir+"/bin", 0o755), os.Chmod(dir, mode), os.WriteFile(dir+"/bin/hook", nil, 0o700)))
+	}
+	require.NoError(t, errors.Join(
+		os.Chown(home, 1000, 1000), os.Symlink(built, home+"/link"), os.Symlink("home/link", safe+"/through"),
+		os.Symlink(built, sticky+"/theirs"), os.Lchown(sticky+"/theirs", 1000, 1000), os.Symlink("../sticky/bin", sticky+"/ours"),
+	))
+	for program, culprit := range map[string]string{
+		home + "/bin/hook": home, shared + "/bin/hook": shared, home + "/link": home, safe + "/through": home, sticky + "/theirs": sticky + "/theirs",
+	} {
+		assert.ErrorContains(t, agent.Install(t.Context(), releaseagent.Hook{Program: program}), culprit+" must belong to root")
+	}
+	assert.Empty(t, b.Read(b.Memory+"/release_agent"))
+	hook := releaseagent.Hook{Program: sticky + "/ours/hook"}
+	assert.NoError(t, errors.Join(agent.Install(t.Context(), hook), agent.Uninstall(t.Context(), hook)))
+}
+
 func TestKernelCpusetUnionAndOrphans(t *testing.T) {
 	b := testbed.Kernel(t)
 	prefix := b.V1("cpuset") + "/slurm"

@@ -43,14 +43,19 @@ DIR is a directory at or below /sys/fs/cgroup. D is a duration, such as 90s or 2
   -replace          displace another release agent
 
 For every form:
+  -lock-timeout D   how long to wait for the lock on a mount (30s)
+
+For every form but install, since the kernel passes no flags:
   -prefix P         the job hierarchy (jobstep, slurm and slurm_<node>)
   -conf FILE        read CgroupPrefix and CgroupMountpoint here
                     (/etc/slurm/cgroup.conf)
-  -lock-timeout D   how long to wait for the lock on a mount (30s)
 
 Exit status: 0 on success, also for a cgroup that is gone or that a manager will
 remove; 1 on failure; 2 if CGROUP is not empty.
 `
+
+// kernelConf is the only configuration that the kernel's call can find.
+const kernelConf = "/etc/slurm/cgroup.conf"
 
 const (
 	exitFailure = 1
@@ -67,7 +72,7 @@ type process struct {
 }
 
 func main() {
-	p := process{program: os.Args[0], stdout: os.Stdout, stderr: os.Stderr, systemLog: writeSystemLog, defaultConf: "/etc/slurm/cgroup.conf"}
+	p := process{program: os.Args[0], stdout: os.Stdout, stderr: os.Stderr, systemLog: writeSystemLog, defaultConf: kernelConf}
 	if term.IsTerminal(int(os.Stderr.Fd())) {
 		p.systemLog = func(syslog.Priority, string) {} // a person is the caller
 	}

@@ -52,6 +52,8 @@ func TestUsage(t *testing.T) {
 		"is empty":               {"sweep", ""},
 		"not defined: -n":        {"sync", "-n", "/slurm/uid_1"},
 		"with a unit":            {"sweep", "-min-age", "30", dir},
+		"passes no -prefix":      {"install", "-prefix", "/site"},
+		"or -conf to its hook":   {"-conf", "site.conf", "install"},
 		`"-1h"`:                  {"sweep", "-min-age", "-1h", dir},
 	} {
 		r := run(b, args...)
