@@ -16,6 +16,9 @@ func (p *pass) enter(c place) (entered, gone bool) {
 	if (c.inJobs || c.role == stepRole) && !p.hold(c) || p.stopped() {
 		return false, false
 	}
+	if c.isSlurmV2Step() {
+		p.observe(c) // it has no claim file to tell of its manager's end
+	}
 	reason, err := p.protection(c)
 	switch {
 	case err != nil:
@@ -37,9 +40,7 @@ func (p *pass) protection(c place) (Reason, error) {
 		if claimed, err := p.isClaimed(c, info); err != nil || claimed {
 			return Claimed, err
 		}
-		// A user must not be able to pin a finished task with a mark of their own.
-		forged := c.task == endedTask && info.UID != 0
-		if info.Mode&cgroupfs.KeepMode != 0 && !forged && !p.cfg.IgnoreRecovery {
+		if info.Mode&cgroupfs.KeepMode != 0 && !p.cfg.IgnoreRecovery && !p.isForged(c, info) {
 			return ForRecovery, nil
 		}
 	}
@@ -49,7 +50,16 @@ func (p *pass) protection(c place) (Reason, error) {
 	return "", nil
 }
 
+// isForged reports whether a step's mark is a user's, who could pin a finished job
+// with it. Users own what is inside their tasks, and in Slurm's trees the steps too.
+func (p *pass) isForged(step place, info cgroupfs.Info) bool {
+	return info.UID != 0 && (step.task == endedTask || !p.madeByManager(step))
+}
+
 func (p *pass) isClaimed(step place, info cgroupfs.Info) (bool, error) {
+	if step.isSlurmV2Step() {
+		return cgroupfs.Populated(p.sys, step.Child(slurmstepdLeaf))
+	}
 	if !step.claimable() {
 		return false, nil
 	}

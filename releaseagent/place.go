@@ -16,6 +16,9 @@ const (
 	maxSearchDepth = 32 // below the mount point, for the start of a job hierarchy
 )
 
+// slurmstepdLeaf is where Slurm on v2 keeps the daemon that manages a step.
+const slurmstepdLeaf = "slurm"
+
 var errTooDeep = fmt.Errorf("nested past %d levels or %d bytes", maxDepth, maxPathBytes)
 
 // prefixRule knows where job hierarchies start. The zero value is the default.
@@ -37,7 +40,7 @@ func newPrefixRule(prefix string) (prefixRule, error) {
 
 func (r prefixRule) matches(parent place, name string) bool {
 	if r.path == "" {
-		// Slurm on v2 keeps each step's daemon in a leaf named "slurm".
+		// A step's own "slurm" is its slurmstepdLeaf.
 		node, perNode := strings.CutPrefix(name, "slurm_")
 		return name == cgroupfs.DefaultPrefix || name == "slurm" && parent.role != stepRole || perNode && node != ""
 	}
@@ -96,6 +99,9 @@ const (
 
 // claimable reports whether c is a step with a uid_U two levels up.
 func (c place) claimable() bool { return c.role == stepRole && c.user.Dir == c.Parent().Parent().Dir }
+
+// isSlurmV2Step reports whether c is a removable step with no uid_U level above it.
+func (c place) isSlurmV2Step() bool { return c.role == stepRole && c.inJobs && c.V2 && !c.claimable() }
 
 // child takes a task to have ended until [pass.noteRunning] finds otherwise.
 func (r prefixRule) child(parent place, name string) place {

@@ -26,6 +26,7 @@ var sweepScenarios = []scenario{
 	sweepRemovesOnlyWhatIsEmpty, sweepStaysInJobHierarchies, sweepWithAConfiguredPrefix, sweepKeepsAPrefixWithALimit,
 	sweepTakesNamesAsNames, sweepHonoursKeepAndAge, sweepSparesALiveManager, sweepSparesStepsKeptForRecovery,
 	sweepSparesAHierarchyInAClaimedTask, sweepCleansAHierarchyInARunningTask, sweepIgnoresAForgedMark, sweepWaitsForTheLock,
+	sweepSparesALiveSlurmstepd,
 }
 
 // atTop has a manager put its steps in the same place on every bed.
@@ -175,11 +176,36 @@ func sweepCleansAHierarchyInARunningTask(b *testbed.Bed) {
 }
 
 func sweepIgnoresAForgedMark(b *testbed.Bed) {
-	forged := b.Mkdir(b.Memory + "/jobstep/uid_1/job_1/step_0/task_0/uid_1/job_1/step_0")
-	require.NoError(b, b.Sys.Chown(forged, 1000))
-	require.NoError(b, b.Sys.Chmod(forged, 0o755|cgroupfs.KeepMode))
+	// Slurm hands the step's own directory to the user.
+	for _, step := range []string{"/jobstep/uid_1/job_1/step_0/task_0/uid_1/job_1/step_0", "/slurm/uid_1/job_1/step_0"} {
+		forged := b.Mkdir(b.Memory + step)
+		require.NoError(b, b.Sys.Chown(forged, 1000))
+		require.NoError(b, b.Sys.Chmod(forged, 0o755|cgroupfs.KeepMode))
+	}
 	sweepAll(b)
 	assert.Empty(b, b.Cgroups())
+}
+
+func sweepSparesALiveSlurmstepd(b *testbed.Bed) {
+	scope := b.Unified() + "/slurmstepd.scope"
+	step := scope + "/job_1/step_0"
+	exit := b.Occupy(step + "/slurm")
+	finished := b.Mkdir(step + "/user/task_0")
+	b.Mkdir(step + "/user/task_special")
+	b.Mkdir(scope + "/job_1/step_1/slurm")
+	agent := agentWith(b, releaseagent.Config{Prefix: "slurmstepd.scope"})
+	report, err := agent.Sweep(b.Context(), scope, releaseagent.SweepConfig{})
+	require.NoError(b, err)
+	assert.Equal(b, []string{scope + "/job_1/step_1/slurm", scope + "/job_1/step_1"}, report.Removed)
+	assert.Equal(b, releaseagent.Claimed, reasons(report)[step])
+	report, err = agent.Release(b.Context(), finished)
+	require.NoError(b, err)
+	assert.Empty(b, report.Removed)
+
+	exit()
+	_, err = agent.Sweep(b.Context(), scope, releaseagent.SweepConfig{})
+	require.NoError(b, err)
+	assert.Equal(b, []string{scope}, b.Cgroups())
 }
 
 func sweepWaitsForTheLock(b *testbed.Bed) {

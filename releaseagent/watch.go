@@ -6,9 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"path/filepath"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
@@ -16,7 +18,10 @@ import (
 
 const (
 	defaultGrace = 10 * time.Second
-	retryPause   = 5 * time.Second
+
+	// A failure that lasts must not fill the log or keep taking the lock.
+	firstRetry = 5 * time.Second
+	lastRetry  = 10 * time.Minute
 
 	// The kernel tells of a closed file a moment before it drops the file's locks.
 	// So a claim that is still there is looked at again, a few times.
@@ -34,7 +39,8 @@ type WatchConfig struct {
 // Watch sweeps dir, in a v2 hierarchy, and then removes each cgroup there as soon
 // as it is empty and its manager is gone. dir is as for [Agent.Sweep], and may
 // come and go. Watch returns the error of ctx when that ends, or an earlier one if
-// the first sweep fails. Later failures are logged and tried again.
+// dir is refused or the first sweep lacks permission. Other failures are logged
+// and tried again.
 //
 // On v1 the error matches [errors.ErrUnsupported]: see [Agent.Install].
 func (a *Agent) Watch(ctx context.Context, dir string, cfg WatchConfig) error {
@@ -58,8 +64,14 @@ func (a *Agent) watch(ctx context.Context, dir string, cfg WatchConfig) error {
 		return err
 	}
 	defer func() { w.watches.close() }()
-	if err := w.run(ctx, errand{dir: w.root.Dir, eager: true}); err != nil {
+	// A job can make a sweep fail, which must not leave the node without a watcher.
+	first := errand{dir: w.root.Dir, eager: true}
+	if err := w.run(ctx, first); ctx.Err() != nil {
+		return ctx.Err()
+	} else if errors.Is(err, ErrRefused) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS) {
 		return err
+	} else if err != nil {
+		w.retry(first, err)
 	}
 	a.logger.Info("releaseagent: watching", "dir", w.root.Dir)
 	for {
@@ -86,6 +98,7 @@ type errand struct {
 	pruneOnly bool          // a child went: only dir and its parents may follow
 	eager     bool          // no grace is given
 	recheck   time.Duration // a claim file was closed: how soon to look again
+	pause     time.Duration // it has failed: how long this try was put off
 }
 
 // schedule confines an errand to the watched directory.
@@ -173,10 +186,16 @@ func (w *watcher) runDue(ctx context.Context) {
 		if err := w.run(ctx, e); ctx.Err() != nil {
 			return
 		} else if err != nil {
-			w.logger.Error("releaseagent: will try again", "dir", e.dir, "error", err)
-			w.schedule(e, retryPause)
+			w.retry(e, err)
 		}
 	}
+}
+
+// retry gives grace even after an eager errand, since new cgroups come meanwhile.
+func (w *watcher) retry(e errand, err error) {
+	e.eager, e.pause = false, min(max(2*e.pause, firstRetry), lastRetry)
+	w.logger.Error("releaseagent: will try again", "dir", e.dir, "after", e.pause, "error", err)
+	w.schedule(e, e.pause)
 }
 
 func (w *watcher) run(ctx context.Context, e errand) error {

@@ -26,7 +26,7 @@ import (
 
 var watchScenarios = []scenario{
 	watchRemovesWhatEmptiedBeforeAndAfter, watchFindsAHierarchyBelowItsDir, watchWaitsForTheManagersEnd,
-	watchRemovesTheUnusedAfterItsGrace, watchSurvivesAnOverflow,
+	watchRemovesTheUnusedAfterItsGrace, watchSurvivesAnOverflow, watchWaitsForSlurmstepdsEnd,
 }
 
 type logBuffer struct {
@@ -40,10 +40,12 @@ func (l *logBuffer) Write(data []byte) (int, error) {
 	return l.text.Write(data)
 }
 
-func (l *logBuffer) has(text string) bool {
+func (l *logBuffer) has(text string) bool { return l.count(text) > 0 }
+
+func (l *logBuffer) count(text string) int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return strings.Contains(l.text.String(), text)
+	return strings.Count(l.text.String(), text)
 }
 
 // watch returns once the first sweep is done.
@@ -125,6 +127,17 @@ func watchWaitsForTheManagersEnd(b *testbed.Bed) {
 	assert.True(b, b.Exists(prefix+"/uid_1000/job_2/step_0/task_0"))
 }
 
+func watchWaitsForSlurmstepdsEnd(b *testbed.Bed) {
+	job := b.Unified() + "/slurm/job_1"
+	b.Occupy(job + "/step_extern/slurm") // so that the job's own events tell nothing
+	exit := b.Occupy(job + "/step_0/slurm")
+	finished := b.Mkdir(job + "/step_0/user/task_0")
+	watch(b, b.Unified()+"/slurm", time.Millisecond)
+	require.True(b, b.Exists(finished))
+	exit()
+	b.AwaitGone(job + "/step_0")
+}
+
 func watchRemovesTheUnusedAfterItsGrace(b *testbed.Bed) {
 	patient, hasty := b.Unified()+"/slurm", b.Unified()+"/jobstep"
 	watch(b, patient, time.Hour)
@@ -180,6 +193,37 @@ func TestWatchTriesAgainAfterAFailure(t *testing.T) {
 		restore()
 		b.AwaitClean()
 	})
+}
+
+// Any user can hold the lock, and a job can build a tree that no pass removes.
+func TestAUserCannotKeepTheWatcherFromStarting(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := testbed.Fake(t, cgrouptest.V2)
+		b.Mkdir(b.Memory + "/jobstep/uid_1/job_1/step_0/task_0" + strings.Repeat("/"+strings.Repeat("n", 250), 270))
+		exit := b.Occupy(b.Memory + "/jobstep/uid_2/job_2")
+		unlock := b.Lock(b.Memory)
+		time.AfterFunc(40*time.Second, unlock)
+		log := watch(b, b.Memory, time.Hour)
+		assert.True(t, log.has("wait for the lock"))
+		b.Eventually(func() bool { return log.has("nested past") })
+		exit()
+		b.AwaitGone(b.Memory + "/jobstep/uid_2")
+
+		time.Sleep(time.Hour)
+		for pause, tries := range map[string]int{"5s": 1, "10s": 1, "5m20s": 1, "10m0s": 5} {
+			assert.Equal(t, tries, log.count("dir="+b.Memory+" after="+pause), pause)
+		}
+	})
+}
+
+func TestWatchEndsIfItMayNotRemove(t *testing.T) {
+	for _, errno := range []syscall.Errno{syscall.EACCES, syscall.EROFS} {
+		b := testbed.Fake(t, cgrouptest.V2)
+		b.Mkdir(b.Memory + "/jobstep/uid_1")
+		b.Tree.Fail(cgrouptest.OpRmdir, "uid_1", errno)
+		assert.ErrorIs(t, agentOn(b).Watch(t.Context(), b.Memory, releaseagent.WatchConfig{}), errno)
+		assert.ErrorIs(t, agentOn(b).Watch(t.Context(), b.Memory+"/cgroup.procs", releaseagent.WatchConfig{}), releaseagent.ErrRefused)
+	}
 }
 
 // slowUnlock shows claims for as long as it is told to, and counts the looks.
