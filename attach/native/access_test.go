@@ -99,7 +99,7 @@ func TestManagersOwnRule(t *testing.T) {
 	require.ErrorIs(t, err, attach.ErrDenied)
 	require.ErrorContains(t, err, "lossless")
 	v := watch(t, h)
-	v.stdout.await(t, "seen")
+	v.stdout.Await(t, "seen")
 	require.ErrorIs(t, v.WriteInput(t.Context(), []byte("x")), attach.ErrReadOnly)
 	require.ErrorIs(t, v.CloseInput(t.Context()), attach.ErrReadOnly)
 	require.ErrorIs(t, v.Signal(t.Context(), syscall.SIGKILL), attach.ErrReadOnly)

@@ -1,7 +1,6 @@
 package native_test
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"fmt"
@@ -11,7 +10,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -23,6 +21,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
+	"github.com/jobstep/jobstep/internal/testbuf"
 	"github.com/jobstep/jobstep/internal/testcert"
 )
 
@@ -91,7 +90,7 @@ func newHost(t testing.TB, cfg native.ServerConfig, step native.StepConfig) *hos
 type job struct {
 	*native.Task
 	pid            int
-	stdout, stderr buffer // the manager's copies
+	stdout, stderr testbuf.Buffer // the manager's copies
 	done           chan struct{}
 }
 
@@ -170,7 +169,7 @@ func dial(t testing.TB, cfg native.Config, view attach.Config, hosts ...*host) (
 // A viewer is a session whose output is gathered.
 type viewer struct {
 	*attach.Session
-	stdout, stderr buffer
+	stdout, stderr testbuf.Buffer
 	notices        []attach.Event // to be read after wait
 	result         attach.Result
 	err            error
@@ -214,34 +213,6 @@ func (v *viewer) wait(t testing.TB) attach.Result {
 func (v *viewer) send(t testing.TB, text string) {
 	t.Helper()
 	require.NoError(t, v.WriteInput(t.Context(), []byte(text)))
-}
-
-type buffer struct {
-	mu   sync.Mutex
-	data bytes.Buffer
-}
-
-func (b *buffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.data.Write(p)
-}
-
-func (b *buffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.data.String()
-}
-
-func (b *buffer) Len() int {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.data.Len()
-}
-
-func (b *buffer) await(t testing.TB, text string) {
-	t.Helper()
-	eventually(t, func() bool { return strings.Contains(b.String(), text) })
 }
 
 // same is require.Equal without megabytes of difference.

@@ -19,6 +19,7 @@ import (
 
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
+	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
 func random(size int) []byte {
@@ -151,7 +152,7 @@ func TestDetachingLeavesStdinOpen(t *testing.T) {
 		require.NoError(t, v.Close())
 		<-v.done
 		require.ErrorIs(t, v.err, fs.ErrClosed)
-		j.stdout.await(t, word)
+		j.stdout.Await(t, word)
 	}
 	require.NoError(t, j.WriteInput(t.Context(), []byte("manager")))
 	require.NoError(t, j.CloseInput(t.Context()))
@@ -181,7 +182,7 @@ func TestTerminal(t *testing.T) {
 	h := newHost(t, native.ServerConfig{}, native.StepConfig{})
 	j := h.run(0, native.TaskConfig{Terminal: true}, `stty -echo size </dev/tty; read go; stty size >&2; cat; echo .`)
 	v := watch(t, h)
-	v.stdout.await(t, "24 80")
+	v.stdout.Await(t, "24 80")
 	require.NoError(t, v.Resize(t.Context(), attach.WindowSize{Rows: 50, Columns: 132}))
 	v.send(t, "\runfinished")
 	require.NoError(t, v.CloseInput(t.Context()))
@@ -193,7 +194,7 @@ func TestTerminal(t *testing.T) {
 func TestChildLeftBehindDoesNotWithholdTheExit(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, native.ServerConfig{}, native.StepConfig{})
-	var managerCopy buffer
+	var managerCopy testbuf.Buffer
 	p := h.puppet(0, &managerCopy)
 	v := watch(t, h)
 	_, err := p.WriteString("task\n")
@@ -207,17 +208,29 @@ func TestChildLeftBehindDoesNotWithholdTheExit(t *testing.T) {
 	require.Equal(t, "task\nchild\n", managerCopy.String())
 }
 
+// A hungFile takes no write until it is mended.
+type hungFile struct {
+	testbuf.Buffer
+	mended chan struct{}
+}
+
+func (f *hungFile) Write(p []byte) (int, error) {
+	<-f.mended
+	return f.Buffer.Write(p)
+}
+
+func (f *hungFile) mend() { close(f.mended) }
+
 func TestSlowManagerLosesNothing(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, native.ServerConfig{}, native.StepConfig{})
-	var managerCopy buffer
-	p := h.puppet(0, &managerCopy)
+	managerCopy := &hungFile{mended: make(chan struct{})}
+	p := h.puppet(0, managerCopy)
 	data := random(60_000)
-	managerCopy.mu.Lock()
 	_, err := p.Write(data)
 	require.NoError(t, err)
 	p.Close()
-	time.AfterFunc(1500*time.Millisecond, managerCopy.mu.Unlock) // longer than Exited waits for children
+	time.AfterFunc(1500*time.Millisecond, managerCopy.mend) // longer than Exited waits for children
 	require.NoError(t, p.task.Exited(t.Context(), success))
 	same(t, string(data), managerCopy.String())
 }
@@ -265,7 +278,7 @@ func TestClosingARunningStepIsTold(t *testing.T) {
 	v := watch(t, h)
 	_, err := p.WriteString("x")
 	require.NoError(t, err)
-	v.stdout.await(t, "x")
+	v.stdout.Await(t, "x")
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	require.ErrorIs(t, h.step.Shutdown(ctx), context.Canceled)

@@ -13,6 +13,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
 // Each of these tests shows a fault of sattach, and stepattach without it.
@@ -165,7 +167,7 @@ func TestLabTasksExitAtDifferentTimes(t *testing.T) {
 	inLab(t)
 	const script, complaint = `echo ready; gate go.$ID`, "MESSAGE_TASK_EXIT"
 	quiet, disturbed := launch(t, "-N1 -n2", script), launch(t, "-N1 -n2", script)
-	var log lockedBuffer
+	var log testbuf.Buffer
 	session := quiet.attach(Config{Logger: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))})
 	ours := quiet.view("stepattach").sees("ready", 2)
 	disturbed.view("sattach").sees("ready", 2)

@@ -34,7 +34,7 @@ func TestLabLabelsAndExitCodeAreSattachs(t *testing.T) {
 	assert.Equal(t, 6, ours.wait())
 	assert.Equal(t, 6, theirs.wait())
 	assert.Contains(t, ours.stdout.String(), " 9: out 9\n")
-	assert.Equal(t, theirs.stdout.sortedLines(), ours.stdout.sortedLines())
+	assert.Equal(t, theirs.stdout.SortedLines(), ours.stdout.SortedLines())
 	taskLines := regexp.MustCompile(`(?m)^ ?\d+: err.*$`)
 	assert.Len(t, taskLines.FindAllString(ours.stderr.String(), -1), 11)
 	assert.ElementsMatch(t, taskLines.FindAllString(theirs.stderr.String(), -1), taskLines.FindAllString(ours.stderr.String(), -1))
@@ -54,7 +54,7 @@ func TestLabFiltersAreSattachs(t *testing.T) {
 			assert.Zero(t, p.wait())
 			// sattach's late acknowledgements can add a complaint of Slurm's.
 			stderr := regexp.MustCompile(`(?m)^.*MESSAGE_TASK_EXIT.*\n`).ReplaceAllString(p.stderr.String(), "")
-			assert.Equal(t, want, strings.Join(p.stdout.sortedLines(), "")+stderr, "%s", p.cmd)
+			assert.Equal(t, want, strings.Join(p.stdout.SortedLines(), "")+stderr, "%s", p.cmd)
 		}
 	}
 }
@@ -70,7 +70,7 @@ func TestLabStdinIsSattachs(t *testing.T) {
 		require.NoError(t, all.stdin.Close())
 		assert.Zero(t, all.wait())
 		assert.Equal(t, "0 ended\n0 got all\n1 ended\n1 got all\n2 ended\n2 got all\n2 got one\nready\nready\nready\n",
-			strings.Join(all.stdout.sortedLines(), ""), program)
+			strings.Join(all.stdout.SortedLines(), ""), program)
 	}
 }
 

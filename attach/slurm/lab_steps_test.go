@@ -17,6 +17,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
 // These tests cover the kinds of step, the protocol's traps and the errors.
@@ -185,7 +186,7 @@ func TestLabStepManager(t *testing.T) {
 	}
 	s := prepare(t, `gate go; echo hi`).run(exec.Command("salloc", "--stepmgr", "-wn[1-2]", "srun", "bash", "task"))
 	s.read("id.1")
-	var log lockedBuffer
+	var log testbuf.Buffer
 	session := s.attach(Config{Logger: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))})
 	assert.Contains(t, log.String(), "reply=8003")
 	s.open("go")

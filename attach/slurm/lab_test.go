@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -19,6 +18,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
 // The lab tests run against real daemons: internal/lab/slurm-test SUITE ./attach/slurm.
@@ -55,30 +55,11 @@ func await(t testing.TB, what string, done func() bool) {
 	}
 }
 
-type lockedBuffer struct {
-	mu   sync.Mutex
-	data bytes.Buffer
-}
-
-func (b *lockedBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.data.Write(p)
-}
-
-func (b *lockedBuffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.data.String()
-}
-
-func (b *lockedBuffer) sortedLines() []string { return slices.Sorted(strings.Lines(b.String())) }
-
 type process struct {
 	t              testing.TB
 	cmd            *exec.Cmd
 	stdin          io.WriteCloser // open and silent until the test says otherwise
-	stdout, stderr lockedBuffer
+	stdout, stderr testbuf.Buffer
 	done           chan struct{}
 }
 
@@ -239,10 +220,10 @@ func (s *labStep) attach(cfg Config) *attach.Session {
 func copyAll(t testing.TB, session *attach.Session) (attach.Result, []string) {
 	ctx, cancel := context.WithTimeout(t.Context(), labPatience)
 	defer cancel()
-	var out lockedBuffer
+	var out testbuf.Buffer
 	result, err := session.Copy(ctx, attach.CopyConfig{Stdout: &out, Stderr: &out, Label: true})
 	require.NoError(t, err)
-	return result, out.sortedLines()
+	return result, out.SortedLines()
 }
 
 // labConf returns the lab's slurm.conf without the lines that start with drop,

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -21,6 +20,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
+	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
 const (
@@ -85,7 +85,7 @@ type node struct {
 	step   *native.Step
 	flag   string // connects to it
 	pids   []int
-	output buffer // the manager's copy of all stdout
+	output testbuf.Buffer // the manager's copy of all stdout
 	tasks  sync.WaitGroup
 }
 
@@ -143,7 +143,7 @@ func tasks(t testing.TB, script string, ids ...int) *node {
 type process struct {
 	*exec.Cmd
 	t              testing.TB
-	stdout, stderr buffer
+	stdout, stderr testbuf.Buffer
 }
 
 func command(t testing.TB, name string, args ...string) *process {
@@ -205,30 +205,4 @@ func (p *process) exits(status int, messages ...string) *process {
 func typeText(t testing.TB, w io.Writer, text string) {
 	_, err := io.WriteString(w, text)
 	require.NoError(t, err)
-}
-
-type buffer struct {
-	mu   sync.Mutex
-	data bytes.Buffer
-}
-
-func (b *buffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.data.Write(p)
-}
-
-func (b *buffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.data.String()
-}
-
-func (b *buffer) lines() []string { return strings.Split(strings.TrimSuffix(b.String(), "\n"), "\n") }
-
-func (b *buffer) await(t testing.TB, text string) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !strings.Contains(b.String(), text); time.Sleep(5 * time.Millisecond) {
-		require.True(t, time.Now().Before(deadline), "no %q in %.2000q", text, b.String())
-	}
 }

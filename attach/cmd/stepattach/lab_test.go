@@ -83,7 +83,7 @@ func newCluster(t *testing.T, nodes int) *cluster {
 		files := c.ca.Issue(t, "node", host)
 		p := command(t, "ip", "netns", "exec", namespace, self, id, host+":7000", files.Cert, files.Key, files.CA)
 		p.Env = append(p.Env, nodeVariable+"=1")
-		p.start().stdout.await(t, "listening")
+		p.start().stdout.Await(t, "listening")
 		c.nodes, c.flags = append(c.nodes, p), append(c.flags, "--connect="+host+":7000")
 	}
 	return c
@@ -101,7 +101,7 @@ func (c *cluster) setCable(node int, state string) {
 // requireCounting checks that each task's lines are 1, 2, 3 and so on.
 func requireCounting(t *testing.T, p *process) {
 	counts := map[string]int{}
-	for _, line := range p.stdout.lines() {
+	for _, line := range p.stdout.Lines() {
 		if task, text, _ := strings.Cut(line, ": "); text != "done" {
 			counts[task]++
 			require.Equal(t, strconv.Itoa(counts[task]), text, "task %s", task)
@@ -117,13 +117,13 @@ func TestLabOneNodeKilledAndOneCutOff(t *testing.T) {
 	keyboard := p.keyboard()
 	p.start()
 	for id := range 3 {
-		p.stdout.await(t, fmt.Sprint(id, ": 10\n"))
+		p.stdout.Await(t, fmt.Sprint(id, ": 10\n"))
 	}
 	c.nodes[1].signal(syscall.SIGKILL)
 	c.setCable(2, "down")
-	p.stderr.await(t, "lost node n1: 10.0.1.2:7000: unreachable")
-	p.stderr.await(t, "lost node n2: 10.0.2.2:7000: unreachable")
-	p.stdout.await(t, fmt.Sprint("0: ", strings.Count(p.stdout.String(), "0: ")+10, "\n"))
+	p.stderr.Await(t, "lost node n1: 10.0.1.2:7000: unreachable")
+	p.stderr.Await(t, "lost node n2: 10.0.2.2:7000: unreachable")
+	p.stdout.Await(t, fmt.Sprint("0: ", strings.Count(p.stdout.String(), "0: ")+10, "\n"))
 	keyboard.Close()
 	p.exits(1, "exit status unknown for tasks 1-2")
 	require.Contains(t, p.stdout.String(), "0: done\n")
@@ -136,10 +136,10 @@ func TestLabShortCutResumes(t *testing.T) {
 	c := newCluster(t, 1)
 	p := c.stepattach(c.ca.Issue(t, "root"), "-lv")
 	keyboard := p.keyboard()
-	p.start().stdout.await(t, "0: 10\n")
+	p.start().stdout.Await(t, "0: 10\n")
 	c.setCable(0, "down")
 	typeText(t, keyboard, "typed during the cut\n")
-	p.stderr.await(t, "redialling")
+	p.stderr.Await(t, "redialling")
 	c.setCable(0, "up")
 	require.Contains(t, p.exits(0).stdout.String(), "0: done\n")
 	requireCounting(t, p)

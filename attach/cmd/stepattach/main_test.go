@@ -33,10 +33,10 @@ func TestLabelsFiltersAndStatus(t *testing.T) {
 	t.Parallel()
 	n := tasks(t, `echo out$TASK; echo err$TASK >&2; exit $((TASK % 10 * 3))`, 0, 1, 2, 10)
 	p := stepattach(t, n.flag, "-l").exits(6, "stepattach: error: task 2 exited with exit code 6\n", " 1: err1\n")
-	require.ElementsMatch(t, []string{" 0: out0", " 1: out1", " 2: out2", "10: out10"}, p.stdout.lines())
+	require.ElementsMatch(t, []string{" 0: out0", " 1: out1", " 2: out2", "10: out10"}, p.stdout.Lines())
 
 	p = stepattach(t, n.flag, "--out", "0,2-9").exits(6, "err0", "err2")
-	require.ElementsMatch(t, []string{"out0", "out2"}, p.stdout.lines())
+	require.ElementsMatch(t, []string{"out0", "out2"}, p.stdout.Lines())
 	require.NotContains(t, p.stderr.String(), "err1")
 
 	p = stepattach(t, n.flag, "--output-filter=99", "--error-filter=1").exits(6, "err1", "filter 99 matches none of tasks 0-2,10")
@@ -52,7 +52,7 @@ func TestLinesOfBusyTasksStayWhole(t *testing.T) {
 	t.Parallel()
 	p := stepattach(t, tasks(t, `read go; seq 200000`, 0, 1, 2, 3).flag, "-l").withInput("\n").exits(0)
 	var counts [4]int
-	for _, line := range p.stdout.lines() {
+	for _, line := range p.stdout.Lines() {
 		task := line[0] - '0'
 		if counts[task]++; line[3:] != strconv.Itoa(counts[task]) {
 			t.Fatalf("line %d of task %d is %q", counts[task], task, line)
@@ -69,16 +69,16 @@ func TestOnlyTheEndOfRealInputClosesStdin(t *testing.T) {
 	interrupted.keyboard()
 	watchers := []*process{stepattach(t, n.flag), stepattach(t, n.flag, "--read-only").withInput("unheard\n"), interrupted}
 	for _, p := range watchers {
-		p.start().stdout.await(t, "ready")
+		p.start().stdout.Await(t, "ready")
 	}
 	interrupted.signal(syscall.SIGINT)
 	interrupted.exits(130)
 
 	one := stepattach(t, n.flag, "--input-filter=1").withInput("a\n").start()
-	one.stdout.await(t, "1a\n")
+	one.stdout.Await(t, "1a\n")
 	stepattach(t, n.flag).withInput("b\n").exits(0)
 	for _, p := range []*process{watchers[0], watchers[1], one} {
-		require.ElementsMatch(t, []string{"ready", "ready", "1a", "0b"}, p.exits(0).stdout.lines())
+		require.ElementsMatch(t, []string{"ready", "ready", "1a", "0b"}, p.exits(0).stdout.Lines())
 	}
 }
 
@@ -87,7 +87,7 @@ func TestRefusedInputIsAFailure(t *testing.T) {
 	watchOnly := native.StepConfig{Authorize: func(native.Peer, native.Access) native.Access { return native.Access{Watch: true} }}
 	n := startNode(t, "n1", watchOnly, native.TaskConfig{}, `exec sleep 600`)
 	p := stepattach(t, n.flag).withInput("x\n").start()
-	p.stderr.await(t, "input was not delivered: native: node n1 allows only watching")
+	p.stderr.Await(t, "input was not delivered: native: node n1 allows only watching")
 	n.server.Close()
 	p.exits(1)
 }
@@ -148,7 +148,7 @@ func TestStoppedViewerDoesNotStopTheJob(t *testing.T) {
 	n := startNode(t, "n1", native.StepConfig{BufferSize: 1 << 20, AllowLossless: true}, native.TaskConfig{},
 		fmt.Sprint(`printf .; read go; head -c `, size, ` /dev/zero`))
 	stopped := stepattach(t, n.flag).start()
-	stopped.stdout.await(t, ".")
+	stopped.stdout.Await(t, ".")
 	stopped.signal(syscall.SIGSTOP)
 	stopped.awaitStopped()
 
@@ -172,7 +172,7 @@ func TestClientStaysSmall(t *testing.T) {
 	p.start()
 	typeText(t, keyboard, "\n")
 	for id := range 4 {
-		p.stderr.await(t, fmt.Sprint("done", id))
+		p.stderr.Await(t, fmt.Sprint("done", id))
 	}
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Pid))
 	require.NoError(t, err)

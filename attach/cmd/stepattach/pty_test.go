@@ -69,10 +69,10 @@ func TestPtySession(t *testing.T) {
 	t.Parallel()
 	n := terminals(t, `trap 'exit 9' INT; printf "task$TASK> "; while :; do stty size; sleep 0.05; done`, 0, 1)
 	w := openWindow(t, n.flag, "--pty-task=1")
-	w.stdout.await(t, "task1> ")
-	w.stdout.await(t, "40 100\r\n")
+	w.stdout.Await(t, "task1> ")
+	w.stdout.Await(t, "40 100\r\n")
 	require.NoError(t, pty.Setsize(w.slave, &pty.Winsize{Rows: 50, Cols: 132}))
-	w.stdout.await(t, "50 132\r\n")
+	w.stdout.Await(t, "50 132\r\n")
 
 	w.signal(syscall.SIGTSTP)
 	w.awaitStopped()
@@ -81,7 +81,7 @@ func TestPtySession(t *testing.T) {
 	w.awaitRaw()
 
 	w.press("\x03")
-	w.stdout.await(t, "stepattach: error: task 1 exited with exit code 9\r\n")
+	w.stdout.Await(t, "stepattach: error: task 1 exited with exit code 9\r\n")
 	require.NoError(t, syscall.Kill(n.pids[0], syscall.SIGINT))
 	w.exitsRestored(9)
 	require.NotContains(t, w.stdout.String(), "task0")
@@ -124,7 +124,7 @@ func TestPtyIsRestoredOnEveryWayOut(t *testing.T) {
 func TestDetachKeyWorksWhileTheTaskIgnoresInput(t *testing.T) {
 	t.Parallel()
 	w := openWindow(t, terminals(t, `stty raw -echo; echo ready; exec sleep 600`).flag, "--pty")
-	w.stdout.await(t, "ready")
+	w.stdout.Await(t, "ready")
 	w.press(strings.Repeat("x", 400_000) + "\x1d")
 	w.exitsRestored(0)
 }
@@ -132,9 +132,9 @@ func TestDetachKeyWorksWhileTheTaskIgnoresInput(t *testing.T) {
 func TestPtyOnAStepWithoutTerminal(t *testing.T) {
 	t.Parallel()
 	w := openWindow(t, tasks(t, `tr a-z A-Z`).flag, "--pty")
-	w.stdout.await(t, "has no terminal")
+	w.stdout.Await(t, "has no terminal")
 	w.press("abc\r\x04")
-	w.stdout.await(t, "ABC\r\n")
+	w.stdout.Await(t, "ABC\r\n")
 	w.exitsRestored(0)
 }
 
@@ -143,7 +143,7 @@ func TestClosingTheWindowLeavesStdinOpen(t *testing.T) {
 	n := tasks(t, `cat`)
 	w := openWindow(t, n.flag)
 	w.press("one\r")
-	n.output.await(t, "one\n")
+	n.output.Await(t, "one\n")
 	w.master.Close()
 	_ = w.Wait()
 	require.Equal(t, "one\ntwo\n", stepattach(t, n.flag).withInput("two\n").exits(0).stdout.String())
