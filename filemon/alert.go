@@ -38,7 +38,8 @@ type Alert struct {
 	Reason Reason
 	Misses int       // checks in a row without life
 	Time   time.Time // when the alert was raised
-	// Err is the last check's error, for [Missing] and [Unreadable].
+	// Err is the last check's error, for [Missing] and [Unreadable]. With
+	// [NotAnswering] it is nil, unless the process lacks descriptors or memory.
 	Err error
 	// Mount is the mount point that does not answer, for [NotAnswering].
 	Mount string
@@ -77,6 +78,9 @@ func (a Alert) String() string {
 		text += fmt.Sprintf(" after %s: %q", checks, fmt.Sprint(a.Err))
 	case NotAnswering:
 		text += fmt.Sprintf(" at mount %q", a.Mount)
+		if a.Err != nil {
+			text += fmt.Sprintf(": %q", a.Err.Error())
+		}
 	}
 	if !a.LastSeen.IsZero() {
 		text += fmt.Sprintf("; last seen with %s, modified %s", counted(a.Last.Size, "byte"), a.Last.ModTime.UTC().Format(time.RFC3339))

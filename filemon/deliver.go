@@ -29,7 +29,7 @@ func (e *engine) raise(w *watch, reason Reason, err error, now moment) {
 	case reason == Missing || reason == Unreadable:
 		alert.Err = err
 	case reason == NotAnswering:
-		alert.Mount = w.lane.mount.Point
+		alert.Mount, alert.Err = w.lane.mount.Point, w.lane.shortage
 	case reason == Stalled && w.lazy:
 		alert.Warning = lazyWarning
 	}

@@ -90,6 +90,19 @@ func TestHostRecreateWithTheSameSize(t *testing.T) {
 	})
 }
 
+func TestHostOutOfDescriptors(t *testing.T) {
+	onHost(t, func(t *testing.T, w *world, dir string) {
+		var limit syscall.Rlimit
+		require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+		require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1, Max: limit.Max}))
+		defer func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+		w.watch(filemon.Request{Path: dir})
+		w.until(10)
+		w.expect("5s storage not answering")
+		require.ErrorIs(t, w.all()[0].Err, syscall.EMFILE)
+	})
+}
+
 func TestHostTimes(t *testing.T) {
 	onHost(t, func(t *testing.T, w *world, dir string) {
 		path, future := dir+"/out", time.Date(2100, 1, 1, 0, 0, 0, 5, time.UTC)

@@ -1,6 +1,7 @@
 package filemon
 
 import (
+	"errors"
 	"syscall"
 	"time"
 
@@ -16,6 +17,9 @@ const (
 	crowdedThreads = 1024
 	maxThreads     = 4096
 
+	// A check that lacked a descriptor or memory is tried again after this long.
+	shortageRetry = 100 * time.Millisecond
+
 	// maxHops limits the links and runs of ".." in one path.
 	maxHops = 64
 )
@@ -23,10 +27,11 @@ const (
 // A lane holds the checks that wait for one mount. A blocked call cannot be
 // cancelled, so each mount has threads of its own, and only so many.
 type lane struct {
-	mount   hostfs.Mount
-	queue   list
-	threads int
-	since   moment // when the queue began, or last got a thread
+	mount    hostfs.Mount
+	queue    list
+	threads  int
+	since    moment // when the queue began, or last got a thread
+	shortage error  // what the latest call lacked, if anything
 }
 
 func (l *lane) dequeue(w *watch) {
@@ -156,13 +161,23 @@ func (s *FileSensor) serve(l *lane, p prober, began moment) moment {
 	w := l.queue.first
 	l.dequeue(w)
 	query := hostfs.Query{Path: w.target(), User: w.user, Refresh: w.refresh, Round: s.rounds}
-	s.mu.Unlock()
-	state, instead, err := p.Probe(query)
-	s.mu.Lock()
+	state, instead, err := s.probe(l, p, query)
+	// The manager's shortage is no miss of the job's: the check has not returned yet.
+	for l.shortage != nil && w.wanted() {
+		s.mu.Unlock()
+		select {
+		case <-time.After(shortageRetry):
+		case <-s.done:
+		}
+		s.mu.Lock()
+		if w.wanted() {
+			state, instead, err = s.probe(l, p, query)
+		}
+	}
 	now := s.clock.now()
 
 	w.lane = nil
-	if w.stopped || w.spent || w.paused {
+	if !w.wanted() {
 		return now
 	}
 	if instead != "" {
@@ -178,6 +193,18 @@ func (s *FileSensor) serve(l *lane, p prober, began moment) moment {
 	}
 	s.finish(w, state, err, began, now)
 	return now
+}
+
+// probe makes one call, without the lock.
+func (s *FileSensor) probe(l *lane, p prober, query hostfs.Query) (state hostfs.State, instead string, err error) {
+	s.mu.Unlock()
+	state, instead, err = p.Probe(query)
+	s.mu.Lock()
+	l.shortage = nil
+	if err != nil && (errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)) {
+		l.shortage = err
+	}
+	return state, instead, err
 }
 
 // hop sends a check on to where a link leads, unless it has come too far.

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -233,4 +234,28 @@ func TestStorageThatIsAlwaysSlowStillShowsAStall(t *testing.T) {
 		w.expect("11s stalled") // checks begin at 0, 3, 6 and 9 s
 		require.Equal(t, 3, w.all()[0].Misses)
 	}, slowStat(2*time.Second))
+}
+
+func TestManagersShortageIsNoMiss(t *testing.T) {
+	for _, shortage := range []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
+		inWorld(t, func(t *testing.T, w *world) {
+			w.fs.Append(logFile, 1)
+			w.watch(filemon.Request{Misses: 2, Repeat: true})
+			w.until(0.5)
+			w.fs.Fail(logFile, shortage)
+			w.until(9.95)
+			w.fs.Fail(logFile, nil)
+			w.until(20)
+			w.expect("6s storage not answering", "10s recovered", "12s stalled")
+			require.ErrorIs(t, w.all()[0].Err, shortage)
+			require.Contains(t, w.all()[0].String(), shortage.Error())
+
+			w.fs.Fail(logFile, shortage)
+			w.until(21.05)
+			require.Equal(t, 1, w.Stats().Threads)
+			require.NoError(t, w.Close())
+			w.until(21.05)
+			require.Zero(t, w.Stats().Threads)
+		})
+	}
 }

@@ -55,6 +55,9 @@ type watch struct {
 
 func (w *watch) busy() bool { return w.lane != nil }
 
+// wanted reports whether the result of a check is still of use.
+func (w *watch) wanted() bool { return !w.stopped && !w.spent && !w.paused }
+
 // A presence is what the checks know of whether the file is there.
 type presence uint8
 
