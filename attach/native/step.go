@@ -9,6 +9,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/jobstep/jobstep"
 	wire "github.com/jobstep/jobstep/internal/nativewire"
@@ -35,7 +36,12 @@ type StepConfig struct {
 	Replay jobstep.Size
 }
 
-const minShare = 4 << 10
+const (
+	minShare = 4 << 10
+	// lastWriteWait is how long the manager's writers can delay a Shutdown
+	// whose context has ended.
+	lastWriteWait = time.Second
+)
 
 // A Step is a server's record of one step. It is safe for concurrent use.
 type Step struct {
@@ -47,6 +53,8 @@ type Step struct {
 	streams  []*stream // stdout and stderr of each task in turn
 	running  sync.WaitGroup
 	closing  sync.Once
+	removal  sync.Once
+	removed  chan struct{} // closed when the server has forgotten the step
 
 	// mu also guards what changes in tasks, streams, viewers and seats.
 	mu      sync.Mutex
@@ -67,7 +75,7 @@ func (s *Server) AddStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	if err := cfg.check(); err != nil {
 		return nil, fmt.Errorf("native: adding step %s: %w", id, err)
 	}
-	step := &Step{server: s, id: id, cfg: cfg}
+	step := &Step{server: s, id: id, cfg: cfg, removed: make(chan struct{})}
 	step.changed.L = &step.mu
 	rand.Read(step.instance[:])
 	share := int(cfg.BufferSize) / (2 * len(cfg.TaskIDs))
@@ -121,13 +129,31 @@ func (s *Step) notify() {
 // Shutdown ends a step in good order. It waits until every connected task has
 // exited and the viewers have seen it, and then calls Close. It waits no longer
 // than ServerConfig.Linger for viewers, other than lossless ones. If ctx ends
-// first, it closes the step at once and returns the context's error.
+// first, it closes the step at once and returns the context's error. A writer of
+// the manager's that is still blocked a second later is left behind, and gets
+// the rest of its output if it ever returns.
 func (s *Step) Shutdown(ctx context.Context) error {
 	err := s.awaitEnd(ctx)
-	if err != nil {
-		err = fmt.Errorf("native: shutting down step %s: %w", s.id, err)
+	s.closing.Do(s.beginClose)
+	if err = cmp.Or(s.awaitRemoval(ctx), err); err != nil {
+		return fmt.Errorf("native: shutting down step %s: %w", s.id, err)
 	}
-	return errors.Join(err, s.Close())
+	return nil
+}
+
+func (s *Step) awaitRemoval(ctx context.Context) error {
+	select {
+	case <-s.removed:
+		return nil
+	case <-ctx.Done():
+	}
+	select {
+	case <-s.removed:
+		return nil
+	case <-time.After(lastWriteWait):
+		s.removal.Do(s.remove)
+		return fmt.Errorf("a write of the tasks' output is still blocked: %w", ctx.Err())
+	}
 }
 
 func (s *Step) awaitEnd(ctx context.Context) error {
@@ -156,33 +182,43 @@ func (s *Step) awaitEnd(ctx context.Context) error {
 }
 
 // Close removes the step without waiting for tasks or viewers; viewers are told
-// what they miss. Output that is already in the pipes still reaches the
-// manager's writers. A task that runs on finds its pipes or terminal closed.
+// what they miss. It does wait until the manager's writers have the output that
+// is already in the pipes; [Step.Shutdown] can bound that wait. A task that runs
+// on finds its pipes or terminal closed.
 func (s *Step) Close() error {
-	s.closing.Do(func() {
-		s.mu.Lock()
-		s.closed = true
-		for _, task := range s.tasks {
-			task.disconnect()
-		}
-		for _, seat := range s.seats {
-			seat.cancel()
-		}
-		for _, v := range s.viewers {
-			v.dismiss()
-		}
-		s.notify()
-		s.mu.Unlock()
-		s.running.Wait()
+	s.closing.Do(s.beginClose)
+	<-s.removed
+	return nil
+}
 
+func (s *Step) beginClose() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closed = true
+	for _, task := range s.tasks {
+		task.disconnect()
+	}
+	for _, seat := range s.seats {
+		seat.cancel()
+	}
+	for _, v := range s.viewers {
+		v.dismiss()
+	}
+	s.notify()
+	go func() {
+		s.running.Wait()
 		s.mu.Lock()
 		for _, stream := range s.streams {
 			stream.kept.buf = nil
 		}
 		s.mu.Unlock()
-		s.server.mu.Lock()
-		delete(s.server.steps, s.id)
-		s.server.mu.Unlock()
-	})
-	return nil
+		s.removal.Do(s.remove)
+	}()
+}
+
+func (s *Step) remove() {
+	s.server.mu.Lock()
+	defer s.server.mu.Unlock()
+	delete(s.server.steps, s.id)
+	close(s.removed)
 }

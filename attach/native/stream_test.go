@@ -191,6 +191,14 @@ func TestTerminal(t *testing.T) {
 	require.Equal(t, v.stdout.String(), j.stdout.String())
 }
 
+func TestTerminalIsReadAfterTheTaskClosedItOnce(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, native.ServerConfig{}, native.StepConfig{})
+	j := h.run(0, native.TaskConfig{Terminal: true}, `exec </dev/null >/dev/null 2>&1; sleep 0.3; head -c 1000000 /dev/zero >/dev/tty`)
+	j.wait(t)
+	require.Equal(t, 1000000, j.stdout.Len())
+}
+
 func TestChildLeftBehindDoesNotWithholdTheExit(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, native.ServerConfig{}, native.StepConfig{})
@@ -233,6 +241,26 @@ func TestSlowManagerLosesNothing(t *testing.T) {
 	time.AfterFunc(1500*time.Millisecond, managerCopy.mend) // longer than Exited waits for children
 	require.NoError(t, p.task.Exited(t.Context(), success))
 	same(t, string(data), managerCopy.String())
+}
+
+func TestShutdownGivesUpOnAHungWriter(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, native.ServerConfig{}, native.StepConfig{})
+	managerCopy := &hungFile{mended: make(chan struct{})}
+	_, err := h.puppet(0, managerCopy).WriteString("late")
+	require.NoError(t, err)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	require.ErrorIs(t, h.step.Shutdown(ctx), context.Canceled)
+	require.NoError(t, h.step.Close())
+
+	successor, err := h.server.AddStep(stepID, native.StepConfig{TaskIDs: []int{0}})
+	require.NoError(t, err)
+	managerCopy.mend()
+	managerCopy.Await(t, "late")
+	v := watch(t, h)
+	require.NoError(t, successor.Shutdown(t.Context()))
+	require.ErrorIs(t, v.wait(t).Err(), attach.ErrUnknownStatus)
 }
 
 func TestFailingManagerWriterSparesTheJob(t *testing.T) {

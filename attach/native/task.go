@@ -117,7 +117,11 @@ func (t *Task) connect(cmd *exec.Cmd, cfg TaskConfig) (err error) {
 func (t *Task) Started(process *os.Process) {
 	t.step.mu.Lock()
 	defer t.step.mu.Unlock()
-	closeAll(t.files.theirs)
+	// A terminal that nobody holds open reads as ended, yet its task can open
+	// /dev/tty again and would then block. So we hold it until the exit.
+	if !t.terminal {
+		closeAll(t.files.theirs)
+	}
 	if process != nil {
 		t.process, t.pid = process, process.Pid
 	}
