@@ -380,8 +380,13 @@ func TestKernelTenThousandTasks(t *testing.T) {
 		return len(entries)
 	}
 	kernelWorld(t)
+	// Go's poller and opencontainers/cgroups keep three descriptors from first use.
+	node, steps := recoveredSteps(t, 1, 1)
+	require.NoError(t, steps[0].Remove(t.Context()))
+	require.NoError(t, node.Close())
 	before := descriptors()
-	node, steps := recoveredSteps(t, 100, 100)
+
+	node, steps = recoveredSteps(t, 100, 100)
 	for _, step := range steps {
 		for _, task := range step.Tasks() {
 			between(t, sample(t, step, task), cgroupacct.MemoryPeakIsSampled, 0, 0)

@@ -91,23 +91,34 @@ func peakBelongsToItsTask(w *world) {
 	between(t, report.Usage, cgroupacct.OOMKills, 0, 0)
 }
 
+// cpuTime holds each task to its own rusage, since a loaded emulator inflates both.
 func cpuTime(w *world) {
 	t := w.T
 	step := create(t, w.open(), stepID, cgroupacct.StepConfig{})
-	run(t, step, 0, "spin=1s")
-	run(t, step, 1)
-	w.pretend(func(tree *cgrouptest.Tree) {
-		tree.Set(stepID, 0, cgroupacct.CPUUser, uint64(time.Second))
-		tree.Set(stepID, 0, cgroupacct.CPUSystem, uint64(50*time.Millisecond))
-	})
+	var used, starting [2]time.Duration
+	for number, spin := range []string{"spin=1s", "spin=0s"} {
+		began := time.Now()
+		task := start(t, step, number, workload.Command(spin, "input"))
+		starting[number] = time.Since(began) // on v1 the forking thread is counted too
+		require.Zero(t, wait(t, step, number, task))
+		user, system := task.ProcessState.UserTime(), task.ProcessState.SystemTime()
+		used[number] = user + system
+		w.pretend(func(tree *cgrouptest.Tree) {
+			tree.Set(stepID, number, cgroupacct.CPUUser, uint64(user))
+			tree.Set(stepID, number, cgroupacct.CPUSystem, uint64(system))
+		})
+	}
 	report := finish(t, step)
-	total := func(usage jobstep.Usage) float64 {
-		return time.Duration(value(t, usage, cgroupacct.CPUUser) + value(t, usage, cgroupacct.CPUSystem)).Seconds()
+	total := func(usage jobstep.Usage) time.Duration {
+		return time.Duration(value(t, usage, cgroupacct.CPUUser) + value(t, usage, cgroupacct.CPUSystem))
+	}
+	for number, task := range report.Tasks {
+		assert.GreaterOrEqual(t, total(task.Usage), used[number]*9/10-20*time.Millisecond)
+		assert.LessOrEqual(t, total(task.Usage), used[number]+starting[number]+200*time.Millisecond)
 	}
 	busy, idle := report.Tasks[0].Usage, report.Tasks[1].Usage
-	assert.InDelta(t, 1, total(busy)-total(idle), 0.4)
-	assert.Greater(t, value(t, busy, cgroupacct.CPUUser), value(t, busy, cgroupacct.CPUSystem))
-	assert.InDelta(t, total(busy)+total(idle), total(report.Usage), 0.001)
+	assert.Greater(t, time.Duration(value(t, busy, cgroupacct.CPUUser)), 500*time.Millisecond)
+	assert.InDelta(t, total(busy)+total(idle), total(report.Usage), float64(time.Millisecond))
 }
 
 func oomKill(w *world) {
