@@ -17,7 +17,10 @@ type Baseline interface {
 	// Advance takes in the gatherer's most recent Gather, failed or not, and
 	// sets in usage what is known, with counters counted from the first Advance.
 	// It is not called for a Gather that panicked or was cancelled.
-	Advance(usage *Usage)
+	//
+	// exact is false if some growth has been missed for good, as in a reset.
+	// The source is then listed in [Summary.Incomplete].
+	Advance(usage *Usage) (exact bool)
 
 	// State returns what NewBaseline needs to carry on from here.
 	State() ([]byte, error)

@@ -211,7 +211,9 @@ func (c *gathererCheck) checkBaseline(ctx context.Context, baseliner Baseliner) 
 		}
 		var totals Usage
 		c.gather(ctx, Target{}, &Usage{})
-		baseline.Advance(&totals)
+		if exact := baseline.Advance(&totals); !exact && state == nil {
+			c.failf("a new Baseline is not exact although nothing has happened")
+		}
 		for m, value := range totals.All() {
 			_, steady := c.cfg.Want.Get(m)
 			if m.Kind == Counter && value != 0 && (state == nil || steady) {

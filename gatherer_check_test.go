@@ -17,8 +17,19 @@ import (
 type unshiftedBaseline struct{ *funcGatherer }
 
 func (b unshiftedBaseline) NewBaseline([]byte) (jobstep.Baseline, error) { return b, nil }
-func (unshiftedBaseline) Advance(usage *jobstep.Usage)                   { usage.Set(nodeJoules, 7) }
+func (unshiftedBaseline) Advance(usage *jobstep.Usage) bool              { usage.Set(nodeJoules, 7); return true }
 func (unshiftedBaseline) State() ([]byte, error)                         { return []byte("7"), nil }
+
+// lossyBaseline never claims to be exact, so every step would be incomplete.
+type lossyBaseline struct{ unshiftedBaseline }
+
+func (b lossyBaseline) NewBaseline([]byte) (jobstep.Baseline, error) { return b, nil }
+func (lossyBaseline) Advance(*jobstep.Usage) bool                    { return false }
+
+func TestCheckGathererWantsANewBaselineExact(t *testing.T) {
+	err := jobstep.CheckGatherer(t.Context(), lossyBaseline{unshiftedBaseline{clockGatherer(nodeJoules)}}, jobstep.CheckConfig{})
+	assert.ErrorContains(t, err, "a new Baseline is not exact")
+}
 
 func TestCheckGathererFindsEachBreach(t *testing.T) {
 	node := func(gather func(*jobstep.Usage)) *funcGatherer {

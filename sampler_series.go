@@ -52,6 +52,9 @@ type series struct {
 	ended  atomic.Bool
 	inTick atomic.Bool // a tick's reading is under way, so the next tick skips it
 
+	// nextTrack is where a reading begins. Only the holder of the lane uses it.
+	nextTrack int
+
 	// For the node's scope. Only the holder of the lane advances them.
 	baseline    Baseline // nil unless the gatherer is a Baseliner
 	subtraction subtraction
@@ -145,9 +148,9 @@ func (se *series) noteOutcome(err error, why occasion) {
 
 // advance turns a reading of the node into the step's totals and records them.
 func (se *series) advance(reading Usage, totals *Usage, why occasion) {
-	exact := true
+	var exact bool
 	if se.baseline != nil {
-		se.baseline.Advance(totals)
+		exact = se.baseline.Advance(totals)
 	} else {
 		exact = se.subtraction.advance(reading, totals)
 	}

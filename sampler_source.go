@@ -153,14 +153,18 @@ func (src *source) readNode(ctx context.Context, group []*series, why occasion) 
 }
 
 // readTasks reads a step as a whole and then each task. One that fails spoils
-// no other.
+// no other, and one that uses up the time comes last in the next reading.
 func (src *source) readTasks(ctx context.Context, se *series, why occasion) error {
 	var first error
 	failures := 0
-	for _, t := range se.currentTracks() {
+	tracks, begin := se.currentTracks(), se.nextTrack
+	for i := range tracks {
+		at := (begin + i) % len(tracks)
 		if ctx.Err() != nil || !se.wants(why) {
+			se.nextTrack = at
 			return ctx.Err()
 		}
+		t := tracks[at]
 		err := src.gather(ctx, se.lane, Target{se.step.id, t.task})
 		started := se.record(t, se.lane.usage, why, false)
 		if err == nil || !started && errors.Is(err, fs.ErrNotExist) {
@@ -171,6 +175,9 @@ func (src *source) readTasks(ctx context.Context, se *series, why occasion) erro
 		} else if first == nil {
 			first = fmt.Errorf("step %s task %d: %w", se.step.id, t.task, err)
 		}
+	}
+	if ctx.Err() == nil {
+		se.nextTrack = 0
 	}
 	if failures > 1 {
 		return fmt.Errorf("%w (and %d more)", first, failures-1)

@@ -442,3 +442,31 @@ func TestSamplerUnderContention(t *testing.T) {
 		assert.True(t, ended[id])
 	}
 }
+
+func TestTasksThatHangStarveNoOther(t *testing.T) {
+	for _, hung := range [][]int{{jobstep.WholeStep}, {0}, {3}, {0, 2}} {
+		synctest.Test(t, func(t *testing.T) {
+			var cpu atomic.Uint64
+			g := gathererOf(func(ctx context.Context, target jobstep.Target, usage *jobstep.Usage) error {
+				if cpu.Load() > 0 && slices.Contains(hung, target.Task) {
+					<-ctx.Done()
+					return ctx.Err()
+				}
+				usage.Set(taskCPU, cpu.Load())
+				return nil
+			}, taskCPU)
+			sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: sourceOf(jobstep.TaskSource, g)})
+			require.NoError(t, sampler.Add(t.Context(), firstStep, 4))
+			cpu.Store(7)
+			passTime(100 * time.Second)
+			summary, err := sampler.Finish(t.Context(), firstStep)
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+			require.Len(t, summary.Tasks, 4)
+			for _, task := range summary.Tasks {
+				value, _ := task.Usage.Get(taskCPU)
+				assert.Equal(t, !slices.Contains(hung, task.Task), value == 7, "task %d while %v hang", task.Task, hung)
+			}
+			assert.EqualValues(t, 1, sampler.Stats().Outages)
+		})
+	}
+}

@@ -23,7 +23,8 @@ type Summary struct {
 	Stats map[string]Stat `json:"stats"`
 
 	// Incomplete lists the Kind of each source whose counters may be too low,
-	// because its baseline or its latest reading failed.
+	// because its baseline or its latest reading failed, or the node's counters
+	// were reset or went away.
 	Incomplete []string `json:"incomplete,omitempty"`
 }
 

@@ -151,10 +151,11 @@ func (g *Gatherer) NewBaseline(state []byte) (jobstep.Baseline, error) {
 // sharedMeter is a Meter that lives on the readings that Gather takes.
 type sharedMeter struct{ *Meter }
 
-func (m sharedMeter) Advance(usage *jobstep.Usage) {
+func (m sharedMeter) Advance(usage *jobstep.Usage) (exact bool) {
 	g := m.gatherer
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	m.ledger.advance(g.latest)
 	g.setTotals(&m.ledger, usage)
+	return m.ledger.Gaps == 0
 }

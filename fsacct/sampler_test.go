@@ -99,6 +99,24 @@ func TestSamplerShowsThatTheOnlyMountWentUnread(t *testing.T) {
 	summary, err := sampler.Finish(t.Context(), stepA)
 	require.NoError(t, err)
 	assert.Equal(t, "lustre_gaps=1", summary.Usage.String())
+	assert.Equal(t, []string{jobstep.FilesystemSource}, summary.Incomplete)
+}
+
+func TestSamplerMarksOnlyTheStepsThatAResetTouched(t *testing.T) {
+	tree := fsaccttest.NewLustre(t, "2.15")
+	m := tree.Mount("scratch")
+	m.Add(earlier)
+	sampler := newSampler(t, openLustre(t, tree.Config()))
+	require.NoError(t, sampler.Add(t.Context(), stepA, 1))
+	m.Clear()
+	require.NoError(t, sampler.Add(t.Context(), stepB, 1))
+	m.Add(traffic(1, 5, 0, 0))
+	for id, want := range map[jobstep.StepID][]string{stepA: {jobstep.FilesystemSource}, stepB: nil} {
+		summary, err := sampler.Finish(t.Context(), id)
+		require.NoError(t, err)
+		assert.Equal(t, traffic(1, 5, 0, 0), countersIn(t, summary.Usage, "lustre"), id)
+		assert.Equal(t, want, summary.Incomplete, id)
+	}
 }
 
 func TestSamplerCountsTrafficWhileTheManagerWasDown(t *testing.T) {
