@@ -32,7 +32,7 @@ func savedSources(rss uint64) []jobstep.Source {
 }
 
 func TestSamplerStateIsStable(t *testing.T) {
-	golden, err := os.ReadFile("testdata/golden/sampler-v1.json")
+	golden, err := os.ReadFile("internal/testdata/golden/sampler-v1.json")
 	require.NoError(t, err)
 	synctest.Test(t, func(t *testing.T) {
 		sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: savedSources(900)})
@@ -45,7 +45,7 @@ func TestSamplerStateIsStable(t *testing.T) {
 }
 
 func TestSamplerRestore(t *testing.T) {
-	state, err := os.ReadFile("testdata/golden/sampler-v1.json")
+	state, err := os.ReadFile("internal/testdata/golden/sampler-v1.json")
 	require.NoError(t, err)
 	synctest.Test(t, func(t *testing.T) {
 		passTime(5 * time.Minute)

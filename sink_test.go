@@ -35,7 +35,7 @@ func TestJSONLProfileMatchesGolden(t *testing.T) {
 	})
 	written, err := os.ReadFile(path)
 	require.NoError(t, err)
-	golden, err := os.ReadFile("testdata/golden/profile-v1.jsonl")
+	golden, err := os.ReadFile("internal/testdata/golden/profile-v1.jsonl")
 	require.NoError(t, err)
 	assert.Equal(t, string(golden), string(written))
 
