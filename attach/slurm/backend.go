@@ -47,7 +47,9 @@ type Config struct {
 	// BufferDir is where that file goes; "" means [os.TempDir].
 	BufferDir string
 
-	Logger *slog.Logger // nil is silent
+	// Logger must not block, since the nodes wait for the goroutines that write
+	// to it. Nil is silent.
+	Logger *slog.Logger
 }
 
 // A Backend reaches the steps of one Slurm cluster. It is safe for concurrent

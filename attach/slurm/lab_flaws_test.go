@@ -8,6 +8,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -161,6 +162,29 @@ func TestLabReaderPauses(t *testing.T) {
 	}
 	assert.Equal(t, [2]int{lines, lines}, counts)
 	assert.Zero(t, ours.viewer.wait())
+}
+
+func TestLabCtrlZ(t *testing.T) {
+	inLab(t)
+	const size = 50_000_000
+	suspend := func(program string) (*labStep, *process) {
+		cmd := srunCommand("-n1")
+		cmd.Stdout = io.Discard
+		s := prepare(t, fmt.Sprint(`echo ready >&2; gate go; yes $(printf %0999d 0) | head -c `, size)).run(cmd)
+		cmd = viewer(program, s.id)
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // as in a shell; an orphaned group is never suspended
+		p := start(t, cmd).sees("ready", 1)
+		require.NoError(t, cmd.Process.Signal(syscall.SIGTSTP))
+		s.open("go")
+		return s, p
+	}
+	frozen, _ := suspend("sattach")
+	running, ours := suspend("stepattach")
+	assert.Zero(t, running.srun.wait())
+	assert.Zero(t, ours.wait())
+	assert.Equal(t, size, ours.stdout.Len())
+	assert.Contains(t, ours.stderr.String(), "not suspending")
+	assert.False(t, frozen.srun.endsWithin(hangTime))
 }
 
 func TestLabTasksExitAtDifferentTimes(t *testing.T) {

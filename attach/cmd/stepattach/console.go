@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"strings"
 	"sync"
@@ -83,22 +82,4 @@ func (c *console) fail(err error) {
 	for line := range strings.SplitSeq(err.Error(), "\n") {
 		c.say("error: " + strings.TrimPrefix(line, "attach: "))
 	}
-}
-
-func (c *console) logger(verbose int) *slog.Logger {
-	if verbose == 0 {
-		return slog.New(slog.DiscardHandler)
-	}
-	level := slog.LevelInfo
-	if verbose > 1 {
-		level = slog.LevelDebug
-	}
-	return slog.New(slog.NewTextHandler(logWriter{c}, &slog.HandlerOptions{Level: level}))
-}
-
-type logWriter struct{ *console }
-
-func (w logWriter) Write(record []byte) (int, error) {
-	w.say(strings.TrimSuffix(string(record), "\n"))
-	return len(record), nil
 }

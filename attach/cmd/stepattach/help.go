@@ -45,5 +45,6 @@ A manager that embeds jobstep:
 
 Long options may be shortened. Ctrl-C detaches and leaves the step running; the
 end of stdin is passed on to the tasks. The exit status is the highest task
-status, and at least $SLURM_EXIT_ERROR (default 1) if anything was lost.
+status, and at least $SLURM_EXIT_ERROR (default 1) if anything was lost. Ctrl-Z
+is refused for Slurm and with --lossless, since the tasks would have to wait.
 `

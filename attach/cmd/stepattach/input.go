@@ -22,8 +22,6 @@ const (
 	// endDelay is the wait before the end of stdin is passed on. Ctrl-C in
 	// "cat | stepattach" reaches both at once, and must only detach.
 	endDelay = 100 * time.Millisecond
-	// backgroundPoll is how often a background process tries its terminal again.
-	backgroundPoll = 250 * time.Millisecond
 	// typeAhead is the number of reads that may wait for a busy task before the
 	// detach key is no longer seen.
 	typeAhead = 1024
@@ -54,7 +52,7 @@ func (in *input) start(ctx context.Context, opts *options, detach func()) (resto
 		err := sendWindowSize(ctx, in.session)
 		if !errors.Is(err, attach.ErrNoTerminal) {
 			in.readOnly = errors.Is(err, attach.ErrReadOnly)
-			return in.joinTerminal(ctx, opts.detachKey, detach)
+			return in.joinTerminal(ctx, opts, detach)
 		}
 		in.console.notice("task %d has no terminal, so input goes line by line; Ctrl-C detaches", opts.ptyTask)
 	}
@@ -64,8 +62,8 @@ func (in *input) start(ctx context.Context, opts *options, detach func()) (resto
 	return func() {}, nil
 }
 
-func (in *input) joinTerminal(ctx context.Context, detachKey key, detach func()) (restore func(), err error) {
-	terminal := &terminal{console: in.console, inputOnly: in.readOnly}
+func (in *input) joinTerminal(ctx context.Context, opts *options, detach func()) (restore func(), err error) {
+	terminal := &terminal{console: in.console, inputOnly: in.readOnly, maySuspend: !opts.holdsTasks()}
 	if err := terminal.open(ctx, in.session); err != nil {
 		return nil, err
 	}
@@ -74,9 +72,9 @@ func (in *input) joinTerminal(ctx context.Context, detachKey key, detach func())
 		keys = append(keys, 'C'&controlMask)
 		in.console.notice("watching read-only; Ctrl-C detaches")
 	}
-	if detachKey != noKey {
-		keys = append(keys, byte(detachKey))
-		in.console.notice("%s detaches", detachKey)
+	if opts.detachKey != noKey {
+		keys = append(keys, byte(opts.detachKey))
+		in.console.notice("%s detaches", opts.detachKey)
 	}
 	go in.forwardKeys(ctx, string(keys), detach)
 	return terminal.close, nil
@@ -127,17 +125,6 @@ func (in *input) end(ctx context.Context) {
 		if err := in.session.CloseInput(ctx); !errors.Is(err, attach.ErrReadOnly) {
 			in.fail(ctx, err)
 		}
-	}
-}
-
-// readStdin waits while we are in the background of our terminal.
-func readStdin(buf []byte) (int, error) {
-	for {
-		n, err := os.Stdin.Read(buf)
-		if !errors.Is(err, syscall.EIO) || !stdinIsTerminal() {
-			return n, err
-		}
-		time.Sleep(backgroundPoll)
 	}
 }
 

@@ -82,7 +82,8 @@ func execute(ctx context.Context, opts *options, console *console) (int, error) 
 	case opts.version:
 		return 0, console.print("stepattach " + version() + "\n")
 	}
-	logger := console.logger(opts.verbose)
+	logger, finishLog := startLog(console, opts.verbose)
+	defer finishLog()
 	backend, err := openBackend(opts, logger)
 	if err != nil {
 		return 0, err

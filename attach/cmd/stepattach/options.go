@@ -81,6 +81,9 @@ func (o *options) flagSet() *pflag.FlagSet {
 	return f
 }
 
+// holdsTasks reports whether the tasks wait while this process is stopped.
+func (o *options) holdsTasks() bool { return len(o.connect) == 0 || o.lossless }
+
 func (o *options) parseBufferLimit(text string) error {
 	size, err := jobstep.ParseSize(text)
 	o.bufferLimit = cmp.Or(int64(min(size, math.MaxInt64)), -1) // -1 is no file

@@ -21,7 +21,9 @@ type window struct {
 	original      unix.Termios
 }
 
-func openWindow(t *testing.T, args ...string) *window {
+func openWindow(t *testing.T, args ...string) *window { return runInWindow(t, stepattach(t, args...)) }
+
+func runInWindow(t *testing.T, p *process) *window {
 	blocking, slave, err := pty.Open()
 	require.NoError(t, err)
 	defer blocking.Close()
@@ -30,7 +32,7 @@ func openWindow(t *testing.T, args ...string) *window {
 	fd, err := unix.FcntlInt(blocking.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	require.NoError(t, err)
 	require.NoError(t, unix.SetNonblock(fd, true))
-	w := &window{process: stepattach(t, args...), master: os.NewFile(uintptr(fd), "master"), slave: slave}
+	w := &window{process: p, master: os.NewFile(uintptr(fd), "master"), slave: slave}
 	t.Cleanup(func() {
 		w.master.Close()
 		slave.Close()

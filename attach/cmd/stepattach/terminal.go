@@ -7,6 +7,7 @@ import (
 	"os/signal"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
@@ -19,18 +20,23 @@ type terminal struct {
 	console *console
 	// inputOnly leaves output cooked, for a watcher that cannot find out
 	// whether the task has a terminal to cook it.
-	inputOnly bool
+	inputOnly  bool
+	maySuspend bool
 
 	mu     sync.Mutex
 	saved  *term.State // nil while the modes are the user's
 	closed bool
+	// waiting is set in the background, where the modes are another job's.
+	waiting bool
 }
 
 // open enters raw mode, and follows window sizes and job control until ctx ends.
 func (t *terminal) open(ctx context.Context, session *attach.Session) error {
 	resized, suspended := make(chan os.Signal, 1), make(chan os.Signal, 1)
 	signal.Notify(resized, syscall.SIGWINCH, syscall.SIGCONT)
-	signal.Notify(suspended, syscall.SIGTSTP)
+	if t.maySuspend {
+		signal.Notify(suspended, syscall.SIGTSTP)
+	}
 	if err := t.makeRaw(); err != nil {
 		t.close()
 		return fmt.Errorf("putting the terminal in raw mode: %w", err)
@@ -38,9 +44,16 @@ func (t *terminal) open(ctx context.Context, session *attach.Session) error {
 	go func() {
 		for ctx.Err() == nil {
 			// Neither failure is worth ending the session for.
-			_ = sendWindowSize(ctx, session)
+			var retry <-chan time.Time
+			if t.isWaiting() {
+				retry = time.After(backgroundPoll)
+			} else {
+				_ = sendWindowSize(ctx, session)
+			}
 			select {
 			case <-ctx.Done():
+			case <-retry:
+				_ = t.makeRaw()
 			case sig := <-resized:
 				if sig == syscall.SIGCONT {
 					_ = t.makeRaw()
@@ -57,7 +70,10 @@ func (t *terminal) open(ctx context.Context, session *attach.Session) error {
 func (t *terminal) makeRaw() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.closed {
+	if t.waiting = inBackground(); t.waiting {
+		t.console.raw.Store(false)
+	}
+	if t.closed || t.waiting {
 		return nil
 	}
 	before, err := term.MakeRaw(syscall.Stdin)
@@ -79,14 +95,20 @@ func (t *terminal) makeRaw() error {
 	return unix.IoctlSetTermios(syscall.Stdin, unix.TCSETS, modes)
 }
 
+func (t *terminal) isWaiting() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.waiting
+}
+
 func (t *terminal) restore() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.saved != nil {
+	if t.saved != nil && !inBackground() {
 		_ = term.Restore(syscall.Stdin, t.saved) // fails only if the terminal is gone
-		t.saved = nil
-		t.console.raw.Store(false)
 	}
+	t.saved = nil
+	t.console.raw.Store(false)
 }
 
 // close restores the terminal for good. It may be repeated.

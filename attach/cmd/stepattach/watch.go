@@ -18,6 +18,9 @@ var errDetached = errors.New("detached")
 
 // watch attaches and stays until the step ends, the user detaches or ctx ends.
 func watch(ctx context.Context, backend attach.Backend, opts *options, console *console, logger *slog.Logger) (int, error) {
+	if opts.holdsTasks() {
+		refuseSuspension(console)
+	}
 	readOnly := opts.readOnly || isNullDevice(os.Stdin)
 	session, err := attach.Open(ctx, backend, opts.step, attach.Config{
 		Stdin: opts.stdin, Stdout: opts.stdout, Stderr: opts.stderr, ReadOnly: readOnly, Logger: logger,

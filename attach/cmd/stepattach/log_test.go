@@ -1,0 +1,31 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestLoggingNeverWaitsForStderr(t *testing.T) {
+	t.Parallel()
+	file, err := os.Create(t.TempDir() + "/stderr")
+	require.NoError(t, err)
+	defer file.Close()
+	console := newConsole(file, file)
+	logger, finish := startLog(console, 1)
+	console.stderr.mu.Lock() // as in a write that blocks
+	for range 2 * logBacklog {
+		logger.Info("hello")
+	}
+	console.stderr.mu.Unlock()
+	finish()
+
+	text, err := os.ReadFile(file.Name())
+	require.NoError(t, err)
+	written := strings.Count(string(text), "msg=hello\n")
+	require.GreaterOrEqual(t, written, logBacklog)
+	require.Contains(t, string(text), fmt.Sprintf(": %d log lines were dropped", 2*logBacklog-written))
+}
