@@ -18,10 +18,12 @@ import (
 // CanCloneInto implements [System]. It takes Linux 5.7, and no seccomp filter
 // against clone3.
 func (Host) CanCloneInto() bool {
-	// A kernel that knows the flag gets as far as refusing the descriptor.
-	args := [11]uint64{0: unix.CLONE_INTO_CGROUP, 10: math.MaxInt32}
+	// A kernel that knows the last field finds it out of range; an older one says
+	// E2BIG. A descriptor that is merely closed would be refused only after the
+	// whole address space had been copied.
+	args := [11]uint64{0: unix.CLONE_INTO_CGROUP, 10: 1<<32 | math.MaxInt32}
 	_, _, errno := unix.RawSyscall(unix.SYS_CLONE3, uintptr(unsafe.Pointer(&args)), unsafe.Sizeof(args), 0)
-	return errno == unix.EBADF
+	return errno == unix.EINVAL
 }
 
 // Start implements [System]. A child is born in its cgroups where possible:
