@@ -27,6 +27,7 @@ type cgroupGroup struct {
 	setup   chan struct{} // held while task directories are made or unmade
 	pending map[int]int   // joins under way for each task; under setup
 
+	lastLook   sync.Once
 	signalling sync.Mutex
 	// starting is read-held by Start. Freezing a cgroup that a thread of ours is
 	// visiting, or whose child it awaits, could stop this whole process.

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -51,6 +52,7 @@ func (g *cgroupGroup) pids() ([]int, error) {
 }
 
 func (g *cgroupGroup) Kill(ctx context.Context) error {
+	g.lastLook.Do(g.notePeaks)
 	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {
 		populated, err := g.killOnce(ctx)
 		if err != nil || !populated {
@@ -59,6 +61,16 @@ func (g *cgroupGroup) Kill(ctx context.Context) error {
 		if err := pause.Wait(ctx); err != nil {
 			pids, _ := g.pids()
 			return survivorsError(pids, g.sys.ReadFile, err)
+		}
+	}
+}
+
+// notePeaks samples while there is memory to see, if the kernel tracks no peak.
+func (g *cgroupGroup) notePeaks() {
+	var usage jobstep.Usage
+	for _, task := range append(g.Tasks(), jobstep.WholeStep) {
+		if r := g.reader(task); r != nil && r.memory != nil && r.memory.peak == nil {
+			_ = r.sample(&usage) // the last reading reports any failure
 		}
 	}
 }

@@ -139,6 +139,19 @@ func TestV2WithoutPeakOrKillFiles(t *testing.T) {
 	assert.Equal(t, []syscall.Signal{syscall.SIGKILL}, w.fake.Signals(pids[0]))
 }
 
+func TestKillTakesALastLookAtASampledPeak(t *testing.T) {
+	t.Parallel()
+	w := fakeWorld(t, cgrouptest.Config{NoPeakFile: true})
+	step, _ := w.madeUpStep(w.open())
+	w.fake.SetMemory(stepID, 0, 30*mib)
+	w.fake.SetMemory(stepID, 1, 5*mib)
+	require.NoError(t, step.Kill(t.Context()))
+
+	report := finish(t, step)
+	between(t, report.Tasks[0].Usage, cgroupacct.MemoryPeak, 30*mib, 30*mib)
+	between(t, report.Usage, cgroupacct.MemoryPeak, 35*mib, 35*mib)
+}
+
 func TestBadArguments(t *testing.T) {
 	t.Parallel()
 	w := fakeWorld(t, cgrouptest.Config{})

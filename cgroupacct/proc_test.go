@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime/pprof"
+	"strconv"
 	"sync"
 	"syscall"
 	"testing"
@@ -83,10 +84,42 @@ func TestLinuxCountsCPUTimeOnce(t *testing.T) {
 		sample(t, step, 0)
 	}
 	wait(t, step, 0, task)
-	usage := finish(t, step).Usage
-	got := time.Duration(value(t, usage, cgroupacct.CPUUser) + value(t, usage, cgroupacct.CPUSystem))
+	got := cpuTimeOf(t, finish(t, step).Usage)
 	assert.InDelta(t, task.ProcessState.UserTime()+task.ProcessState.SystemTime(), got, float64(20*time.Millisecond))
 	assert.GreaterOrEqual(t, got, 300*time.Millisecond)
+}
+
+func cpuTimeOf(t *testing.T, usage jobstep.Usage) time.Duration {
+	return time.Duration(value(t, usage, cgroupacct.CPUUser) + value(t, usage, cgroupacct.CPUSystem))
+}
+
+// A parent that is killed together with its child never reaps it.
+func TestLinuxKillLosesNoUsage(t *testing.T) {
+	t.Parallel()
+	step := create(t, linuxNode(t), stepID, cgroupacct.StepConfig{})
+	task := start(t, step, 0, workload.Command("run=spin=300ms", "run=touch=128+spin=300ms+print=ready+sleep"))
+	require.Equal(t, "ready", task.line())
+	require.NoError(t, step.Kill(t.Context()))
+	wait(t, step, 0, task)
+	report := finish(t, step)
+	assert.GreaterOrEqual(t, cpuTimeOf(t, report.Usage), 550*time.Millisecond)
+	between(t, report.Tasks[0].Usage, cgroupacct.MemoryPeak, 128*mib, 256*mib)
+}
+
+func TestLinuxKeepsTheTimeOfChildrenThatNobodyReaps(t *testing.T) {
+	t.Parallel()
+	step := create(t, linuxNode(t), stepID, cgroupacct.StepConfig{})
+	const child = "run=spin=300ms+until-usr1"
+	task := start(t, step, 0, workload.Command("noreap", child, child, "print=done", "input"))
+	for range 2 {
+		pid, err := strconv.Atoi(task.line())
+		require.NoError(t, err)
+		require.NoError(t, step.Signal(t.Context(), 0)) // has it look, however lately it did
+		require.NoError(t, syscall.Kill(pid, syscall.SIGUSR1))
+	}
+	require.Equal(t, "done", task.line())
+	wait(t, step, 0, task)
+	assert.GreaterOrEqual(t, cpuTimeOf(t, finish(t, step).Usage), 550*time.Millisecond)
 }
 
 func TestLinuxAttach(t *testing.T) {

@@ -19,12 +19,13 @@ type Counters struct {
 	MajorFaults  uint64
 }
 
-func countersOf(stat procfs.ProcStat) Counters {
-	return Counters{
-		User:        (time.Duration(stat.UTime) + time.Duration(stat.CUTime)) * tick,
-		System:      (time.Duration(stat.STime) + time.Duration(stat.CSTime)) * tick,
-		MajorFaults: uint64(stat.MajFlt + stat.CMajFlt),
-	}
+func countersOf(stat procfs.ProcStat) (own, reaped Counters) {
+	return Counters{time.Duration(stat.UTime) * tick, time.Duration(stat.STime) * tick, uint64(stat.MajFlt)},
+		Counters{time.Duration(stat.CUTime) * tick, time.Duration(stat.CSTime) * tick, uint64(stat.CMajFlt)}
+}
+
+func (c Counters) atLeast(d Counters) Counters {
+	return Counters{max(c.User, d.User), max(c.System, d.System), max(c.MajorFaults, d.MajorFaults)}
 }
 
 func (c Counters) plus(d Counters) Counters {
@@ -58,7 +59,7 @@ func (s *Step) Measure(number int) (Totals, error) {
 	t := s.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if time.Since(t.scanned) > scanLifetime {
+	if time.Now().After(t.staleAt) {
 		if err := t.scan(); err != nil {
 			return Totals{}, err
 		}
@@ -66,39 +67,51 @@ func (s *Step) Measure(number int) (Totals, error) {
 	if number != jobstep.WholeStep {
 		return t.measure(s.task(number)), nil
 	}
+	return s.measure(), nil
+}
+
+func (s *Step) measure() Totals {
 	sum := Totals{Memory: Memory{Peak: s.peak}}
 	for _, owner := range s.tasks {
-		totals := t.measure(owner)
+		totals := s.table.measure(owner)
 		sum = Totals{sum.Counters.plus(totals.Counters), sum.Memory.plus(totals.Memory)}
 	}
 	s.peak = sum.Peak
-	return sum, nil
+	return sum
 }
 
 func (t *Table) measure(owner *task) Totals {
 	sum := Totals{Memory: Memory{Peak: owner.peak}}
-	// Parents first: a child that is reaped in between must not count twice.
-	for _, p := range slices.SortedFunc(maps.Values(owner.processes), func(a, b *process) int {
-		return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(a.pid, b.pid))
-	}) {
-		if t.refresh(p) {
-			sum = Totals{sum.Counters.plus(p.used()), sum.Memory.plus(t.memoryOf(p.pid))}
-		}
+	for _, p := range t.refresh(owner) {
+		sum = Totals{sum.Counters.plus(p.used()), sum.Memory.plus(t.memoryOf(p.pid))}
 	}
 	owner.peak = sum.Peak
 	sum.Counters = sum.Counters.plus(owner.retired)
 	return sum
 }
 
-// refresh reads a process again, and reports whether it is still there.
-func (t *Table) refresh(p *process) bool {
-	stat, err := t.stat(p.pid)
-	if err != nil || stat.Starttime != p.start {
-		t.retire(p)
-		return false
+// refresh reads a task's processes again, and returns those that are still there.
+func (t *Table) refresh(owner *task) []*process {
+	// Parents first: a child that is reaped in between must not count twice.
+	processes := slices.SortedFunc(maps.Values(owner.processes), func(a, b *process) int {
+		return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(a.pid, b.pid))
+	})
+	reapedEarlier := make([]Counters, len(processes))
+	for i, p := range processes {
+		reapedEarlier[i] = p.reaped
+		if stat, err := t.stat(p.pid); err == nil && stat.Starttime == p.start {
+			t.note(p, stat)
+		} else {
+			t.retire(p)
+		}
 	}
-	t.note(p, stat)
-	return true
+	// No child that is still there is part of that, so each will come on top.
+	for i, p := range processes {
+		if !p.gone {
+			p.owed = p.owed.atLeast(reapedEarlier[i])
+		}
+	}
+	return slices.DeleteFunc(processes, func(p *process) bool { return p.gone })
 }
 
 // memoryOf is zero for a process that has exited.

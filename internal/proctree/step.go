@@ -31,10 +31,14 @@ type process struct {
 	pid   int
 	start uint64 // with pid, identifies the process
 
-	counters Counters // its own and its reaped children's
-	before   Counters // what it had used when it was attached
-	hasHeir  bool
-	exited   bool
+	own, reaped Counters // as last seen in /proc: its own, and its reaped children's
+	owed        Counters // the least that its departed children used, reaped or not
+	final       Counters // from rusage
+	before      Counters // what it had used when it was attached
+	bequeathed  Counters // how much of its use has gone to its heir or task
+
+	heir         *process // its parent, if that is in the same task
+	exited, gone bool
 
 	// managerPeak is the manager's own peak just after it started the process.
 	// The child shares the manager's memory until exec, so its rusage claims at
@@ -42,7 +46,24 @@ type process struct {
 	managerPeak uint64
 }
 
-func (p *process) used() Counters { return p.counters.minus(p.before) }
+// used covers the process and those of its children that have gone. The kernel
+// credits it only with the ones that it waited for.
+func (p *process) used() Counters {
+	return p.own.plus(p.reaped.atLeast(p.owed)).atLeast(p.final).minus(p.before)
+}
+
+// bequeath passes on what a process that has gone is newly known to have used.
+func (p *process) bequeath() {
+	for ; p != nil && p.gone; p = p.heir {
+		news := p.used().minus(p.bequeathed)
+		p.bequeathed = p.bequeathed.plus(news)
+		if p.heir != nil {
+			p.heir.owed = p.heir.owed.plus(news)
+		} else {
+			p.task.retired = p.task.retired.plus(news)
+		}
+	}
+}
 
 // NewStep returns a step without tasks.
 func (t *Table) NewStep() *Step { return &Step{table: t, tasks: map[int]*task{}} }
@@ -101,7 +122,8 @@ func (s *Step) Attach(number, pid int) error {
 		return fmt.Errorf("pid %d: %w", pid, err)
 	}
 	if p := t.members[pid]; p == nil || p.task != s.tasks[number] {
-		t.add(s.task(number), stat).before = countersOf(stat)
+		p = t.add(s.task(number), stat)
+		p.before = p.own.plus(p.reaped)
 	}
 	return nil
 }
@@ -121,8 +143,8 @@ func (s *Step) Exited(number int, state *os.ProcessState) {
 	if t.members[p.pid] == p {
 		t.retire(p)
 	}
-	final := Counters{state.UserTime(), state.SystemTime(), uint64(rusage.Majflt)}
-	owner.retired = owner.retired.plus(final.minus(p.used()))
+	p.final = Counters{state.UserTime(), state.SystemTime(), uint64(rusage.Majflt)}
+	p.bequeath()
 	// The kernel's per-CPU sums are loose, so the two readings can differ a little.
 	if peak := uint64(rusage.Maxrss) << 10; peak > p.managerPeak+p.managerPeak/16 {
 		owner.peak = max(owner.peak, peak)
@@ -137,7 +159,8 @@ func (s *Step) Signal(signal syscall.Signal) ([]int, error) {
 }
 
 // Kill sends SIGKILL to every process, and returns their pids. It first stops
-// them until no new one appears, so that no child loses its parent unseen.
+// them until no new one appears, so that no child loses its parent unseen, and
+// measures them, since no rusage will cover a child that dies with its parent.
 func (s *Step) Kill() ([]int, error) {
 	s.table.mu.Lock()
 	defer s.table.mu.Unlock()
@@ -152,6 +175,7 @@ func (s *Step) Kill() ([]int, error) {
 		}
 		stopped = pids
 	}
+	s.measure()
 	return s.signal(syscall.SIGKILL)
 }
 
@@ -161,8 +185,8 @@ func (s *Step) signal(signal syscall.Signal) (pids []int, err error) {
 		return nil, err
 	}
 	for _, owner := range s.tasks {
-		for _, p := range owner.processes {
-			if !t.refresh(p) || p.exited {
+		for _, p := range t.refresh(owner) {
+			if p.exited {
 				continue
 			}
 			pids = append(pids, p.pid)

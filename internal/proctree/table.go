@@ -28,7 +28,7 @@ type Table struct {
 	tokens    map[string]*task // by value of trackVariable
 	strangers map[int]uint64   // start times of pids whose environment was read in vain
 	born      uint64           // this process's start time; no task's child is older
-	scanned   time.Time
+	staleAt   time.Time        // of the last scan
 }
 
 // Open checks that /proc is there.
@@ -53,6 +53,7 @@ func (t *Table) stat(pid int) (procfs.ProcStat, error) {
 
 // scan finds the tasks' new processes and notes those that have gone.
 func (t *Table) scan() error {
+	began := time.Now()
 	procs, err := t.fs.AllProcs()
 	if err != nil {
 		return err
@@ -86,7 +87,8 @@ func (t *Table) scan() error {
 			strangers[stat.PID] = stat.Starttime
 		}
 	}
-	t.strangers, t.scanned = strangers, time.Now()
+	// A round over many tasks must not be spent on scans of as many processes.
+	t.strangers, t.staleAt = strangers, time.Now().Add(max(scanLifetime, 4*time.Since(began)))
 	return nil
 }
 
@@ -127,17 +129,18 @@ func (t *Table) add(owner *task, stat procfs.ProcStat) *process {
 
 // note keeps a process's latest counters, and who is to inherit them.
 func (t *Table) note(p *process, stat procfs.ProcStat) {
-	parent := t.members[stat.PPID]
-	p.counters, p.hasHeir = countersOf(stat), parent != nil && parent.task == p.task
+	p.own, p.reaped = countersOf(stat)
+	p.heir = nil
+	if parent := t.members[stat.PPID]; parent != nil && parent.task == p.task {
+		p.heir = parent
+	}
 	p.exited = stat.State == "Z" && stat.NumThreads <= 1
 }
 
-// retire drops a process that has gone. A parent within the task gains its
-// counters by reaping it; otherwise the last that we saw are kept.
+// retire drops a process that has gone, and keeps the last that we saw of its use.
 func (t *Table) retire(p *process) {
 	delete(t.members, p.pid)
 	delete(p.task.processes, p.pid)
-	if !p.hasHeir {
-		p.task.retired = p.task.retired.plus(p.used())
-	}
+	p.gone = true
+	p.bequeath()
 }

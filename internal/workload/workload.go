@@ -3,6 +3,7 @@
 package workload
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -24,8 +25,11 @@ const marker = "-jobstep-workload"
 //	write=MIB:PATH   write a file
 //	spin=DURATION    use that much CPU time, in user mode
 //	daemon=A+B       do actions in a grandchild of another session, whose parent exits
+//	run=A+B          do actions in a child, and wait for it
+//	noreap           ignore SIGCHLD, so that children's usage reaches no parent
 //	print=TEXT       print a line; "ready" by custom
 //	trap             print the number of each SIGUSR1 or SIGTERM instead of dying
+//	until-usr1       print the pid, and wait for SIGUSR1
 //	input            read stdin to its end
 //	sleep[=DURATION] by default for an hour
 //	exit=STATUS
@@ -71,10 +75,21 @@ func do(name, argument string) error {
 		cmd := child(strings.Split(argument, "+")...)
 		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 		return cmd.Start()
+	case "run":
+		if err := child(strings.Split(argument, "+")...).Run(); !errors.Is(err, syscall.ECHILD) {
+			return err
+		}
+	case "noreap":
+		signal.Ignore(syscall.SIGCHLD)
 	case "print":
 		fmt.Println(argument)
 	case "trap":
 		trap()
+	case "until-usr1":
+		signals := make(chan os.Signal, 1)
+		signal.Notify(signals, syscall.SIGUSR1)
+		fmt.Println(os.Getpid())
+		<-signals
 	case "input":
 		_, err := io.Copy(io.Discard, os.Stdin)
 		return err
