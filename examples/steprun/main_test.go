@@ -63,6 +63,21 @@ func checkSignal(t *testing.T, signal syscall.Signal) {
 	assert.Len(t, p.report().Tasks, 2)
 }
 
+func TestSurvivesAHangUpUnderNohup(t *testing.T) {
+	t.Parallel()
+	p := prepare(t, "--", "sh", "-c", "kill -HUP $PPID $$; sleep 0.2; echo alive")
+	p.Path, p.Args = "/bin/sh", append([]string{"sh", "-c", `trap '' HUP; exec "$@"`, "sh"}, p.Args...)
+	assert.Equal(t, "alive\n", p.start().exits(0))
+}
+
+func TestSignalDuringTheStartIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	p := prepare(t, "-n", "5000", "--", "sh", "-c", "trap '' TERM; [ $JOBSTEP_TASK != 0 ] || kill -TERM $PPID")
+	p.start().exits(128 + int(syscall.SIGTERM))
+	assert.Less(t, len(p.report().Tasks), 5000)
+	assert.Regexp(t, `only \d+ of 5000 tasks were started`, p.stderr.String())
+}
+
 func TestRefusals(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()

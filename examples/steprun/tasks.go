@@ -24,7 +24,7 @@ const killGrace = 3 * time.Second
 func runTasks(ctx context.Context, opts *options, step *cgroupacct.Step, viewers *viewers, signals <-chan os.Signal) (status int, err error) {
 	var running sync.WaitGroup
 	waitErrs := make([]error, opts.tasks)
-	for task := 0; task < opts.tasks && err == nil; task++ {
+	for task := 0; task < opts.tasks && err == nil && len(signals) == 0; task++ {
 		cmd := exec.Command(opts.command[0], opts.command[1:]...)
 		cmd.Env = append(os.Environ(), fmt.Sprint("JOBSTEP_TASK=", task), fmt.Sprint("JOBSTEP_TASKS=", opts.tasks), "JOBSTEP_ID="+opts.id.String())
 		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
@@ -34,9 +34,6 @@ func runTasks(ctx context.Context, opts *options, step *cgroupacct.Step, viewers
 				_, err := step.Wait(task, cmd)
 				waitErrs[task] = errors.Join(err, ended())
 			})
-		}
-		if len(signals) > 0 {
-			break
 		}
 	}
 	done := make(chan struct{})
@@ -78,8 +75,12 @@ func supervise(ctx context.Context, opts *options, step *cgroupacct.Step, done <
 		}()
 	}
 
+	finished := done
+	if len(signals) > 0 {
+		finished = nil // the signal may have cut the start short, and must be seen
+	}
 	select {
-	case <-done:
+	case <-finished:
 		return 0, nil
 	case err := <-watchFailed:
 		return exitFailed, err
@@ -87,14 +88,19 @@ func supervise(ctx context.Context, opts *options, step *cgroupacct.Step, done <
 		log.Printf("killing the step: %s", alert)
 		return exitStalled, nil
 	case signal := <-signals:
-		err = step.Signal(ctx, signal.(syscall.Signal))
+		number := signal.(syscall.Signal)
+		if started := len(step.Tasks()); started < opts.tasks {
+			log.Printf("%v: only %d of %d tasks were started", signal, started, opts.tasks)
+			status = 128 + int(number)
+		}
+		err = step.Signal(ctx, number)
 	}
 	select {
 	case <-done:
 	case <-signals:
 	case <-time.After(killGrace):
 	}
-	return 0, err
+	return status, err
 }
 
 func statusOfFailedStart(err error) int {
