@@ -2,6 +2,7 @@ package cgrouptest
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -227,6 +228,12 @@ type fault struct {
 func (k *kernel) addFault(f *fault) error {
 	if _, err := path.Match(f.pattern, ""); err != nil {
 		return fmt.Errorf("pattern %q: %w", f.pattern, err)
+	}
+	if !slices.Contains([]Op{OpRead, OpWrite, OpMkdir, OpRmdir, OpLock, OpStart}, f.op) {
+		return fmt.Errorf("unknown kind of access %q", f.op)
+	}
+	if f.err == nil {
+		return errors.New("a failure needs an error; call restore to end one")
 	}
 	k.faults = append(k.faults, f)
 	return nil

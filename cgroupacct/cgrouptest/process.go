@@ -169,6 +169,12 @@ func (k *kernel) end(p *process) {
 	k.forget(p)
 }
 
+func (k *kernel) endAllIn(c *cgroup) {
+	for _, p := range c.processesBelow() {
+		k.end(p)
+	}
+}
+
 func (k *kernel) signal(p *process, signal syscall.Signal) error {
 	k.signals[p.pid] = append(k.signals[p.pid], signal)
 	harmless := []syscall.Signal{

@@ -20,11 +20,16 @@ func (t *Tree) SpawnIn(dirs ...string) (pid int) {
 	t.do(func() error {
 		p := t.kernel.newProcess(0)
 		pid = p.pid
+		placed := map[*hierarchy]string{}
 		for _, dir := range dirs {
 			c := t.kernel.cgroups[dir]
 			if c == nil {
 				return fmt.Errorf("no cgroup %s", dir)
 			}
+			if other, ok := placed[c.hierarchy]; ok {
+				return fmt.Errorf("%s and %s are in the same hierarchy", other, dir)
+			}
+			placed[c.hierarchy] = dir
 			if err := t.kernel.move(p, c); err != nil {
 				return fmt.Errorf("spawn in %s: %w", dir, err)
 			}
@@ -38,9 +43,7 @@ func (t *Tree) SpawnIn(dirs ...string) (pid int) {
 func (t *Tree) Exit(id jobstep.StepID, task int) {
 	t.tb.Helper()
 	t.onTask(id, task, func(cgroups []*cgroup) error {
-		for _, p := range cgroups[0].processesBelow() {
-			t.kernel.end(p)
-		}
+		t.kernel.endAllIn(cgroups[0])
 		return nil
 	})
 }
@@ -62,9 +65,9 @@ func (t *Tree) OOMKill(id jobstep.StepID, task int) {
 		for _, c := range cgroups {
 			c.set(oomKills, c.own[oomKills]+1)
 		}
+		t.kernel.endAllIn(cgroups[0])
 		return nil
 	})
-	t.Exit(id, task)
 }
 
 // SetUnkillable has a process ignore all signals, like one that waits on dead
@@ -99,7 +102,8 @@ func (t *Tree) SetMemory(id jobstep.StepID, task int, bytes uint64) {
 // MajorFaults, OOMKills, CPUUser or CPUSystem. The rest follows as it would:
 // current memory is RSS plus cache, the cache is at least the shared memory and
 // otherwise inactive, and peaks and the step's figures keep up. A limit is not
-// enforced; call [Tree.OOMKill].
+// enforced; call [Tree.OOMKill]. On [V1] CPU time is split between user and
+// system by ticks, so give it in multiples of 10 ms.
 func (t *Tree) Set(id jobstep.StepID, task int, m jobstep.Metric, value uint64) {
 	t.tb.Helper()
 	t.onTask(id, task, func(cgroups []*cgroup) error {

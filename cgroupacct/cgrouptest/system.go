@@ -169,23 +169,35 @@ func (k *kernel) writeFreezer(c cgroupfs.Cgroup, v1, v2 string) error {
 
 // Open implements [fs.FS] with a snapshot of one file or directory.
 func (k *kernel) Open(name string) (fs.File, error) {
-	if content, err := k.ReadFile(name); err == nil {
-		return fstest.MapFS{name: {Data: content}}.Open(name)
-	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if err := k.access(OpRead, "/"+name, func() error { return nil }); err != nil {
+		return nil, err
+	}
 	snapshot := fstest.MapFS{}
+	if content, ok := k.readProc("/" + name); ok {
+		snapshot[name] = &fstest.MapFile{Data: []byte(content), Mode: 0o444}
+	}
+	addDir := func(c *cgroup) { snapshot[c.dir[1:]] = &fstest.MapFile{Mode: c.mode, ModTime: c.changed} }
+	addFile := func(c *cgroup, file string) {
+		if node, err := k.inodeAt(c.dir + "/" + file); err == nil {
+			content, _ := k.read(c, file) // one that can only be written is empty
+			snapshot[c.dir[1:]+"/"+file] = &fstest.MapFile{Data: []byte(content), Mode: node.mode, ModTime: node.changed}
+		}
+	}
 	for _, h := range k.hierarchies {
-		snapshot[h.top.dir[1:]] = &fstest.MapFile{Mode: h.top.mode}
+		addDir(h.top)
 	}
 	if c := k.cgroups["/"+name]; c != nil {
-		snapshot[name] = &fstest.MapFile{Mode: c.mode, ModTime: c.changed}
+		addDir(c)
 		for _, child := range c.children {
-			snapshot[child.dir[1:]] = &fstest.MapFile{Mode: child.mode, ModTime: child.changed}
+			addDir(child)
 		}
 		for _, file := range k.filesOf(c) {
-			snapshot[name+"/"+file] = &fstest.MapFile{}
+			addFile(c, file)
 		}
+	} else if c := k.cgroups["/"+path.Dir(name)]; c != nil {
+		addFile(c, path.Base(name))
 	}
 	return snapshot.Open(name)
 }
