@@ -57,6 +57,9 @@ func (s *Step) Tasks() []int {
 // Start is cmd.Start, with the command accounted to a task from its first
 // instruction. ctx bounds the wait for the lock, not the command's life.
 // Follow it with [Step.Wait].
+//
+// On v1 and hybrid hosts another thread forks, so the command inherits nothing
+// that the caller set on a locked thread, such as a namespace.
 func (s *Step) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	err := s.join(task, func() error { return s.group.Start(ctx, task, cmd) })
 	if err == nil {
