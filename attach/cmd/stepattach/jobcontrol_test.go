@@ -84,8 +84,9 @@ func TestPtyWaitsForTheForeground(t *testing.T) {
 	w.press("\r")
 	w.stdout.Await(t, "40 100")
 
+	_, pid, _ := strings.Cut(w.stdout.String(), "pid ")
 	var viewer int
-	_, err := fmt.Sscanf(w.stdout.String()[strings.Index(w.stdout.String(), "pid "):], "pid %d", &viewer)
+	_, err := fmt.Sscan(pid, &viewer)
 	require.NoError(t, err)
 	require.NoError(t, syscall.Kill(viewer, syscall.SIGTSTP))
 	w.stdout.Await(t, "not suspending")
