@@ -140,6 +140,9 @@ func (p *pass) clear(c place) (gone bool) {
 	if c.role == taskRole && !young && !p.cfg.DryRun && p.rmdir(c) == nil {
 		return true
 	}
+	if p.clearSingleTask(c) {
+		return true
+	}
 	if !p.noteRunning(&c) {
 		return false
 	}
@@ -157,6 +160,17 @@ func (p *pass) clear(c place) (gone bool) {
 		return p.keep(c, HasChildren)
 	}
 	return p.remove(c)
+}
+
+// clearSingleTask tries a step as one with only task 0, as every batch script is,
+// because listing it would cost as much as removing it. It is for a pass that asks
+// nothing about each task.
+func (p *pass) clearSingleTask(c place) (gone bool) {
+	if c.role != stepRole || p.cfg.DryRun || p.cfg.MinAge > 0 || p.cfg.Keep != nil || p.watcher != nil {
+		return false
+	}
+	task := p.prefix.child(c, cgroupfs.TaskName(0))
+	return task.role == taskRole && p.rmdir(task) == nil && p.rmdir(c) == nil
 }
 
 func (p *pass) clearChildren(c place) (allGone bool) {

@@ -123,6 +123,8 @@ func sweepHonoursKeepAndAge(b *testbed.Bed) {
 	assert.Equal(b, []string{stale, job + "/step_1"}, report.Removed)
 	assert.Equal(b, releaseagent.Vetoed, reasons(report)[job+"/step_0"])
 	assert.Empty(b, sweep(b, kept, cfg).Removed, "Keep is asked about what lies above dir too")
+	report = sweep(b, b.Memory, releaseagent.SweepConfig{Keep: func(dir string, _ jobstep.StepID) bool { return dir == kept }})
+	assert.Equal(b, releaseagent.Vetoed, reasons(report)[kept], "and about a step's only task")
 }
 
 func sweepSparesALiveManager(b *testbed.Bed) {
