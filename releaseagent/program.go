@@ -23,14 +23,19 @@ func (a *Agent) checkProgram(program string) error {
 	if _, isHost := a.sys.(cgroupfs.Host); !isHost {
 		return nil
 	}
+	if err := checkRootsPath(program); errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w (the kernel takes a path without arguments)", err)
+	} else if err != nil {
+		return err
+	}
 	info, err := os.Stat(program)
 	if err != nil {
-		return fmt.Errorf("%w (the kernel takes a path without arguments)", err)
+		return err
 	}
 	if !info.Mode().IsRegular() || info.Mode()&0o111 == 0 {
 		return errors.New("it is not an executable file")
 	}
-	return checkRootsPath(program)
+	return nil
 }
 
 // checkRootsPath follows a path as the kernel does, and fails at the first part of
