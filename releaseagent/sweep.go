@@ -14,6 +14,8 @@ type SweepConfig struct {
 	// DryRun reports what would be removed, and changes nothing.
 	DryRun bool
 	// MinAge keeps a cgroup whose directory was made or changed more recently.
+	// Unless it has had a chmod or chown, as cgroupacct's steps have, the kernel
+	// dates it from when it last entered the inode cache, so it can seem younger.
 	MinAge time.Duration
 	// Keep protects a cgroup and all below it by returning true. step is zero
 	// above the level of steps. It runs with the lock held, so it must be quick
