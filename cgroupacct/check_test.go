@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io/fs"
 	"strings"
 	"syscall"
 	"testing"
@@ -13,6 +14,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -178,4 +180,40 @@ func ExampleFindings() {
 	// peak        no   the peak is the highest sample
 	//                  to mend: use Linux 5.19 or later
 	// false
+}
+
+// prunedMeanwhile loses a cgroup just as its access is tested, and may regain it.
+type prunedMeanwhile struct {
+	fs.FS
+	cgroupfs.System
+	dir           string
+	remade, spent bool
+}
+
+func (p *prunedMeanwhile) Writable(path string) bool {
+	if path == p.dir && !p.spent && p.Rmdir(path) == nil {
+		p.spent = true
+		if p.remade {
+			defer func() { _ = p.Mkdir(path, 0o755) }()
+		}
+	}
+	return p.System.Writable(path)
+}
+
+// Another Node's Open, or the end of its last step, removes the prefix.
+func TestPrefixThatIsPrunedMeanwhileCostsNoHierarchy(t *testing.T) {
+	t.Parallel()
+	for _, controller := range []string{"memory", "cpuacct", "freezer"} {
+		for _, remade := range []bool{false, true} {
+			w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V1})
+			own, err := w.mounts().V1(w.sys, controller).Own(w.sys)
+			require.NoError(t, err)
+			host := &prunedMeanwhile{FS: w.cfg.FS, System: w.sys, dir: own.Child("jobstep").Dir, remade: remade}
+			require.NoError(t, w.sys.Mkdir(host.dir, 0o755))
+			findings, err := cgroupacct.Check(t.Context(), cgroupacct.Config{FS: host}, nil)
+			require.NoError(t, err)
+			assert.True(t, host.spent)
+			assert.Equal(t, []cgroupacct.Feature{cgroupacct.FeatureKill}, lacks(findings), "%s, remade: %t", controller, remade)
+		}
+	}
 }

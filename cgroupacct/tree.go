@@ -89,21 +89,25 @@ func (t *tree) home() (cgroupfs.Cgroup, error) {
 // checkAccess refuses early what the kernel would refuse at the first start, and
 // spares a user who cannot write the wait for the lock.
 func (t *tree) checkAccess() error {
-	nearest := t.prefix
-	for nearest.Dir != t.base.Dir && !exists(t.sys, nearest.Dir) {
-		nearest = nearest.Parent()
+	refusal := func(path string) error { return kindError{path + " is not writable", fs.ErrPermission} }
+	for c := t.prefix; ; c = c.Parent() {
+		found, err := t.sys.Stat(c.Dir)
+		if t.sys.Writable(c.Dir) {
+			break
+		}
+		// We have no lock, so another Node may have pruned it just then.
+		still, stillErr := t.sys.Stat(c.Dir)
+		if c.Dir == t.base.Dir || err == nil && stillErr == nil && still.Inode == found.Inode {
+			return refusal(c.Dir)
+		}
 	}
-	needed := []string{nearest.Dir}
 	if own, err := t.Own(t.sys); err == nil && t.V2 {
 		// A move on v2 takes the right to write where both ends meet.
 		for !isWithin(own.Dir, t.prefix.Dir) {
 			own = own.Parent()
 		}
-		needed = append(needed, own.File("cgroup.procs"))
-	}
-	for _, path := range needed {
-		if !t.sys.Writable(path) {
-			return kindError{path + " is not writable", fs.ErrPermission}
+		if procs := own.File("cgroup.procs"); !t.sys.Writable(procs) {
+			return refusal(procs)
 		}
 	}
 	return nil
