@@ -279,7 +279,7 @@ func TestKernelSharingItsCgroup(t *testing.T) {
 func remount(t *testing.T, mount func(h *cgroupfs.Hierarchy, target string) error) {
 	mounts, err := cgroupfs.ReadMounts(cgroupfs.Host{})
 	require.NoError(t, err)
-	elsewhere, err := os.MkdirTemp("", "cgroup mounts")
+	elsewhere, err := os.MkdirTemp("", "cgroup mounts") //nolint:usetesting // TempDir would try to empty the mounts
 	require.NoError(t, err)
 	for i, h := range mounts {
 		target := fmt.Sprint(elsewhere, "/", i)

@@ -100,7 +100,7 @@ func TestBadStateChangesNothing(t *testing.T) {
 	node := w.open()
 	step, _ := w.madeUpStep(node)
 	state := marshal(t, step)
-	for length := range len(state) {
+	for length := range state {
 		require.ErrorIs(t, step.RestoreState(state[:length]), jobstep.ErrStateCorrupt)
 	}
 	require.ErrorIs(t, step.RestoreState(bytes.Replace(state, []byte(`"version":1`), []byte(`"version":2`), 1)), jobstep.ErrStateTooNew)

@@ -119,9 +119,10 @@ func (t *Tree) Set(id jobstep.StepID, task int, m jobstep.Metric, value uint64) 
 			if q >= majorFaults && value < c.own[q] {
 				return fmt.Errorf("the counter %s cannot fall from %d to %d", m.Name, c.own[q], value)
 			}
-			if q == shared {
+			switch q {
+			case shared:
 				c.set(cache, max(c.own[cache], value))
-			} else if q == cache {
+			case cache:
 				c.set(shared, min(c.own[shared], value))
 			}
 			c.set(q, value)

@@ -112,7 +112,7 @@ func (f *File) release(fd int) {
 func (f *File) pread(fd int, buffer []byte) ([]byte, error) {
 	for {
 		n, err := unix.Pread(fd, buffer, 0)
-		switch err { //nolint:errorlint // a bare errno, on the hot path
+		switch err {
 		case nil:
 		case unix.EINTR:
 			continue
