@@ -92,6 +92,8 @@ func TestRefusals(t *testing.T) {
 		{[]string{"-id", "../x.0"}, exitUsage, "job id"},
 		{[]string{"-n", "0"}, exitUsage, "-n must be"},
 		{[]string{"-set", "oops"}, exitUsage, "want KEY=VALUE"},
+		{[]string{"-watch", "f", "-watch-every", "9000h"}, exitUsage, "at most 366 days"},
+		{[]string{"-watch", "f", "-watch-misses", "0"}, exitUsage, "-watch-misses must be"},
 		{[]string{"-set", "JobAcctGatherType=cgruop"}, exitFailed, "the choices are: jobacct_gather/cgroup"},
 		{[]string{"-conf", dir + "/bad.conf"}, exitUsage, "bad.conf:2:"},
 		{[]string{"-sysroot", dir + "/none"}, exitUsage, "-sysroot"},
@@ -123,7 +125,7 @@ func TestFileSystemTotalsAndProfile(t *testing.T) {
 
 	lustre := fsacct.MetricsOf("lustre")
 	assert.EqualValues(t, 3, value(t, p.report().Usage, lustre.Reads))
-	assert.Contains(t, p.stderr.String(), "lustre, whole node: 3 reads of 96 B, 45 writes of 172.5 KiB")
+	assert.Contains(t, p.stderr.String(), "lustre, whole node: reads 3 (96 B), writes 45 (172.5 KiB)")
 	lines, err := os.ReadFile(profile)
 	require.NoError(t, err)
 	var written uint64

@@ -5,6 +5,8 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"log"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -73,6 +75,11 @@ func parseOptions(args []string) (*options, error) {
 		return nil, err
 	}
 	o.command = f.Args()
+	f.Visit(func(given *flag.Flag) {
+		if strings.HasPrefix(given.Name, "watch-") && o.watchPath == "" {
+			log.Printf("-%s does nothing without -watch", given.Name)
+		}
+	})
 	if err := o.check(); err != nil {
 		return nil, err
 	}
@@ -89,8 +96,10 @@ func (o *options) check() (err error) {
 		return fmt.Errorf("-n must be from 1 to %d", maxTasks)
 	case o.interval < 0:
 		return errors.New("-interval cannot be negative")
-	case o.watchEvery <= 0 || o.watchMisses < 1:
-		return errors.New("-watch-every and -watch-misses must be above 0")
+	case o.watchEvery <= 0 || o.watchEvery > 366*24*time.Hour:
+		return errors.New("-watch-every must be above 0 and at most 366 days")
+	case o.watchMisses < 1 || o.watchMisses > math.MaxInt32:
+		return fmt.Errorf("-watch-misses must be from 1 to %d", math.MaxInt32)
 	}
 	if o.sysroot != "" {
 		if _, err := os.Stat(o.sysroot + "/."); err != nil {

@@ -59,12 +59,12 @@ func printReport(w io.Writer, report cgroupacct.Report, incomplete []string) {
 	for _, fsType := range []string{"lustre", "nfs"} {
 		m := fsacct.MetricsOf(fsType)
 		if _, ok := report.Usage.Get(m.Reads); ok {
-			fmt.Fprintf(w, "%s, whole node: %s reads of %s, %s writes of %s\n", fsType, format(report.Usage, m.Reads),
+			fmt.Fprintf(w, "%s, whole node: reads %s (%s), writes %s (%s)\n", fsType, format(report.Usage, m.Reads),
 				format(report.Usage, m.ReadBytes), format(report.Usage, m.Writes), format(report.Usage, m.WriteBytes))
 		}
 	}
 	if len(incomplete) > 0 {
-		fmt.Fprintf(w, "These counters may be too low, because a reading failed: %s.\n", strings.Join(incomplete, ", "))
+		fmt.Fprintf(w, "These counters may be too low, after a failed reading, a reset or an unmount: %s.\n", strings.Join(incomplete, ", "))
 	}
 }
 
