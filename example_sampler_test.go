@@ -24,13 +24,13 @@ func (g gpuTable) Gather(_ context.Context, target jobstep.Target, usage *jobste
 
 func ExampleSampler() {
 	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Kind: "gpu", Gatherer: gpuTable{0: 100, 1: 700, 2: 400}}},
+		Sources: []jobstep.Source{{Name: "gpu", Gatherer: gpuTable{0: 100, 1: 700, 2: 400}}},
 	})
 	if err != nil {
 		log.Fatal(err)
 	}
 	ctx, id := context.Background(), jobstep.MustStepID("42.0")
-	if err := sampler.Add(ctx, id, 3); err != nil {
+	if err := sampler.AddStep(ctx, id, 3); err != nil {
 		log.Fatal(err)
 	}
 

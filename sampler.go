@@ -84,28 +84,28 @@ func (s *Sampler) addSources(cfg SamplerConfig) error {
 		}
 		metrics := slices.Clone(given.Gatherer.Metrics())
 		if err := checkMetrics(metrics); err != nil {
-			return fmt.Errorf("source %s: %w", given.Kind, err)
+			return fmt.Errorf("source %s: %w", given.Name, err)
 		}
 		for _, m := range metrics {
 			if owner, taken := owners[m.Name]; taken {
-				return fmt.Errorf("sources %s and %s both measure %s", owner, given.Kind, m.Name)
+				return fmt.Errorf("sources %s and %s both measure %s", owner, given.Name, m.Name)
 			}
-			owners[m.Name] = given.Kind
+			owners[m.Name] = given.Name
 		}
 		if len(metrics) > 0 {
-			s.sources = append(s.sources, newSource(s, given.Kind, given.Gatherer, metrics, intervals[i]))
+			s.sources = append(s.sources, newSource(s, given.Name, given.Gatherer, metrics, intervals[i]))
 		}
 	}
 	return nil
 }
 
-// Add starts to sample a step whose tasks are numbered 0 to tasks-1, and takes
+// AddStep starts to sample a step whose tasks are numbered 0 to tasks-1, and takes
 // its baseline. Call it before the tasks start: a task is passed over for as
 // long as its gatherer answers with [fs.ErrNotExist].
 //
-// A gatherer that fails does not fail Add. A step that is being sampled already
+// A gatherer that fails does not fail AddStep. A step that is being sampled already
 // gives an error that matches [fs.ErrExist].
-func (s *Sampler) Add(ctx context.Context, id StepID, tasks int) error {
+func (s *Sampler) AddStep(ctx context.Context, id StepID, tasks int) error {
 	if id.IsZero() {
 		return errors.New("jobstep: sample a step: it has no id")
 	}

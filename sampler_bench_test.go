@@ -36,14 +36,14 @@ func BenchmarkSampler(b *testing.B) {
 	}{{"one-step", 0, nil}, {"steps-of-10", 10, nil}, {"one-step-with-sink", 0, discardSink{}}} {
 		for _, tasks := range []int{1000, 10_000} {
 			b.Run(fmt.Sprint(shape.name, "/", tasks), func(b *testing.B) {
-				s, err := NewSampler(SamplerConfig{Sources: []Source{{Kind: TaskSource, Gatherer: g}}, Sink: shape.sink, Interval: -1})
+				s, err := NewSampler(SamplerConfig{Sources: []Source{{Name: TaskSource, Gatherer: g}}, Sink: shape.sink, Interval: -1})
 				require.NoError(b, err)
 				perStep := shape.tasksPerStep
 				if perStep == 0 {
 					perStep = tasks
 				}
 				for job := range tasks / perStep {
-					require.NoError(b, s.Add(b.Context(), MustStepID(fmt.Sprint(job, ".0")), perStep))
+					require.NoError(b, s.AddStep(b.Context(), MustStepID(fmt.Sprint(job, ".0")), perStep))
 				}
 				for b.Loop() {
 					s.sources[0].tick(b.Context())

@@ -12,7 +12,7 @@ import (
 	"github.com/jobstep/jobstep/internal/seconds"
 )
 
-// The kinds of [Source] that the library's own gatherers are.
+// The [Source] names of the library's own gatherers.
 const (
 	TaskSource       = "task"
 	FilesystemSource = "filesystem"
@@ -20,10 +20,10 @@ const (
 
 // Source is a gatherer that a [Sampler] runs.
 type Source struct {
-	// Kind names the source in JobAcctGatherFrequency and in profiles, such as
+	// Name stands for the source in JobAcctGatherFrequency and in profiles, such as
 	// [TaskSource] or "energy": up to 64 letters, digits, '_' and '-'. Sources
-	// may share a kind, but not a metric.
-	Kind string
+	// may share a name, but not a metric.
+	Name string
 	// Gatherer is not closed by the Sampler. One that is nil or has no metrics
 	// is never run.
 	Gatherer Gatherer
@@ -37,12 +37,12 @@ type SamplerConfig struct {
 	// Sink is given every sample. With nil, only summaries are kept.
 	Sink Sink
 
-	// Conf gives each kind of source its interval, in seconds or with a unit:
+	// Conf gives each source its interval, in seconds or with a unit:
 	// "JobAcctGatherFrequency=task=30,filesystem=1m". A bare number is for
-	// task, and 0 leaves only the baseline and the last reading. A kind that is
+	// task, and 0 leaves only the baseline and the last reading. A source that is
 	// not named is read every 30 seconds.
 	Conf *Conf
-	// Interval, unless zero, is the interval of every kind and wins over Conf.
+	// Interval, unless zero, is the interval of every source and wins over Conf.
 	// A negative one leaves only the baseline and the last reading.
 	Interval time.Duration
 
@@ -70,61 +70,61 @@ const (
 // intervals returns the interval of each source. One that is not positive
 // means no periodic readings.
 func (cfg SamplerConfig) intervals() ([]time.Duration, error) {
-	kinds := []string{TaskSource, FilesystemSource, "energy", "network"} // Slurm's
+	names := []string{TaskSource, FilesystemSource, "energy", "network"} // Slurm's
 	for _, src := range cfg.Sources {
-		if !pluginWord.MatchString(src.Kind) {
-			return nil, fmt.Errorf("source kind %.80q: want 1 to 64 letters, digits, _ or -, such as %q", src.Kind, TaskSource)
+		if !pluginWord.MatchString(src.Name) {
+			return nil, fmt.Errorf("source name %.80q: want 1 to 64 letters, digits, _ or -, such as %q", src.Name, TaskSource)
 		}
-		if kind := strings.ToLower(src.Kind); !slices.Contains(kinds, kind) {
-			kinds = append(kinds, kind)
+		if name := strings.ToLower(src.Name); !slices.Contains(names, name) {
+			names = append(names, name)
 		}
 	}
 	setting, _ := cfg.Conf.Lookup("JobAcctGatherFrequency")
-	configured, err := parseFrequency(setting.Value, kinds)
+	configured, err := parseFrequency(setting.Value, names)
 	if err != nil {
 		return nil, setting.Wrap(err)
 	}
 	intervals := make([]time.Duration, len(cfg.Sources))
 	for i, src := range cfg.Sources {
-		interval, ok := configured[strings.ToLower(src.Kind)]
+		interval, ok := configured[strings.ToLower(src.Name)]
 		if !ok {
 			interval = defaultSampleInterval
 		}
 		interval = cmp.Or(src.Interval, cfg.Interval, interval)
 		if 0 < interval && interval < minSampleInterval {
-			return nil, fmt.Errorf("source %s: interval %v is below %v", src.Kind, interval, minSampleInterval)
+			return nil, fmt.Errorf("source %s: interval %v is below %v", src.Name, interval, minSampleInterval)
 		}
 		intervals[i] = interval
 	}
 	return intervals, nil
 }
 
-// parseFrequency reads "task=30,filesystem=60" into intervals by lower-case kind.
-func parseFrequency(text string, kinds []string) (map[string]time.Duration, error) {
+// parseFrequency reads "task=30,filesystem=60" into intervals by lower-case name.
+func parseFrequency(text string, names []string) (map[string]time.Duration, error) {
 	intervals := map[string]time.Duration{}
 	for item := range strings.SplitSeq(text, ",") {
 		if strings.TrimSpace(item) == "" {
 			continue
 		}
-		kind, value, named := strings.Cut(item, "=")
+		name, value, named := strings.Cut(item, "=")
 		if !named {
-			kind, value = TaskSource, item
+			name, value = TaskSource, item
 		}
-		kind, value = strings.ToLower(strings.TrimSpace(kind)), strings.TrimSpace(value)
-		if kind == "lustre" && !slices.Contains(kinds, kind) {
-			kind = FilesystemSource // its name in old Slurm releases
+		name, value = strings.ToLower(strings.TrimSpace(name)), strings.TrimSpace(value)
+		if name == "lustre" && !slices.Contains(names, name) {
+			name = FilesystemSource // its name in old Slurm releases
 		}
-		if !slices.Contains(kinds, kind) {
-			return nil, fmt.Errorf("unknown kind %.40q; the choices are: %s", kind, strings.Join(kinds, ", "))
+		if !slices.Contains(names, name) {
+			return nil, fmt.Errorf("unknown source %.40q; the choices are: %s", name, strings.Join(names, ", "))
 		}
-		if _, twice := intervals[kind]; twice {
-			return nil, fmt.Errorf("%s is given twice", kind)
+		if _, twice := intervals[name]; twice {
+			return nil, fmt.Errorf("%s is given twice", name)
 		}
 		interval, err := seconds.Parse(value)
 		if err != nil {
-			return nil, fmt.Errorf("%s=%w", kind, err)
+			return nil, fmt.Errorf("%s=%w", name, err)
 		}
-		intervals[kind] = interval
+		intervals[name] = interval
 	}
 	return intervals, nil
 }

@@ -109,8 +109,8 @@ func startSampler(tb testing.TB, cfg jobstep.SamplerConfig) (*jobstep.Sampler, *
 	return sampler, log
 }
 
-func sourceOf(kind string, g jobstep.Gatherer) []jobstep.Source {
-	return []jobstep.Source{{Kind: kind, Gatherer: g}}
+func sourceOf(name string, g jobstep.Gatherer) []jobstep.Source {
+	return []jobstep.Source{{Name: name, Gatherer: g}}
 }
 
 func frequencyConf(value string) *jobstep.Conf {

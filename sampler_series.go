@@ -106,7 +106,7 @@ func newSeries(src *source, st *sampledStep, savedBaseline []byte) (*series, err
 			return err
 		})
 		if err != nil {
-			return nil, fmt.Errorf("source %s: %w", src.kind, err)
+			return nil, fmt.Errorf("source %s: %w", src.name, err)
 		}
 	}
 	return se, nil
@@ -199,7 +199,7 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 	}
 	if usage.Len() > 0 && !se.ended.Load() {
 		queue.put(Sample{
-			Time: now.UTC(), Step: se.step.id, Task: t.task, Source: src.kind, Scope: src.scope,
+			Time: now.UTC(), Step: se.step.id, Task: t.task, Source: src.name, Scope: src.scope,
 			Usage: usage, Delta: delta, Elapsed: max(now.Sub(t.sampled), 0), Final: why == lastReading,
 		})
 	}

@@ -23,7 +23,7 @@ const (
 // source runs one gatherer for all steps.
 type source struct {
 	sampler  *Sampler
-	kind     string
+	name     string
 	gatherer Gatherer
 	metrics  []Metric
 	index    map[string]int // into metrics, by name
@@ -37,9 +37,9 @@ type source struct {
 	down    bool // an outage has been reported and has not ended
 }
 
-func newSource(s *Sampler, kind string, g Gatherer, metrics []Metric, interval time.Duration) *source {
+func newSource(s *Sampler, name string, g Gatherer, metrics []Metric, interval time.Duration) *source {
 	src := &source{
-		sampler: s, kind: kind, gatherer: g, metrics: metrics, scope: metrics[0].Scope, interval: interval,
+		sampler: s, name: name, gatherer: g, metrics: metrics, scope: metrics[0].Scope, interval: interval,
 		index: make(map[string]int, len(metrics)), failing: map[*lane]struct{}{},
 	}
 	for i, m := range metrics {
@@ -125,7 +125,7 @@ func (src *source) read(ctx context.Context, group []*series, why occasion) erro
 		}
 	}
 	if err != nil {
-		err = fmt.Errorf("source %s: %w", src.kind, err)
+		err = fmt.Errorf("source %s: %w", src.name, err)
 	}
 	src.reportOutcome(group[0], err)
 	return err
@@ -194,7 +194,7 @@ func (src *source) reportOutcome(se *series, err error) {
 		delete(src.failing, se.lane)
 		if src.down && len(src.failing) == 0 {
 			src.down = false
-			src.sampler.logger.Info("gatherer works again", "source", src.kind)
+			src.sampler.logger.Info("gatherer works again", "source", src.name)
 		}
 		return
 	}
@@ -206,7 +206,7 @@ func (src *source) reportOutcome(se *series, err error) {
 	}
 	src.down = true
 	src.sampler.outages.Add(1)
-	attrs := []slog.Attr{slog.String("source", src.kind), slog.Any("error", err)}
+	attrs := []slog.Attr{slog.String("source", src.name), slog.Any("error", err)}
 	if p, ok := errors.AsType[*panicError](err); ok {
 		attrs = append(attrs, slog.String("stack", p.stack))
 	}

@@ -22,7 +22,7 @@ type savedSampledStep struct {
 }
 
 type savedSeries struct {
-	Kind     string       `json:"kind"`
+	Source   string       `json:"kind"`
 	Scope    Scope        `json:"scope"`
 	Metrics  []string     `json:"metrics"`
 	Lossy    bool         `json:"lossy,omitempty"`
@@ -41,7 +41,7 @@ type savedTrack struct {
 // manager restarts: its baselines, and each task's last and highest readings.
 // It is one line of JSON, and taking it reads nothing.
 //
-// Save it after Add, and again from time to time: the highest gauge readings
+// Save it after AddStep, and again from time to time: the highest gauge readings
 // and the traffic of mounts that went away survive only up to the last save.
 func (s *Sampler) State(id StepID) ([]byte, error) {
 	st, err := s.step(id)
@@ -52,7 +52,7 @@ func (s *Sampler) State(id StepID) ([]byte, error) {
 	for _, se := range st.series {
 		series, err := se.save()
 		if err != nil {
-			return nil, fmt.Errorf("jobstep: save step %s: source %s: %w", id, se.source.kind, err)
+			return nil, fmt.Errorf("jobstep: save step %s: source %s: %w", id, se.source.name, err)
 		}
 		saved.Sources = append(saved.Sources, series)
 	}
@@ -62,7 +62,7 @@ func (s *Sampler) State(id StepID) ([]byte, error) {
 
 func (se *series) save() (savedSeries, error) {
 	src := se.source
-	saved := savedSeries{Kind: src.kind, Scope: src.scope, Baseline: se.savedBaseline}
+	saved := savedSeries{Source: src.name, Scope: src.scope, Baseline: se.savedBaseline}
 	for _, m := range src.metrics {
 		saved.Metrics = append(saved.Metrics, m.Name)
 	}
@@ -175,7 +175,7 @@ func (s *Sampler) retire(saved savedSeries, st *sampledStep) *series {
 		metrics[i] = Metric{Name: name, Scope: saved.Scope}
 	}
 	se := &series{
-		source: newSource(s, saved.Kind, nil, metrics, 0), step: st,
+		source: newSource(s, saved.Source, nil, metrics, 0), step: st,
 		savedBaseline: saved.Baseline, lossy: saved.Lossy, stale: true,
 	}
 	se.addTrack(WholeStep)

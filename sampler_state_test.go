@@ -36,7 +36,7 @@ func TestSamplerStateIsStable(t *testing.T) {
 	require.NoError(t, err)
 	synctest.Test(t, func(t *testing.T) {
 		sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: savedSources(900)})
-		require.NoError(t, sampler.Add(t.Context(), firstStep, 2))
+		require.NoError(t, sampler.AddStep(t.Context(), firstStep, 2))
 		passTime(time.Minute)
 		state, err := sampler.State(firstStep)
 		require.NoError(t, err)

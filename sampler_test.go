@@ -30,7 +30,7 @@ func TestSamplerRunsEachKindAtItsInterval(t *testing.T) {
 		passTime(70 * time.Second)
 		assert.Zero(t, node.calls.Load(), "nothing is read without a step")
 
-		require.NoError(t, sampler.Add(t.Context(), firstStep, 0))
+		require.NoError(t, sampler.AddStep(t.Context(), firstStep, 0))
 		passTime(115 * time.Second)
 		summary := finishStep(t, sampler, firstStep)
 		passTime(time.Hour)
@@ -56,7 +56,7 @@ func TestSamplerReadsTheNodeOncePerTick(t *testing.T) {
 		node := clockGatherer(nodeJoules)
 		sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: sourceOf("energy", node), Interval: time.Minute})
 		for i := range 50 {
-			require.NoError(t, sampler.Add(t.Context(), jobstep.MustStepID(fmt.Sprint(i, ".0")), 4))
+			require.NoError(t, sampler.AddStep(t.Context(), jobstep.MustStepID(fmt.Sprint(i, ".0")), 4))
 			passTime(time.Second)
 		}
 		node.calls.Store(0)
@@ -82,10 +82,10 @@ func TestSamplerIntervals(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			g := clockGatherer(taskCPU)
 			sampler, _ := startSampler(t, jobstep.SamplerConfig{
-				Sources: []jobstep.Source{{Kind: "task", Gatherer: g, Interval: c.source}, {Kind: "gpu"}},
+				Sources: []jobstep.Source{{Name: "task", Gatherer: g, Interval: c.source}, {Name: "gpu"}},
 				Conf:    frequencyConf(c.frequency), Interval: c.all,
 			})
-			require.NoError(t, sampler.Add(t.Context(), firstStep, 0))
+			require.NoError(t, sampler.AddStep(t.Context(), firstStep, 0))
 			passTime(time.Minute)
 			finishStep(t, sampler, firstStep)
 			assert.Equal(t, c.ticks+2, g.calls.Load(), "%+v", c)
@@ -96,13 +96,13 @@ func TestSamplerIntervals(t *testing.T) {
 func TestSamplerRefusesBadConfig(t *testing.T) {
 	cpu := sourceOf("task", clockGatherer(taskCPU))
 	for want, cfg := range map[string]jobstep.SamplerConfig{
-		`JobAcctGatherFrequency: unknown kind "tsak"; the choices are: task,`: {Conf: frequencyConf("tsak=30")},
+		`JobAcctGatherFrequency: unknown source "tsak"; the choices are: task,`: {Conf: frequencyConf("tsak=30")},
 		`task="-1": want seconds`:            {Conf: frequencyConf("task=-1")},
 		`task="": want seconds`:              {Conf: frequencyConf("task=")},
 		`task="99999999999": want seconds`:   {Conf: frequencyConf("99999999999")},
 		"task is given twice":                {Conf: frequencyConf("1,task=2")},
 		"interval 30ns is below 1ms":         {Sources: cpu, Interval: 30},
-		`source kind ""`:                     {Sources: sourceOf("", nil)},
+		`source name ""`:                     {Sources: sourceOf("", nil)},
 		"both measure cpu_nanoseconds":       {Sources: slices.Concat(cpu, cpu)},
 		"and energy_joules differ in scope":  {Sources: sourceOf("x", gathererOf(nil, taskCPU, nodeJoules))},
 		"Timeout and QueueSize cannot be ne": {QueueSize: -1},
@@ -141,7 +141,7 @@ func TestSamplerSummary(t *testing.T) {
 				usage.Set(nodeJoules, 1)                         // not declared
 				return nil
 			}, taskRSS, taskCPU))})
-		require.NoError(t, sampler.Add(t.Context(), firstStep, 3))
+		require.NoError(t, sampler.AddStep(t.Context(), firstStep, 3))
 		require.NoError(t, sampler.AddTask(firstStep, 7))
 		require.NoError(t, sampler.AddTask(firstStep, 7))
 		passTime(45 * time.Second)
@@ -195,8 +195,8 @@ func testBadGatherer(t *testing.T, scope jobstep.Scope, misbehave func(context.C
 	sampler, log := startSampler(t, jobstep.SamplerConfig{
 		Sources: slices.Concat(sourceOf("energy", bad), sourceOf("task", clockGatherer(taskCPU))), Sink: sink,
 	})
-	require.NoError(t, sampler.Add(t.Context(), firstStep, 0))
-	require.NoError(t, sampler.Add(t.Context(), secondStep, 0))
+	require.NoError(t, sampler.AddStep(t.Context(), firstStep, 0))
+	require.NoError(t, sampler.AddStep(t.Context(), secondStep, 0))
 
 	for round := 1; round <= 2; round++ {
 		mended := make(chan struct{})
@@ -235,8 +235,8 @@ func TestSamplerStuckStepBlocksNoOther(t *testing.T) {
 				time.Sleep(time.Second) // slow over many tasks is not hung
 				return working.Gather(ctx, target, usage)
 			}, taskCPU))})
-		require.NoError(t, sampler.Add(t.Context(), firstStep, 1))
-		require.NoError(t, sampler.Add(t.Context(), secondStep, 20))
+		require.NoError(t, sampler.AddStep(t.Context(), firstStep, 1))
+		require.NoError(t, sampler.AddStep(t.Context(), secondStep, 20))
 		assert.Equal(t, 20, finishStep(t, sampler, secondStep).Stats[taskCPU.Name].Count)
 
 		before := time.Now()
@@ -260,7 +260,7 @@ func TestSamplerHungStepsDoNotHoldUpTicks(t *testing.T) {
 				return working.Gather(ctx, target, usage)
 			}, taskCPU))})
 		for job := 1; job <= 10; job++ {
-			require.NoError(t, sampler.Add(t.Context(), jobstep.MustStepID(fmt.Sprint(job, ".0")), 0))
+			require.NoError(t, sampler.AddStep(t.Context(), jobstep.MustStepID(fmt.Sprint(job, ".0")), 0))
 		}
 		hang.Store(true)
 		passTime(time.Minute + 900*time.Millisecond)
@@ -283,12 +283,12 @@ func TestSamplerOvertakenTickHidesNoFailure(t *testing.T) {
 		}
 		var steps []jobstep.StepID
 		sampler, log := startSampler(t, jobstep.SamplerConfig{Sources: []jobstep.Source{
-			{Kind: "task", Gatherer: gathererOf(slow(10*time.Millisecond, errors.New("gone")), taskCPU)},
-			{Kind: "gpu", Gatherer: gathererOf(slow(time.Second, nil), taskRSS), Interval: -1},
+			{Name: "task", Gatherer: gathererOf(slow(10*time.Millisecond, errors.New("gone")), taskCPU)},
+			{Name: "gpu", Gatherer: gathererOf(slow(time.Second, nil), taskRSS), Interval: -1},
 		}})
 		for job := range 3 {
 			steps = append(steps, jobstep.MustStepID(fmt.Sprint(job, ".0")))
-			require.NoError(t, sampler.Add(t.Context(), steps[job], 0))
+			require.NoError(t, sampler.AddStep(t.Context(), steps[job], 0))
 		}
 		late.Store(true)
 		passTime(30*time.Second + time.Millisecond) // the tick is at the first of its steps
@@ -321,7 +321,7 @@ func TestSamplerNodeCounterWithoutABaseline(t *testing.T) {
 					}
 					return fs.ErrNotExist
 				}, nodeJoules))})
-			require.NoError(t, sampler.Add(t.Context(), firstStep, 1))
+			require.NoError(t, sampler.AddStep(t.Context(), firstStep, 1))
 			passTime(time.Duration(len(readings)-2) * 30 * time.Second)
 			summary, err := sampler.Finish(t.Context(), firstStep)
 			assert.Equal(t, want == "", err != nil)
@@ -336,7 +336,7 @@ func TestSamplerSlowSink(t *testing.T) {
 		g, open := clockGatherer(taskCPU), make(chan struct{})
 		sink := &memorySink{before: func(context.Context) error { <-open; return nil }}
 		sampler, log := startSampler(t, jobstep.SamplerConfig{Sources: sourceOf("task", g), Sink: sink, QueueSize: 10, Interval: time.Second})
-		require.NoError(t, sampler.Add(t.Context(), firstStep, 0))
+		require.NoError(t, sampler.AddStep(t.Context(), firstStep, 0))
 		passTime(100 * time.Second)
 		finishStep(t, sampler, firstStep)
 		assert.EqualValues(t, 102, g.calls.Load())
@@ -360,7 +360,7 @@ func TestSamplerBrokenSink(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			sampler, log := startSampler(t, jobstep.SamplerConfig{Sources: sourceOf("task", clockGatherer(taskCPU)), Sink: &memorySink{before: before}})
-			require.NoError(t, sampler.Add(t.Context(), firstStep, 1))
+			require.NoError(t, sampler.AddStep(t.Context(), firstStep, 1))
 			passTime(time.Minute)
 			assert.ErrorContains(t, sampler.Close(), want)
 			synctest.Wait()
@@ -374,12 +374,12 @@ func TestSamplerLifecycleErrors(t *testing.T) {
 	sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: sourceOf("task", clockGatherer(taskCPU))})
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	assert.Error(t, sampler.Add(t.Context(), jobstep.StepID{}, 1))
-	assert.Error(t, sampler.Add(t.Context(), firstStep, -1))
-	assert.Error(t, sampler.Add(t.Context(), firstStep, math.MaxInt))
-	assert.ErrorIs(t, sampler.Add(cancelled, firstStep, 1), context.Canceled)
-	require.NoError(t, sampler.Add(t.Context(), firstStep, 1), "the failed Add was undone")
-	assert.ErrorIs(t, sampler.Add(t.Context(), firstStep, 1), fs.ErrExist)
+	assert.Error(t, sampler.AddStep(t.Context(), jobstep.StepID{}, 1))
+	assert.Error(t, sampler.AddStep(t.Context(), firstStep, -1))
+	assert.Error(t, sampler.AddStep(t.Context(), firstStep, math.MaxInt))
+	assert.ErrorIs(t, sampler.AddStep(cancelled, firstStep, 1), context.Canceled)
+	require.NoError(t, sampler.AddStep(t.Context(), firstStep, 1), "the failed AddStep was undone")
+	assert.ErrorIs(t, sampler.AddStep(t.Context(), firstStep, 1), fs.ErrExist)
 	assert.Error(t, sampler.AddTask(firstStep, -1))
 
 	_, err := sampler.Finish(cancelled, firstStep)
@@ -390,7 +390,7 @@ func TestSamplerLifecycleErrors(t *testing.T) {
 
 	require.NoError(t, sampler.Close())
 	require.NoError(t, sampler.Close())
-	assert.ErrorIs(t, sampler.Add(t.Context(), firstStep, 1), fs.ErrClosed)
+	assert.ErrorIs(t, sampler.AddStep(t.Context(), firstStep, 1), fs.ErrClosed)
 	_, err = sampler.State(firstStep)
 	assert.ErrorIs(t, err, fs.ErrClosed)
 }
@@ -413,7 +413,7 @@ func TestSamplerUnderContention(t *testing.T) {
 		managers.Go(func() {
 			for step := range 25 {
 				id := jobstep.MustStepID(fmt.Sprint(job, ".", step))
-				assert.NoError(t, sampler.Add(t.Context(), id, 1))
+				assert.NoError(t, sampler.AddStep(t.Context(), id, 1))
 				time.Sleep(time.Millisecond)
 				assert.NoError(t, sampler.AddTask(id, 5))
 				_, err := sampler.State(id)
@@ -456,7 +456,7 @@ func TestTasksThatHangStarveNoOther(t *testing.T) {
 				return nil
 			}, taskCPU)
 			sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: sourceOf(jobstep.TaskSource, g)})
-			require.NoError(t, sampler.Add(t.Context(), firstStep, 4))
+			require.NoError(t, sampler.AddStep(t.Context(), firstStep, 4))
 			cpu.Store(7)
 			passTime(100 * time.Second)
 			summary, err := sampler.Finish(t.Context(), firstStep)

@@ -11,7 +11,7 @@ type Sample struct {
 	Time   time.Time `json:"time"` // by the sampler's clock, in UTC
 	Step   StepID    `json:"step"`
 	Task   int       `json:"task"`   // or WholeStep
-	Source string    `json:"source"` // the Source's Kind
+	Source string    `json:"source"` // the Source's Name
 	Scope  Scope     `json:"scope"`  // with NodeScope, the values cover the whole node
 
 	// Usage holds what was measured. Counters count from the start of the step.

@@ -24,7 +24,7 @@ func TestJSONLProfileMatchesGolden(t *testing.T) {
 		// One source after the other, since the order of two is not fixed.
 		for _, source := range savedSources(900) {
 			sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: []jobstep.Source{source}, Sink: sink})
-			require.NoError(t, sampler.Add(t.Context(), secondStep, 1))
+			require.NoError(t, sampler.AddStep(t.Context(), secondStep, 1))
 			passTime(31500 * time.Millisecond)
 			finishStep(t, sampler, secondStep)
 			require.NoError(t, sampler.Close())

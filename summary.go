@@ -22,7 +22,7 @@ type Summary struct {
 	// Stats holds the statistics of each measured metric, by its name.
 	Stats map[string]Stat `json:"stats"`
 
-	// Incomplete lists the Kind of each source whose counters may be too low,
+	// Incomplete lists the Name of each source whose counters may be too low,
 	// because its baseline or its latest reading failed, or the node's counters
 	// were reset or went away.
 	Incomplete []string `json:"incomplete,omitempty"`
@@ -111,7 +111,7 @@ func (se *series) summarize(summary *Summary, byTask map[int]*Usage) {
 			summary.Stats[m.Name] = stat
 		}
 	}
-	if (se.lossy || se.stale) && !slices.Contains(summary.Incomplete, se.source.kind) {
-		summary.Incomplete = append(summary.Incomplete, se.source.kind)
+	if (se.lossy || se.stale) && !slices.Contains(summary.Incomplete, se.source.name) {
+		summary.Incomplete = append(summary.Incomplete, se.source.name)
 	}
 }

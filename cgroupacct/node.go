@@ -79,7 +79,7 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 // prefix, and returns them in order of id. It passes over those of a live
 // manager, this one included. Steps returned beside an error are good.
 //
-// The kernel still has their peaks and counters; [Step.RestoreState] adds what
+// The kernel still has their peaks and counters; [Step.Restore] adds what
 // only the earlier manager knew. Without cgroups nothing can be recovered, and
 // the error matches [errors.ErrUnsupported].
 func (n *Node) Recover(ctx context.Context) ([]*Step, error) {

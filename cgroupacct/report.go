@@ -7,7 +7,7 @@ const UnknownStatus = -1
 
 // Report is the usage of a step and its tasks. Its JSON form is stable.
 type Report struct {
-	ID jobstep.StepID `json:"id"`
+	Step jobstep.StepID `json:"id"`
 	// Accounting names the gatherer, such as "jobacct_gather/cgroup".
 	Accounting string       `json:"accounting"`
 	Tasks      []TaskReport `json:"tasks"`
@@ -36,7 +36,7 @@ func (r Report) Status() int {
 
 // report collects the latest readings.
 func (s *Step) report() Report {
-	report := Report{ID: s.id, Accounting: s.node.driver.Name(), Tasks: []TaskReport{}}
+	report := Report{Step: s.id, Accounting: s.node.driver.Name(), Tasks: []TaskReport{}}
 	report.Usage, _ = s.whole.snapshot()
 	var ofTasks jobstep.Usage
 	for _, task := range s.Tasks() {

@@ -20,11 +20,11 @@ type savedStep struct {
 	Report   Report `json:"report"`
 }
 
-// MarshalState returns what the kernel would not keep across a restart: exit
+// State returns what the kernel would not keep across a restart: exit
 // statuses, sampled peaks, OOM kills in cgroups that have gone, and the last
 // reading once there is one. It is one line of JSON, as of the latest samples.
 // Save it when it suits, and after [Step.Finish] above all.
-func (s *Step) MarshalState() ([]byte, error) {
+func (s *Step) State() ([]byte, error) {
 	s.mu.RLock()
 	finished := s.finished
 	s.mu.RUnlock()
@@ -32,17 +32,17 @@ func (s *Step) MarshalState() ([]byte, error) {
 	return data, s.wrap("save", err)
 }
 
-// RestoreState adds a saved state to the same step after [Node.Recover]. No peak
+// Restore adds a saved state to the same step after [Node.Recover]. No peak
 // or counter falls by it. An error changes nothing, and matches
 // [jobstep.ErrStateCorrupt] (also for the state of another step, or of an earlier
 // run under the same id) or [jobstep.ErrStateTooNew].
-func (s *Step) RestoreState(data []byte) error {
+func (s *Step) Restore(data []byte) error {
 	saved, err := decodeState(data)
 	switch {
 	case err != nil:
 		return s.wrap("restore", err)
-	case saved.Report.ID != s.id:
-		return s.wrap("restore", fmt.Errorf("it is the state of step %s: %w", saved.Report.ID, jobstep.ErrStateCorrupt))
+	case saved.Report.Step != s.id:
+		return s.wrap("restore", fmt.Errorf("it is the state of step %s: %w", saved.Report.Step, jobstep.ErrStateCorrupt))
 	case saved.Instance != s.instance():
 		return s.wrap("restore", fmt.Errorf("it is the state of another run under this id: %w", jobstep.ErrStateCorrupt))
 	}
@@ -64,7 +64,7 @@ func (s *Step) RestoreState(data []byte) error {
 
 // ParseState returns the readings in a saved state, for a step that
 // [Node.Recover] no longer finds, as after a reboot. finished is true if they
-// are the last. Errors are those of [Step.RestoreState].
+// are the last. Errors are those of [Step.Restore].
 func ParseState(data []byte) (report Report, finished bool, err error) {
 	saved, err := decodeState(data)
 	if err != nil {

@@ -32,7 +32,7 @@ func (w *world) doomedStep() *cgroupacct.Step {
 }
 
 func marshal(t *testing.T, step *cgroupacct.Step) []byte {
-	state, err := step.MarshalState()
+	state, err := step.State()
 	require.NoError(t, err)
 	return state
 }
@@ -48,7 +48,7 @@ func TestSampledPeakSurvivesARestart(t *testing.T) {
 	w.fake.SetMemory(stepID, 1, 7*mib)
 
 	step = w.restart()
-	require.NoError(t, step.RestoreState(state))
+	require.NoError(t, step.Restore(state))
 	report := finish(t, step)
 	between(t, report.Tasks[0].Usage, cgroupacct.MemoryPeak, 30*mib, 30*mib)
 	between(t, report.Tasks[1].Usage, cgroupacct.MemoryPeak, 7*mib, 7*mib)
@@ -66,7 +66,7 @@ func TestOOMKillsOutliveTheirCgroup(t *testing.T) {
 		w.fake.OOMKill(stepID, 1)
 
 		step = w.restart()
-		require.NoError(w, step.RestoreState(state))
+		require.NoError(w, step.Restore(state))
 		report := finish(w.T, step)
 		between(w.T, report.Tasks[0].Usage, cgroupacct.OOMKills, 1, 1)
 		between(w.T, report.Usage, cgroupacct.OOMKills, 2, 2)
@@ -85,7 +85,7 @@ func TestCrashDuringRemoveKeepsTheLastReading(t *testing.T) {
 		restore()
 
 		step = w.restart()
-		require.NoError(w, step.RestoreState(state))
+		require.NoError(w, step.Restore(state))
 		assert.Equal(w, want, finish(w.T, step))
 		parsed, finished, err := cgroupacct.ParseState(state)
 		require.NoError(w, err)
@@ -101,11 +101,11 @@ func TestBadStateChangesNothing(t *testing.T) {
 	step, _ := w.madeUpStep(node)
 	state := marshal(t, step)
 	for length := range state {
-		require.ErrorIs(t, step.RestoreState(state[:length]), jobstep.ErrStateCorrupt)
+		require.ErrorIs(t, step.Restore(state[:length]), jobstep.ErrStateCorrupt)
 	}
-	require.ErrorIs(t, step.RestoreState(bytes.Replace(state, []byte(`"version":1`), []byte(`"version":2`), 1)), jobstep.ErrStateTooNew)
+	require.ErrorIs(t, step.Restore(bytes.Replace(state, []byte(`"version":1`), []byte(`"version":2`), 1)), jobstep.ErrStateTooNew)
 	other := create(t, node, jobstep.MustStepID("8.0"), cgroupacct.StepConfig{})
-	require.ErrorContains(t, other.RestoreState(state), "the state of step 7.0")
+	require.ErrorContains(t, other.Restore(state), "the state of step 7.0")
 	assert.Empty(t, other.Tasks())
 }
 

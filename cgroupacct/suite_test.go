@@ -450,7 +450,7 @@ func recoverSteps(w *world) {
 	ended, running := run(t, step, 0, "touch=32"), run(t, step, 5)
 	w.pretend(func(tree *cgrouptest.Tree) { tree.SetMemory(id, 0, 32*mib) })
 	wait(t, step, 0, ended)
-	state, err := step.MarshalState()
+	state, err := step.State()
 	require.NoError(t, err)
 
 	node := w.open()
@@ -470,7 +470,7 @@ func recoverSteps(w *world) {
 	assert.Equal(t, id, step.ID())
 	assert.EqualValues(t, 1000, step.UID())
 	assert.Equal(t, []int{0, 5}, step.Tasks())
-	require.NoError(t, step.RestoreState(state))
+	require.NoError(t, step.Restore(state))
 	assert.Zero(t, wait(t, step, 6, run(t, step, 6)))
 
 	report := finish(t, step)
@@ -481,7 +481,7 @@ func recoverSteps(w *world) {
 	assert.Empty(t, w.find("jobstep"))
 
 	rerun := create(t, node, id, cgroupacct.StepConfig{})
-	require.ErrorIs(t, rerun.RestoreState(state), jobstep.ErrStateCorrupt)
+	require.ErrorIs(t, rerun.Restore(state), jobstep.ErrStateCorrupt)
 }
 
 func recoverHalfMadeStep(w *world) {

@@ -94,7 +94,7 @@ func TestKernelNFS(t *testing.T) {
 	require.NoError(t, unix.Unmount(bound, 0))
 	mount("/mnt/a", "4.1")
 	require.NoError(t, os.WriteFile("/mnt/a/after", make([]byte, 8), 0o644))
-	meter, err = open(t, fsacct.OpenNFS, fsacct.Config{}).Resume(state)
+	meter, err = open(t, fsacct.OpenNFS, fsacct.Config{}).Restore(state)
 	require.NoError(t, err)
 	report = read(t, meter)
 	assert.EqualValues(t, 108_200, report.Total.WriteBytes)

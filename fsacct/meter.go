@@ -97,7 +97,7 @@ type savedMeter struct {
 	ledger
 }
 
-// State returns what [Gatherer.Resume] needs to carry on after the manager
+// State returns what [Gatherer.Restore] needs to carry on after the manager
 // restarts, as one line of JSON. Taking it reads nothing.
 func (m *Meter) State() ([]byte, error) {
 	g := m.gatherer
@@ -106,11 +106,11 @@ func (m *Meter) State() ([]byte, error) {
 	return statefile.Encode(meterStateKind, meterStateVersion, savedMeter{g.fsType, g.bootID, m.ledger})
 }
 
-// Resume returns the Meter that [Meter.State] saved, whose next Read counts the
+// Restore returns the Meter that [Meter.State] saved, whose next Read counts the
 // traffic since then. After a reboot it keeps the totals, counts a gap and takes
 // a new baseline. A bad state gives [jobstep.ErrStateCorrupt] or
 // [jobstep.ErrStateTooNew].
-func (g *Gatherer) Resume(state []byte) (*Meter, error) {
+func (g *Gatherer) Restore(state []byte) (*Meter, error) {
 	saved, err := statefile.Decode[savedMeter](state, meterStateKind, meterStateVersion)
 	switch {
 	case err != nil:
@@ -141,7 +141,7 @@ func (g *Gatherer) NewBaseline(state []byte) (jobstep.Baseline, error) {
 	if state == nil {
 		return sharedMeter{&Meter{gatherer: g}}, nil
 	}
-	m, err := g.Resume(state)
+	m, err := g.Restore(state)
 	if err != nil {
 		return nil, err
 	}

@@ -286,7 +286,7 @@ func TestRandomHistories(t *testing.T) {
 					require.NoError(rt, err)
 					require.NoError(rt, g.Close())
 					g = open(t, f.open, tree.Config())
-					meter, err = g.Resume(state)
+					meter, err = g.Restore(state)
 					require.NoError(rt, err)
 				},
 			})
@@ -324,7 +324,7 @@ func TestResume(t *testing.T) {
 				require.NoError(t, err)
 
 				c.meanwhile(tree, m)
-				meter, err = open(t, f.open, tree.Config()).Resume(state)
+				meter, err = open(t, f.open, tree.Config()).Restore(state)
 				require.NoError(t, err)
 				report := read(t, meter)
 				assert.Equal(t, c.want, report.Total)
@@ -352,24 +352,24 @@ func TestGoldenState(t *testing.T) {
 		goldenBootID: traffic(6, 600, 3, 300),
 		"another":    traffic(5, 500, 1, 100), // the same address and higher counters, by chance
 	} {
-		meter, err := openLustre(t, goldenTree(t, bootID)).Resume(state)
+		meter, err := openLustre(t, goldenTree(t, bootID)).Restore(state)
 		require.NoError(t, err)
 		assert.Equal(t, want, read(t, meter).Total)
 	}
 
 	g := openLustre(t, goldenTree(t, goldenBootID))
-	meter, err := g.Resume(state)
+	meter, err := g.Restore(state)
 	require.NoError(t, err)
 	again, err := meter.State()
 	require.NoError(t, err)
 	assert.JSONEq(t, string(state), string(again))
 
 	for cut := range len(bytes.TrimSpace(state)) {
-		_, err := g.Resume(state[:cut])
+		_, err := g.Restore(state[:cut])
 		require.ErrorIs(t, err, jobstep.ErrStateCorrupt)
 	}
-	_, err = g.Resume(bytes.Replace(state, []byte(`"version":1`), []byte(`"version":2`), 1))
+	_, err = g.Restore(bytes.Replace(state, []byte(`"version":1`), []byte(`"version":2`), 1))
 	assert.ErrorIs(t, err, jobstep.ErrStateTooNew)
-	_, err = open(t, fsacct.OpenNFS, fsaccttest.NewNFS(t).Config()).Resume(state)
+	_, err = open(t, fsacct.OpenNFS, fsaccttest.NewNFS(t).Config()).Restore(state)
 	assert.ErrorIs(t, err, jobstep.ErrStateCorrupt)
 }

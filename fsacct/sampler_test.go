@@ -19,7 +19,7 @@ var stepA, stepB = jobstep.MustStepID("1.0"), jobstep.MustStepID("2.0")
 
 func newSampler(t *testing.T, g *fsacct.Gatherer) *jobstep.Sampler {
 	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Kind: jobstep.FilesystemSource, Gatherer: g}},
+		Sources: []jobstep.Source{{Name: jobstep.FilesystemSource, Gatherer: g}},
 	})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, sampler.Close()) })
@@ -38,11 +38,11 @@ func TestSamplerGivesEachStepItsOwnBaseline(t *testing.T) {
 		m := tree.Mount("scratch")
 		m.Add(earlier)
 		sampler := newSampler(t, openLustre(t, tree.Config()))
-		require.NoError(t, sampler.Add(t.Context(), stepA, 2))
+		require.NoError(t, sampler.AddStep(t.Context(), stepA, 2))
 
 		m.SetMalformed(true)
 		m.Add(traffic(1, 100, 0, 0))
-		require.NoError(t, sampler.Add(t.Context(), stepB, 2))
+		require.NoError(t, sampler.AddStep(t.Context(), stepB, 2))
 		m.SetMalformed(false)
 		time.Sleep(31 * time.Second)
 		m.Clear()
@@ -59,7 +59,7 @@ func TestSamplerNeverReportsUnknownAsZero(t *testing.T) {
 		m := tree.Mount("scratch")
 		sampler := newSampler(t, openLustre(t, tree.Config()))
 		m.SetMalformed(failing == "baseline")
-		require.NoError(t, sampler.Add(t.Context(), stepA, 1))
+		require.NoError(t, sampler.AddStep(t.Context(), stepA, 1))
 		m.Add(earlier)
 		m.SetMalformed(failing != "baseline")
 		summary, err := sampler.Finish(t.Context(), stepA)
@@ -73,8 +73,8 @@ func TestSamplerOnANodeWithAnAutomounter(t *testing.T) {
 	forEachFileSystem(t, func(t *testing.T, f fileSystem) {
 		tree := f.newTree(t)
 		sampler := newSampler(t, open(t, f.open, tree.Config()))
-		require.NoError(t, sampler.Add(t.Context(), stepA, 1))
-		require.NoError(t, sampler.Add(t.Context(), stepB, 1))
+		require.NoError(t, sampler.AddStep(t.Context(), stepA, 1))
+		require.NoError(t, sampler.AddStep(t.Context(), stepB, 1))
 		idle, err := sampler.Finish(t.Context(), stepA)
 		require.NoError(t, err)
 		assert.Zero(t, idle.Usage.Len())
@@ -93,7 +93,7 @@ func TestSamplerShowsThatTheOnlyMountWentUnread(t *testing.T) {
 	tree := fsaccttest.NewLustre(t, "2.15")
 	m := tree.Mount("scratch")
 	sampler := newSampler(t, openLustre(t, tree.Config()))
-	require.NoError(t, sampler.Add(t.Context(), stepA, 1))
+	require.NoError(t, sampler.AddStep(t.Context(), stepA, 1))
 	m.Add(earlier)
 	m.Unmount()
 	summary, err := sampler.Finish(t.Context(), stepA)
@@ -107,9 +107,9 @@ func TestSamplerMarksOnlyTheStepsThatAResetTouched(t *testing.T) {
 	m := tree.Mount("scratch")
 	m.Add(earlier)
 	sampler := newSampler(t, openLustre(t, tree.Config()))
-	require.NoError(t, sampler.Add(t.Context(), stepA, 1))
+	require.NoError(t, sampler.AddStep(t.Context(), stepA, 1))
 	m.Clear()
-	require.NoError(t, sampler.Add(t.Context(), stepB, 1))
+	require.NoError(t, sampler.AddStep(t.Context(), stepB, 1))
 	m.Add(traffic(1, 5, 0, 0))
 	for id, want := range map[jobstep.StepID][]string{stepA: {jobstep.FilesystemSource}, stepB: nil} {
 		summary, err := sampler.Finish(t.Context(), id)
@@ -124,7 +124,7 @@ func TestSamplerCountsTrafficWhileTheManagerWasDown(t *testing.T) {
 	m := tree.Mount("scratch")
 	m.Add(earlier)
 	sampler := newSampler(t, openLustre(t, tree.Config()))
-	require.NoError(t, sampler.Add(t.Context(), stepA, 1))
+	require.NoError(t, sampler.AddStep(t.Context(), stepA, 1))
 	state, err := sampler.State(stepA)
 	require.NoError(t, err)
 	require.NoError(t, sampler.Close())

@@ -54,7 +54,7 @@ func runManager(stateFile string) {
 	step, err := node.Create(ctx, crashID, cgroupacct.StepConfig{UID: 1000, MemoryLimit: 64 << 20, CPUs: []int{1, 2}})
 	check(err)
 	save := func() {
-		state, err := step.MarshalState()
+		state, err := step.State()
 		check(errors.Join(err, os.WriteFile(stateFile+".new", state, 0o600), os.Rename(stateFile+".new", stateFile)))
 	}
 	sleep, dd := exec.Command("sleep", "3600"), exec.Command("dd", "if=/dev/zero", "of=/dev/null", "count=1", fmt.Sprint("bs=", touchedBytes))
@@ -192,7 +192,7 @@ func finalReport(b *testbed.Bed, steps []*cgroupacct.Step, stateFile string) cgr
 		return saved
 	}
 	if state != nil {
-		require.NoError(b, steps[0].RestoreState(state))
+		require.NoError(b, steps[0].Restore(state))
 	}
 	report, err := steps[0].Finish(b.Context())
 	require.NoError(b, err)
@@ -232,7 +232,7 @@ func TestUsageSurvivesACrashAndASweep(t *testing.T) {
 				files, err := fsacct.OpenLustre(lustre.Config())
 				require.NoError(t, err)
 				sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{Interval: -1, Sources: []jobstep.Source{
-					{Kind: jobstep.TaskSource, Gatherer: node}, {Kind: jobstep.FilesystemSource, Gatherer: files},
+					{Name: jobstep.TaskSource, Gatherer: node}, {Name: jobstep.FilesystemSource, Gatherer: files},
 				}})
 				require.NoError(t, err)
 				t.Cleanup(func() { assert.NoError(t, errors.Join(sampler.Close(), files.Close())) })
@@ -241,7 +241,7 @@ func TestUsageSurvivesACrashAndASweep(t *testing.T) {
 			scratch.Add(fsacct.Counters{Writes: 1, WriteBytes: 1000})
 			node, sampler := boot()
 			b.Step(node, "1.0", 1)
-			require.NoError(t, sampler.Add(t.Context(), crashID, 1))
+			require.NoError(t, sampler.AddStep(t.Context(), crashID, 1))
 			state, err := sampler.State(crashID)
 			require.NoError(t, err)
 			require.NoError(t, node.Close())

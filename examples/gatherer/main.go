@@ -56,7 +56,7 @@ func measure(ctx context.Context, conf *jobstep.Conf, cfg fsacct.Config, work fu
 	}
 	defer gatherer.Close()
 	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Kind: jobstep.FilesystemSource, Gatherer: gatherer}},
+		Sources: []jobstep.Source{{Name: jobstep.FilesystemSource, Gatherer: gatherer}},
 		Conf:    conf,
 	})
 	if err != nil {
@@ -65,7 +65,7 @@ func measure(ctx context.Context, conf *jobstep.Conf, cfg fsacct.Config, work fu
 	defer sampler.Close()
 
 	id := jobstep.MustStepID("1.0")
-	if err := sampler.Add(ctx, id, 1); err != nil {
+	if err := sampler.AddStep(ctx, id, 1); err != nil {
 		return jobstep.Usage{}, err
 	}
 	workErr := work()

@@ -92,7 +92,7 @@ func run(ctx context.Context, opts *options, signals <-chan os.Signal) (status i
 	}
 	defer cleanUp(sink.Close)
 	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Kind: jobstep.TaskSource, Gatherer: node}, {Kind: jobstep.FilesystemSource, Gatherer: files}},
+		Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: node}, {Name: jobstep.FilesystemSource, Gatherer: files}},
 		Sink:    sink, Conf: opts.conf, Interval: opts.interval, Logger: warnings(),
 	})
 	if err != nil {
@@ -114,7 +114,7 @@ func run(ctx context.Context, opts *options, signals <-chan os.Signal) (status i
 	if err != nil {
 		return 0, err
 	}
-	if err := sampler.Add(ctx, opts.id, opts.tasks); err != nil {
+	if err := sampler.AddStep(ctx, opts.id, opts.tasks); err != nil {
 		return 0, err
 	}
 

@@ -26,7 +26,7 @@ func TestRunsTasksAndReports(t *testing.T) {
 	p.Stdin = strings.NewReader("typed")
 	assert.ElementsMatch(t, []string{"9.batch:0:typed", "9.batch:1:", "9.batch:2:"}, strings.Fields(p.start().exits(138)))
 	report := p.report()
-	assert.Equal(t, "9.batch jobacct_gather/linux", report.ID.String()+" "+report.Accounting)
+	assert.Equal(t, "9.batch jobacct_gather/linux", report.Step.String()+" "+report.Accounting)
 	for task, status := range []int{0, 138, 2} {
 		assert.Equal(t, status, report.Tasks[task].Status)
 	}

@@ -30,9 +30,9 @@ type Config struct {
 	// ProfileInfluxDBPass).
 	User, Password string
 
-	// Kinds lists the kinds of source whose samples are written, in any case
+	// Sources names the sources whose samples are written, in any case
 	// (ProfileInfluxDBDefault). Nil means all, and an empty list none.
-	Kinds []string
+	Sources []string
 	// Grouped writes file system traffic as one "filesystem" point and not as
 	// four (ProfileInfluxDBFlags=grouped_fields).
 	Grouped bool
@@ -90,8 +90,8 @@ func (cfg Config) filledFrom(conf *jobstep.Conf) (Config, error) {
 			}
 		}
 	}
-	parse("ProfileInfluxDBDefault", cfg.Kinds == nil, func(value string) (err error) {
-		cfg.Kinds, err = parseKinds(value)
+	parse("ProfileInfluxDBDefault", cfg.Sources == nil, func(value string) (err error) {
+		cfg.Sources, err = parseSources(value)
 		return err
 	})
 	parse("ProfileInfluxDBTimeout", cfg.Timeout == 0, func(value string) (err error) {
@@ -134,24 +134,24 @@ func splitList(value string) []string {
 	return strings.Fields(strings.ToLower(strings.ReplaceAll(value, ",", " ")))
 }
 
-func parseKinds(value string) ([]string, error) {
-	kinds := splitList(value)
+func parseSources(value string) ([]string, error) {
+	sources := splitList(value)
 	switch {
-	case slices.Equal(kinds, []string{"all"}):
+	case slices.Equal(sources, []string{"all"}):
 		return nil, nil
-	case slices.Equal(kinds, []string{"none"}):
+	case slices.Equal(sources, []string{"none"}):
 		return []string{}, nil
 	}
-	for i, kind := range kinds {
-		switch kind {
+	for i, source := range sources {
+		switch source {
 		case "lustre": // its name in old Slurm releases
-			kinds[i] = jobstep.FilesystemSource
+			sources[i] = jobstep.FilesystemSource
 		case jobstep.TaskSource, jobstep.FilesystemSource, "energy", "network":
 		default:
 			return nil, fmt.Errorf("%.40q: want All, None, or a list of Energy, Filesystem, Network and Task", value)
 		}
 	}
-	return kinds, nil
+	return sources, nil
 }
 
 // writeURL returns the endpoint. Its errors leave out the host, which may hold a password.

@@ -134,11 +134,11 @@ func TestInfluxdRestartedHalfway(t *testing.T) {
 	require.NoError(t, err)
 	defer lustre.Close()
 	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Kind: jobstep.FilesystemSource, Gatherer: lustre}},
+		Sources: []jobstep.Source{{Name: jobstep.FilesystemSource, Gatherer: lustre}},
 		Sink:    sink, Interval: 10 * time.Millisecond, Timeout: patience,
 	})
 	require.NoError(t, err)
-	require.NoError(t, sampler.Add(t.Context(), step, 1))
+	require.NoError(t, sampler.AddStep(t.Context(), step, 1))
 
 	var rounds uint64
 	work := func() {

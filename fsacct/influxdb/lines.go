@@ -85,7 +85,7 @@ func (e encoder) encode(s *jobstep.Sample, emit func(line []byte), skip func(err
 	}
 }
 
-// isFileSystem also knows fsacct's samples under another kind, as when a manager
+// isFileSystem also knows fsacct's samples under another name, as when a manager
 // gives Lustre and NFS an interval each.
 func isFileSystem(s *jobstep.Sample, fsType string) bool {
 	if strings.EqualFold(s.Source, jobstep.FilesystemSource) {

@@ -33,7 +33,7 @@ var errBufferFull = errors.New("the buffer is full")
 type Sink struct {
 	server                 *server
 	encoder                encoder
-	kinds                  []string
+	sources                []string
 	flushInterval, timeout time.Duration
 	bufferSize, batchSize  int
 	logger                 *slog.Logger
@@ -79,7 +79,7 @@ func Open(cfg Config) (*Sink, error) {
 		cfg.Hostname, _, _ = strings.Cut(name, ".")
 	}
 	s := &Sink{
-		kinds: slices.Clone(cfg.Kinds), logger: cfg.logger(),
+		sources: slices.Clone(cfg.Sources), logger: cfg.logger(),
 		flushInterval: cmp.Or(cfg.FlushInterval, defaultFlushInterval),
 		timeout:       cmp.Or(cfg.Timeout, defaultTimeout),
 		bufferSize:    cmp.Or(cfg.BufferSize, defaultBufferSize),
@@ -88,7 +88,7 @@ func Open(cfg Config) (*Sink, error) {
 	if s.encoder, err = newEncoder(cfg.Hostname, cfg.Tags, cfg.Grouped); err != nil {
 		return nil, fmt.Errorf("influxdb: %w", err)
 	}
-	if s.kinds != nil && len(s.kinds) == 0 {
+	if s.sources != nil && len(s.sources) == 0 {
 		s.logger.Warn("nothing will be sent to InfluxDB, because ProfileInfluxDBDefault is None")
 	}
 	s.batchSize = min(maxBatchSize, s.bufferSize/4)
@@ -111,7 +111,7 @@ func (s *Sink) Write(_ context.Context, samples []jobstep.Sample) error {
 	urgent := s.flushInterval < 0
 	for i := range samples {
 		sample := &samples[i]
-		if s.kinds == nil || slices.ContainsFunc(s.kinds, func(kind string) bool { return strings.EqualFold(kind, sample.Source) }) {
+		if s.sources == nil || slices.ContainsFunc(s.sources, func(source string) bool { return strings.EqualFold(source, sample.Source) }) {
 			s.encoder.encode(sample, s.buffer, func(err error) { s.lose(1, err) })
 		}
 		urgent = urgent || sample.Final

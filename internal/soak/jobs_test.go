@@ -46,7 +46,7 @@ func (m *manager) run(ctx context.Context, number int, j job) error {
 	if err != nil {
 		return err
 	}
-	if err := m.sampler.Add(ctx, id, 1); err != nil {
+	if err := m.sampler.AddStep(ctx, id, 1); err != nil {
 		return err
 	}
 	served, err := m.server.AddStep(id, native.StepConfig{TaskIDs: []int{0}, BufferSize: 64 << 10})

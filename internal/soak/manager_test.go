@@ -58,7 +58,7 @@ func startManager(t *testing.T, s *site) *manager {
 	sink, err := jobstep.OpenJSONL(jobstep.JSONLConfig{Path: s.dir + "/profile"})
 	require.NoError(t, err)
 	m.sampler, err = jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Kind: jobstep.TaskSource, Gatherer: m.node}, {Kind: jobstep.FilesystemSource, Gatherer: files}},
+		Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: m.node}, {Name: jobstep.FilesystemSource, Gatherer: files}},
 		Sink:    sink, Interval: 2 * time.Second, Timeout: patient,
 	})
 	require.NoError(t, err)
@@ -106,7 +106,7 @@ func runAgent(t *testing.T, dirs []string) (stop func()) {
 
 // leaveRunning saves a step for the next manager.
 func (m *manager) leaveRunning(step *cgroupacct.Step, reap func()) error {
-	stepState, stepErr := step.MarshalState()
+	stepState, stepErr := step.State()
 	samplerState, samplerErr := m.sampler.State(step.ID())
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -121,7 +121,7 @@ func (m *manager) endRecoveredSteps(ctx context.Context) {
 	for _, step := range steps {
 		saved := m.saved[step.ID()]
 		delete(m.saved, step.ID())
-		require.NoError(m.t, step.RestoreState(saved.step))
+		require.NoError(m.t, step.Restore(saved.step))
 		_, err := m.sampler.Restore(ctx, saved.sampler)
 		require.NoError(m.t, err)
 		_, err = m.end(ctx, step)
