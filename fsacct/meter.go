@@ -120,7 +120,7 @@ func (g *Gatherer) Restore(state []byte) (*Meter, error) {
 		err = fmt.Errorf("%w: a mount is null", jobstep.ErrStateCorrupt)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("fsacct: %s: resume a meter: %w", g.fsType, err)
+		return nil, fmt.Errorf("fsacct: %s: restore a meter: %w", g.fsType, err)
 	}
 	m := &Meter{gatherer: g, ledger: saved.ledger, gaps: saved.Gaps}
 	m.ledger.byID = map[string]*account{}

@@ -2,6 +2,7 @@ package native_test
 
 import (
 	"crypto/tls"
+	"errors"
 	"io/fs"
 	"net"
 	"os"
@@ -24,7 +25,7 @@ func TestWhoGetsInOverTLS(t *testing.T) {
 	ca, other := testcert.New(t), testcert.New(t)
 	lax := loadTLS(t, ca.Issue(t, "node", "127.0.0.1"))
 	lax.ClientAuth = tls.NoClientCert
-	h := newHost(t, native.ServerConfig{TLS: lax}, native.StepConfig{Owner: 54321})
+	h := newHost(t, native.ServerConfig{TLS: lax}, native.StepConfig{UID: 54321})
 	h.puppet(0, nil)
 	try := func(cfg *tls.Config) error {
 		_, err := dial(t, native.Config{TLS: cfg}, attach.Config{}, h)
@@ -33,7 +34,7 @@ func TestWhoGetsInOverTLS(t *testing.T) {
 	for _, name := range []string{"54321", "root", "0", ownUID} {
 		require.NoError(t, try(loadTLS(t, ca.Issue(t, name))), name)
 	}
-	for _, name := range []string{"54322", "no-such-user", "", "00", "-1", "4294967296"} {
+	for _, name := range []string{"54322", "no-such-user", "", "00", "-1", "4294967295", "4294967296"} {
 		err := try(loadTLS(t, ca.Issue(t, name)))
 		require.ErrorIs(t, err, attach.ErrDenied, name)
 		require.ErrorContains(t, err, "may not attach")
@@ -83,7 +84,7 @@ func TestManagersOwnRule(t *testing.T) {
 	t.Parallel()
 	withRule := func(access native.Access) *host {
 		h := newHost(t, native.ServerConfig{}, native.StepConfig{Authorize: func(peer native.Peer, usual native.Access) native.Access {
-			if peer.UID != os.Geteuid() || usual != (native.Access{Watch: true, Control: true}) {
+			if peer.UID != uint32(os.Geteuid()) || usual != (native.Access{Watch: true, Control: true}) {
 				t.Errorf("asked about %+v with %+v", peer, usual)
 			}
 			return access
@@ -190,12 +191,13 @@ func TestManagersMistakes(t *testing.T) {
 		"4097 tasks":         {TaskIDs: make([]int, 4097)},
 		"listed twice":       {TaskIDs: []int{1, 0, 1}},
 		"from 0 to":          {TaskIDs: []int{-1}},
-		"not a uid":          {TaskIDs: []int{0}, Owner: -1},
+		"not a uid":          {TaskIDs: []int{0}, UID: native.UnknownUID},
 		"at least 8192":      {TaskIDs: []int{0}, BufferSize: 100},
 		"already registered": {TaskIDs: []int{0}},
 	} {
 		_, err := h.server.AddStep(stepID, cfg)
 		require.ErrorContains(t, err, want)
+		require.Equal(t, want == "already registered", errors.Is(err, fs.ErrExist), want)
 	}
 	h.puppet(0, nil)
 	for id, want := range []string{"already connected", "has a Stdin", "not in the step"} {

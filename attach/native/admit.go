@@ -126,7 +126,7 @@ func (v *viewer) prepare(resuming bool) {
 	v.told = make([]progress, len(step.tasks))
 	for i, stream := range step.streams {
 		if v.cursors[i] = stream.kept.start(); !resuming {
-			v.cursors[i] = stream.kept.replayStart(int64(step.cfg.Replay))
+			v.cursors[i] = stream.kept.replayStart(int64(step.cfg.ReplaySize))
 		}
 	}
 	for i := range step.tasks {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"os"
 	"os/user"
@@ -16,12 +17,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// UnknownUID is the [Peer.UID] of a certificate that names no user. Linux gives
+// it to nobody.
+const UnknownUID uint32 = math.MaxUint32
+
 // A Peer is the authenticated party behind a connection.
 type Peer struct {
 	// UID comes from the kernel on a Unix socket. Under TLS it comes from the
-	// certificate's common name, which is a user's name or uid, and it is -1 if
-	// that names no user.
-	UID int
+	// certificate's common name, which is a user's name or uid, and it is
+	// [UnknownUID] if that names no user.
+	UID uint32
 	// Certificate is the verified certificate, or nil on a Unix socket.
 	Certificate *x509.Certificate
 	Addr        net.Addr
@@ -31,7 +36,7 @@ func (p Peer) describe() string {
 	if p.Certificate != nil {
 		return fmt.Sprintf("the holder of certificate %q", p.Certificate.Subject.CommonName)
 	}
-	return "uid " + strconv.Itoa(p.UID)
+	return fmt.Sprintf("uid %d", p.UID)
 }
 
 // Access says what a viewer may do. The zero value keeps it out.
@@ -47,7 +52,7 @@ type Access struct {
 
 func (c *StepConfig) accessOf(peer Peer) Access {
 	var usual Access
-	if peer.UID == c.Owner || peer.UID == 0 || peer.UID == os.Geteuid() {
+	if peer.UID == c.UID || peer.UID == 0 || peer.UID == uint32(os.Geteuid()) {
 		usual = Access{Watch: true, Control: true, Lossless: c.AllowLossless}
 	}
 	if c.Authorize != nil {
@@ -58,12 +63,12 @@ func (c *StepConfig) accessOf(peer Peer) Access {
 
 // authenticate returns the connection to speak on, and who is at its far end.
 func authenticate(raw net.Conn, cfg *tls.Config) (net.Conn, Peer, error) {
-	peer := Peer{Addr: raw.RemoteAddr()}
+	peer := Peer{UID: UnknownUID, Addr: raw.RemoteAddr()}
 	if isUnix(raw.LocalAddr()) {
 		err := withSocket(raw, func(fd int) error {
 			cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 			if err == nil {
-				peer.UID = int(cred.Uid)
+				peer.UID = cred.Uid
 			}
 			return err
 		})
@@ -110,15 +115,15 @@ func withDescriptor(file syscall.Conn, use func(fd int) error) error {
 	return err
 }
 
-func uidOf(name string) int {
+func uidOf(name string) uint32 {
 	if account, err := user.Lookup(name); err == nil && name != "" {
 		name = account.Uid
 	}
 	uid, err := strconv.ParseUint(name, 10, 32)
 	if err != nil || strconv.FormatUint(uid, 10) != name {
-		return -1
+		return UnknownUID
 	}
-	return int(uid)
+	return uint32(uid)
 }
 
 // LoadTLS reads PEM files into a configuration for a [Server] or a [Backend]:

@@ -30,7 +30,7 @@ func Example() {
 	server, err := native.NewServer(native.ServerConfig{})
 	check(err)
 	defer server.Close()
-	step, err := server.AddStep(id, native.StepConfig{TaskIDs: []int{0}, Owner: os.Getuid()})
+	step, err := server.AddStep(id, native.StepConfig{TaskIDs: []int{0}, UID: uint32(os.Getuid())})
 	check(err)
 	_, err = server.Listen(addr)
 	check(err)

@@ -105,10 +105,10 @@ func endOfInput(terminal *os.File, midLine bool) (keys []byte, err error) {
 
 // giveTo lets a task that runs as another user open /dev/stdout and its like.
 // Only root can do that, and the task's descriptors work without it.
-func (s *stdio) giveTo(uid int) {
+func (s *stdio) giveTo(uid uint32) {
 	for _, file := range s.theirs {
 		if file != nil {
-			_ = file.Chown(uid, -1)
+			_ = file.Chown(int(uid), -1)
 		}
 	}
 }

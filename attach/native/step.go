@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io/fs"
 	"math"
 	"slices"
 	"sync"
@@ -19,8 +20,8 @@ import (
 type StepConfig struct {
 	// TaskIDs lists 1 to 4,096 tasks by their ids in the whole step.
 	TaskIDs []int
-	// Owner is the uid of the step's user.
-	Owner int
+	// UID is the job's user, who owns the step.
+	UID uint32
 	// AllowLossless lets the owner, root and the manager's own user ask that the
 	// tasks wait for them rather than have output dropped.
 	AllowLossless bool
@@ -31,9 +32,9 @@ type StepConfig struct {
 	// BufferSize bounds the output kept for viewers; 0 means 32 MiB. Each
 	// task's stdout and stderr get equal shares, of at least 4 KiB.
 	BufferSize jobstep.Size
-	// Replay is the most that a new viewer gets of each stream's past; 0 means
-	// 128 KiB.
-	Replay jobstep.Size
+	// ReplaySize is the most that a new viewer gets of each stream's past; 0
+	// means 128 KiB.
+	ReplaySize jobstep.Size
 }
 
 const (
@@ -64,10 +65,11 @@ type Step struct {
 	closed  bool
 }
 
-// AddStep registers a step, to which viewers can attach from then on.
+// AddStep registers a step, to which viewers can attach from then on. If the
+// server has it already, the error matches [fs.ErrExist].
 func (s *Server) AddStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	cfg.BufferSize = min(cmp.Or(cfg.BufferSize, 32<<20), math.MaxInt)
-	cfg.Replay = min(cmp.Or(cfg.Replay, 128<<10), cfg.BufferSize)
+	cfg.ReplaySize = min(cmp.Or(cfg.ReplaySize, 128<<10), cfg.BufferSize)
 	cfg.TaskIDs = slices.Sorted(slices.Values(cfg.TaskIDs))
 	if id.IsZero() {
 		return nil, errors.New("native: adding a step: no step id given")
@@ -94,7 +96,7 @@ func (s *Server) AddStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	case s.ctx.Err() != nil:
 		return nil, errServerClosed
 	case s.steps[id] != nil:
-		return nil, fmt.Errorf("native: adding step %s: it is already registered", id)
+		return nil, fmt.Errorf("native: adding step %s: it is already registered: %w", id, fs.ErrExist)
 	}
 	s.steps[id] = step
 	return step, nil
@@ -110,8 +112,8 @@ func (c *StepConfig) check() error {
 		return fmt.Errorf("task ids must be from 0 to %d", math.MaxInt32)
 	case len(slices.Compact(slices.Clone(c.TaskIDs))) < n:
 		return errors.New("a task id is listed twice")
-	case c.Owner < 0:
-		return fmt.Errorf("owner %d is not a uid", c.Owner)
+	case c.UID == UnknownUID:
+		return fmt.Errorf("%d is not a uid", c.UID)
 	case c.BufferSize < jobstep.Size(2*n*minShare):
 		return fmt.Errorf("%d tasks need a BufferSize of at least %d bytes", n, 2*n*minShare)
 	}

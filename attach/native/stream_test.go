@@ -79,7 +79,7 @@ func TestSeveralNodes(t *testing.T) {
 
 func TestLateViewerGetsReplayAndStatus(t *testing.T) {
 	t.Parallel()
-	h := newHost(t, native.ServerConfig{}, native.StepConfig{Replay: 20})
+	h := newHost(t, native.ServerConfig{}, native.StepConfig{ReplaySize: 20})
 	j := h.sh(0, `seq 100000; exit 5`)
 	j.wait(t)
 	v := watch(t, h)

@@ -107,7 +107,7 @@ func (t *Task) connect(cmd *exec.Cmd, cfg TaskConfig) (err error) {
 			t.step.running.Go(stream.pump)
 		}
 	}
-	files.giveTo(t.step.cfg.Owner)
+	files.giveTo(t.step.cfg.UID)
 	files.handTo(cmd, cfg.Terminal)
 	t.step.notify()
 	return nil

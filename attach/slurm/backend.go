@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"os"
 	"slices"
 	"sync/atomic"
@@ -18,8 +19,8 @@ import (
 )
 
 const (
-	memoryBuffer       = 8 << 20
-	defaultBufferLimit = 1 << 30
+	memoryBuffer      = 8 << 20
+	defaultBufferSize = 1 << 30
 )
 
 // Config says which cluster to use and how. The zero value uses this host's.
@@ -41,9 +42,9 @@ type Config struct {
 	// need it before Slurm 23.11. It is called from many goroutines.
 	NodeAddress func(ctx context.Context, node string) (string, error)
 
-	// BufferLimit is the size in bytes to which each link's temporary file may
-	// grow while the viewer is behind. Zero means 1 GiB; negative, no file.
-	BufferLimit int64
+	// BufferSize is how far each link's temporary file may grow while the viewer
+	// is behind. Zero means 1 GiB. With any other size below 256 KiB there is no file.
+	BufferSize jobstep.Size
 	// BufferDir is where that file goes; "" means [os.TempDir].
 	BufferDir string
 
@@ -88,11 +89,12 @@ func open(cfg Config) (b *Backend, err error) {
 			return nil, err
 		}
 	}
+	fileSize := int64(min(cmp.Or(cfg.BufferSize, defaultBufferSize), math.MaxInt64))
 	b = &Backend{
 		uid:         uint32(os.Geteuid()),
 		pinned:      pinned,
 		nodeAddress: cfg.NodeAddress,
-		buffer:      spool.Config{Memory: memoryBuffer, File: cmp.Or(cfg.BufferLimit, defaultBufferLimit), Dir: cfg.BufferDir},
+		buffer:      spool.Config{Memory: memoryBuffer, File: fileSize, Dir: cfg.BufferDir},
 		log:         cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
 	}
 	if b.site, err = readSite(cfg.Conf); err != nil {

@@ -8,7 +8,7 @@
 //
 // Slurm stops a task's writes while any viewer is not reading. A link therefore
 // always reads, from the moment it is attached, and keeps what its viewer has
-// not taken: 8 MiB in memory and then [Config.BufferLimit] in a private file.
+// not taken: 8 MiB in memory and then [Config.BufferSize] in a private file.
 // Output past that is dropped and reported as an [attach.Gap]. A stopped
 // process cannot read, so a program on a terminal should catch SIGTSTP and
 // ignore SIGTTOU while it is attached.

@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/internal/pack"
 	"github.com/jobstep/jobstep/internal/slurmwire"
@@ -328,10 +329,10 @@ func TestCloseInterruptsAndFreesThePorts(t *testing.T) {
 // The node writes far more than sockets hold while nobody streams.
 func TestNodesAreDrainedWhileTheViewerIsAway(t *testing.T) {
 	const frames = 24 << 10
-	for name, limit := range map[string]int64{"within the limit": 0, "past the limit": 1 << 20, "without a file": -1} {
+	for name, limit := range map[string]jobstep.Size{"within the limit": 0, "past the limit": 1 << 20, "without a file": 1} {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t, []uint32{0})
-			l := c.attach(c.backend(Config{BufferLimit: limit, BufferDir: t.TempDir()}))
+			l := c.attach(c.backend(Config{BufferSize: limit, BufferDir: t.TempDir()}))
 			s := <-c.stepds[0]
 			for i := range frames {
 				s.print(0, fmt.Sprintf("%01000d", i))

@@ -39,7 +39,7 @@ func openViewers(opts *options) (v *viewers, err error) {
 	for i := range tasks {
 		tasks[i] = i
 	}
-	v.step, err = v.server.AddStep(opts.id, native.StepConfig{TaskIDs: tasks, Owner: os.Geteuid(), AllowLossless: true})
+	v.step, err = v.server.AddStep(opts.id, native.StepConfig{TaskIDs: tasks, UID: uint32(os.Geteuid()), AllowLossless: true})
 	if err == nil && opts.listen != "" {
 		err = v.listen()
 	}

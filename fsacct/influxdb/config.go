@@ -51,7 +51,7 @@ type Config struct {
 	Timeout time.Duration
 	// BufferSize is how many bytes may wait for the server before the oldest
 	// points are dropped. The default is 32 MiB.
-	BufferSize int
+	BufferSize jobstep.Size
 
 	// Logger is told once when an outage begins and once when it ends. With nil,
 	// the sink is silent.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"math"
 	"os"
 	"slices"
 	"strings"
@@ -64,8 +65,8 @@ type batch struct {
 // Open checks cfg and starts the sink. It does not contact the server, which
 // may be down.
 func Open(cfg Config) (*Sink, error) {
-	if cfg.Timeout < 0 || cfg.BufferSize < 0 {
-		return nil, errors.New("influxdb: Timeout and BufferSize cannot be negative")
+	if cfg.Timeout < 0 {
+		return nil, errors.New("influxdb: Timeout cannot be negative")
 	}
 	endpoint, err := cfg.writeURL()
 	if err != nil {
@@ -82,7 +83,7 @@ func Open(cfg Config) (*Sink, error) {
 		sources: slices.Clone(cfg.Sources), logger: cfg.logger(),
 		flushInterval: cmp.Or(cfg.FlushInterval, defaultFlushInterval),
 		timeout:       cmp.Or(cfg.Timeout, defaultTimeout),
-		bufferSize:    cmp.Or(cfg.BufferSize, defaultBufferSize),
+		bufferSize:    int(min(cmp.Or(cfg.BufferSize, defaultBufferSize), math.MaxInt)),
 		flush:         make(chan struct{}, 1), closing: make(chan struct{}), done: make(chan struct{}),
 	}
 	if s.encoder, err = newEncoder(cfg.Hostname, cfg.Tags, cfg.Grouped); err != nil {

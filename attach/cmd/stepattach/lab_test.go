@@ -158,7 +158,7 @@ func TestLabAnotherUser(t *testing.T) {
 	needLab(t)
 	t.Parallel()
 	const owner, stranger = 54321, 54322
-	n := startNode(t, "n1", native.StepConfig{Owner: owner}, native.TaskConfig{}, `echo private`)
+	n := startNode(t, "n1", native.StepConfig{UID: owner}, native.TaskConfig{}, `echo private`)
 	as := func(uid uint32, args ...string) *process {
 		p := stepattach(t, append(args, n.flag)...)
 		p.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid, Gid: uid}}

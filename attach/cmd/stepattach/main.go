@@ -103,7 +103,7 @@ func execute(ctx context.Context, opts *options, console *console) (int, error) 
 
 func openBackend(opts *options, logger *slog.Logger) (attach.Backend, error) {
 	if len(opts.connect) == 0 {
-		return slurm.Open(slurm.Config{Protocol: opts.slurmProtocol, BufferLimit: opts.bufferLimit, Logger: logger})
+		return slurm.Open(slurm.Config{Protocol: opts.slurmProtocol, BufferSize: opts.bufferLimit, Logger: logger})
 	}
 	cfg := native.Config{Addresses: opts.connect, Lossless: opts.lossless, Timeout: opts.timeout, Logger: logger}
 	if opts.tls != (tlsOptions{}) {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"slices"
 	"strings"
 	"time"
@@ -28,7 +27,7 @@ type options struct {
 	detachKey key
 
 	slurmProtocol int
-	bufferLimit   int64
+	bufferLimit   jobstep.Size
 
 	connect  []string
 	tls      tlsOptions
@@ -86,7 +85,7 @@ func (o *options) holdsTasks() bool { return len(o.connect) == 0 || o.lossless }
 
 func (o *options) parseBufferLimit(text string) error {
 	size, err := jobstep.ParseSize(text)
-	o.bufferLimit = cmp.Or(int64(min(size, math.MaxInt64)), -1) // -1 is no file
+	o.bufferLimit = max(size, 1) // 0 would be the default, and 1 is too little for a file
 	return err
 }
 
