@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/internal/testbed"
 	"github.com/jobstep/jobstep/releaseagent"
-	"github.com/jobstep/jobstep/releaseagent/internal/testbed"
 	"github.com/stretchr/testify/require"
 )
 

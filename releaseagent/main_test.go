@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/internal/testbed"
 	"github.com/jobstep/jobstep/releaseagent"
-	"github.com/jobstep/jobstep/releaseagent/internal/testbed"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 )
