@@ -3,6 +3,7 @@ package releaseagent
 import (
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"github.com/jobstep/jobstep"
@@ -18,6 +19,9 @@ const (
 
 // slurmstepdLeaf is where Slurm on v2 keeps the daemon that manages a step.
 const slurmstepdLeaf = "slurm"
+
+// opaqueJobName is what Slurm 26.05 calls a job's directory, in place of job_J.
+var opaqueJobName = regexp.MustCompile(`^s[0-9A-Z]{13}$`)
 
 var errTooDeep = fmt.Errorf("nested past %d levels or %d bytes", maxDepth, maxPathBytes)
 
@@ -126,6 +130,9 @@ func (r prefixRule) child(parent place, name string) place {
 func stepOf(job, step string) (jobstep.StepID, bool) {
 	if !strings.HasPrefix(step, cgroupfs.StepPrefix) {
 		return jobstep.StepID{}, false
+	}
+	if opaqueJobName.MatchString(job) {
+		job = cgroupfs.JobPrefix + job
 	}
 	return cgroupfs.ParseStepNames(job, step)
 }

@@ -189,16 +189,23 @@ func sweepIgnoresAForgedMark(b *testbed.Bed) {
 }
 
 func sweepSparesALiveSlurmstepd(b *testbed.Bed) {
+	for _, job := range []string{"job_1", "s1FXMAP8QWAG00"} {
+		sweepBesideSlurmstepd(b, job)
+	}
+}
+
+func sweepBesideSlurmstepd(b *testbed.Bed, job string) {
 	scope := b.Unified() + "/slurmstepd.scope"
-	step := scope + "/job_1/step_0"
+	step, stale := scope+"/"+job+"/step_0", scope+"/"+job+"/step_1"
 	exit := b.Occupy(step + "/slurm")
 	finished := b.Mkdir(step + "/user/task_0")
 	b.Mkdir(step + "/user/task_special")
-	b.Mkdir(scope + "/job_1/step_1/slurm")
+	b.Mkdir(stale + "/slurm")
+	assert.Zero(b, sweep(b, scope, releaseagent.SweepConfig{}), "its slurm leaves are no job hierarchies")
 	agent := agentWith(b, releaseagent.Config{Prefix: "slurmstepd.scope"})
 	report, err := agent.Sweep(b.Context(), scope, releaseagent.SweepConfig{})
 	require.NoError(b, err)
-	assert.Equal(b, []string{scope + "/job_1/step_1/slurm", scope + "/job_1/step_1"}, report.Removed)
+	assert.Equal(b, []string{stale + "/slurm", stale}, report.Removed)
 	assert.Equal(b, releaseagent.Claimed, reasons(report)[step])
 	report, err = agent.Release(b.Context(), finished)
 	require.NoError(b, err)
