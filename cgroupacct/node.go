@@ -18,9 +18,10 @@ import (
 // Node holds the steps of one manager. It is safe for concurrent use, and is a
 // [jobstep.Gatherer] of their tasks.
 type Node struct {
-	driver      Driver
-	killTimeout time.Duration
-	waits       atomic.Int64 // calls of cmd.Wait under way
+	driver        Driver
+	killTimeout   time.Duration
+	keepsFinished bool         // at Close: only Remove says that the record is safe
+	waits         atomic.Int64 // calls of cmd.Wait under way
 
 	life   sync.RWMutex // read-held by calls that add steps, to keep Close out
 	closed bool
@@ -30,12 +31,13 @@ type Node struct {
 }
 
 // NewNode returns a Node on a driver of your own, which it closes in the end.
-// Of cfg it uses KillTimeout.
+// Of cfg it uses KillTimeout and KeepForRecovery.
 func NewNode(driver Driver, cfg Config) *Node {
 	if cfg.KillTimeout <= 0 {
 		cfg.KillTimeout = defaultKillTimeout
 	}
-	return &Node{driver: driver, killTimeout: cfg.KillTimeout, steps: map[jobstep.StepID]*Step{}}
+	_, recovers := driver.(Recoverer)
+	return &Node{driver: driver, killTimeout: cfg.KillTimeout, keepsFinished: cfg.KeepForRecovery && recovers, steps: map[jobstep.StepID]*Step{}}
 }
 
 // Create makes an empty step. A failed call leaves nothing behind.
@@ -184,8 +186,9 @@ func (n *Node) Gather(_ context.Context, target jobstep.Target, usage *jobstep.U
 	return step.gather(target.Task, usage)
 }
 
-// Close releases the node. It removes each step that is finished or never had
-// a task. It harms no other: those hold processes or unread usage, and stay for
+// Close releases the node. It removes each step that never had a task and,
+// without [Config.KeepForRecovery], each that is finished. It harms no other:
+// those hold processes or usage that may not be stored, and stay for
 // [Node.Recover] or a release agent. Close may be called again.
 func (n *Node) Close() error {
 	n.life.Lock()

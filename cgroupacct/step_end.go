@@ -146,7 +146,7 @@ func (s *Step) close() error {
 	s.ending <- struct{}{}
 	defer func() { <-s.ending }()
 	s.mu.Lock()
-	spent := s.finished || len(s.tasks) == 0 && s.joining == 0
+	spent := s.finished && !s.node.keepsFinished || len(s.tasks) == 0 && s.joining == 0
 	s.killed = true
 	s.mu.Unlock()
 	var err error

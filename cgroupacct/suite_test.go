@@ -41,6 +41,7 @@ var suite = map[string]func(*world){
 	"ExistingStep":              existingStep,
 	"FinishIsRepeatable":        finishIsRepeatable,
 	"Close":                     closeKeepsOnlyWhatMatters,
+	"CloseWithKeepForRecovery":  closeKeepsFinishedStepsForRecovery,
 	"Recover":                   recoverSteps,
 	"RecoverHalfMadeStep":       recoverHalfMadeStep,
 	"ManyGoroutines":            manyGoroutines,
@@ -439,6 +440,24 @@ func closeKeepsOnlyWhatMatters(w *world) {
 	require.Len(t, steps, 2)
 	assert.Equal(t, "1.running 1.unread", fmt.Sprint(steps[0].ID(), " ", steps[1].ID()))
 	assert.Zero(t, wait(t, steps[0], 0, task))
+}
+
+// A manager that could not store a record must get another chance to.
+func closeKeepsFinishedStepsForRecovery(w *world) {
+	t := w.T
+	w.cfg.KeepForRecovery = true
+	node := w.open()
+	step := create(t, node, stepID, cgroupacct.StepConfig{})
+	run(t, step, 0, "touch=16")
+	w.pretend(func(tree *cgrouptest.Tree) { tree.SetMemory(stepID, 0, 16*mib) })
+	peak := value(t, finish(t, step).Usage, cgroupacct.MemoryPeak)
+	require.NoError(t, node.Close())
+
+	steps, err := w.open().Recover(t.Context())
+	require.NoError(t, err)
+	require.Len(t, steps, 1)
+	assert.Equal(t, peak, value(t, finish(t, steps[0]).Usage, cgroupacct.MemoryPeak))
+	require.NoError(t, steps[0].Remove(t.Context()))
 }
 
 func recoverSteps(w *world) {
