@@ -4,12 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
 // PluginType is the family of gatherers that JobAcctGatherType chooses from.
@@ -17,8 +16,9 @@ import (
 var PluginType = jobstep.PluginType[*Node]{Name: "jobacct_gather", Key: "JobAcctGatherType"}
 
 // CgroupPlugin is jobacct_gather/cgroup: [Open], which declines where cgroups
-// cannot be written. Keys in the configuration override cfg: CgroupPrefix, in
-// which %n is the short host name, and UnkillableStepTimeout, in seconds.
+// cannot be written. Where cfg has no Prefix it takes the key CgroupPrefix, in
+// which %n is the short host name, and where it has no KillTimeout the key
+// UnkillableStepTimeout, in seconds.
 func CgroupPlugin(cfg Config) jobstep.Plugin {
 	return newPlugin("cgroup", "a cgroup for each task", 100, cfg, open)
 }
@@ -53,18 +53,16 @@ func newPlugin(name, description string, priority int, cfg Config, open func(con
 }
 
 func (c Config) with(conf *jobstep.Conf) (Config, error) {
-	if s, ok := conf.Lookup("CgroupPrefix"); ok && s.Value != "" {
-		host, err := os.Hostname()
-		if err != nil {
+	if s, ok := conf.Lookup("CgroupPrefix"); ok && s.Value != "" && c.Prefix == "" {
+		var err error
+		if c.Prefix, err = cgroupfs.ExpandPrefix(s.Value); err != nil {
 			return c, s.Wrap(err)
 		}
-		host, _, _ = strings.Cut(host, ".")
-		c.Prefix = strings.ReplaceAll(s.Value, "%n", host)
 		if _, err := splitPrefix(c.Prefix); err != nil {
 			return c, s.Wrap(err)
 		}
 	}
-	if s, ok := conf.Lookup("UnkillableStepTimeout"); ok && s.Value != "" {
+	if s, ok := conf.Lookup("UnkillableStepTimeout"); ok && s.Value != "" && c.KillTimeout == 0 {
 		seconds, err := strconv.ParseUint(s.Value, 10, 16)
 		if err != nil {
 			return c, s.Wrap(fmt.Errorf("want 0 to 65535 seconds, found %.40q", s.Value))

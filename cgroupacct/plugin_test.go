@@ -1,6 +1,7 @@
 package cgroupacct_test
 
 import (
+	"context"
 	"errors"
 	"os"
 	"strings"
@@ -80,6 +81,20 @@ func TestConfigurationKeys(t *testing.T) {
 		_, _, err := tryToChoose(t, w.cfg, confOf(t, "\n"+line))
 		assert.ErrorContains(t, err, "slurm.conf:2: ")
 	}
+}
+
+// A release agent that is given the same Prefix and keys must look in the same place.
+func TestFieldsWinOverKeys(t *testing.T) {
+	t.Parallel()
+	w := fakeWorld(t, cgrouptest.Config{})
+	w.cfg.Prefix, w.cfg.KillTimeout = "/mine", time.Millisecond
+	node, _ := choose(t, w.cfg, confOf(t, "CgroupPrefix=/site UnkillableStepTimeout=65535"))
+	assert.Equal(t, []string{"/sys/fs/cgroup/mine"}, node.Dirs())
+
+	step, pids := w.madeUpStep(node)
+	w.fake.SetUnkillable(pids[0])
+	require.ErrorIs(t, step.Kill(t.Context()), context.DeadlineExceeded)
+	w.fake.ExitProcess(pids[0])
 }
 
 func TestNoneStillKills(t *testing.T) {
