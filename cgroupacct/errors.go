@@ -5,29 +5,22 @@ import (
 	"fmt"
 	"io/fs"
 	"strings"
+
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // ErrKilled is the error of adding a process to a step after Kill or Finish.
 var ErrKilled = errors.New("the step has been killed or finished")
 
-// kindError matches one of the standard errors, but reads better here.
-type kindError struct {
-	text string
-	kind error
-}
-
-func (e kindError) Error() string { return e.text }
-func (e kindError) Unwrap() error { return e.kind }
-
 var (
-	errStepExists = kindError{"the step exists already", fs.ErrExist}
-	errNoStep     = kindError{"no such step", fs.ErrNotExist}
-	errNoTask     = kindError{"no such task", fs.ErrNotExist}
-	errRemoved    = kindError{"the step is removed, or its node is closed", fs.ErrClosed}
+	errStepExists = errkind.New("the step exists already", fs.ErrExist)
+	errNoStep     = errkind.New("no such step", fs.ErrNotExist)
+	errNoTask     = errkind.New("no such task", fs.ErrNotExist)
+	errRemoved    = errkind.New("the step is removed, or its node is closed", fs.ErrClosed)
 )
 
 // unsupported says what the host lacks, and matches [errors.ErrUnsupported].
-func unsupported(text string) error { return kindError{text, errors.ErrUnsupported} }
+func unsupported(text string) error { return errkind.New(text, errors.ErrUnsupported) }
 
 // survivorsError names the processes that outlived SIGKILL.
 func survivorsError(pids []int, read func(path string) ([]byte, error), cause error) error {

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 const (
@@ -89,7 +90,7 @@ func (t *tree) home() (cgroupfs.Cgroup, error) {
 // checkAccess refuses early what the kernel would refuse at the first start, and
 // spares a user who cannot write the wait for the lock.
 func (t *tree) checkAccess() error {
-	refusal := func(path string) error { return kindError{path + " is not writable", fs.ErrPermission} }
+	refusal := func(path string) error { return errkind.New(path+" is not writable", fs.ErrPermission) }
 	for c := t.prefix; ; c = c.Parent() {
 		found, err := t.sys.Stat(c.Dir)
 		if t.sys.Writable(c.Dir) {

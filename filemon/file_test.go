@@ -46,6 +46,7 @@ func TestBadRequests(t *testing.T) {
 
 		w.watch(filemon.Request{ID: "a", Interval: 366 * 24 * time.Hour, Misses: math.MaxInt32})
 		require.ErrorIs(t, w.Start(w.request(filemon.Request{ID: "a"})), filemon.ErrDuplicate)
+		require.ErrorIs(t, w.Start(w.request(filemon.Request{ID: "a"})), fs.ErrExist)
 		w.watch(filemon.Request{ID: "b"})
 		require.ErrorIs(t, w.Start(w.request(filemon.Request{ID: "c"})), filemon.ErrLimit)
 		w.watch(filemon.Request{Requester: "other", ID: "a"})

@@ -3,18 +3,21 @@ package filemon
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"math"
 	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep/filemon/internal/hostfs"
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 var (
 	// ErrInvalid means that a request has a field missing or out of range.
 	ErrInvalid = errors.New("invalid request")
 	// ErrDuplicate means that the requester already has a watch with that id.
-	ErrDuplicate = errors.New("id is in use")
+	// It matches [fs.ErrExist].
+	ErrDuplicate = errkind.New("id is in use", fs.ErrExist)
 	// ErrLimit means that the requester has [Config.MaxPerRequester] watches.
 	ErrLimit = errors.New("too many watches")
 )

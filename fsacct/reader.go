@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // Reader reads the raw counters of one type of file system. A [Gatherer] makes
@@ -52,20 +54,15 @@ type Mount struct {
 var (
 	// ErrNoFileSystem means that the kernel has no client for the file system,
 	// as on a node without Lustre. It matches [errors.ErrUnsupported].
-	ErrNoFileSystem error = unsupported("file system not present")
+	ErrNoFileSystem = errkind.New("file system not present", errors.ErrUnsupported)
 	// ErrNoDebugfs means that Lustre is mounted but its counters are out of
 	// sight. It matches [errors.ErrUnsupported].
-	ErrNoDebugfs error = unsupported("debugfs is not mounted")
+	ErrNoDebugfs = errkind.New("debugfs is not mounted", errors.ErrUnsupported)
 	// ErrNoMounts is a [Meter]'s word that no file system of the type is mounted.
 	ErrNoMounts = errors.New("nothing is mounted")
 	// ErrMalformed means that a statistics file is not in any known format.
 	ErrMalformed = errors.New("malformed statistics")
 )
-
-type unsupported string
-
-func (u unsupported) Error() string { return string(u) }
-func (unsupported) Unwrap() error   { return errors.ErrUnsupported }
 
 func (c Counters) plus(d Counters) Counters {
 	return Counters{
