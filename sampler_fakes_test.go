@@ -1,11 +1,9 @@
 package jobstep_test
 
 import (
-	"bytes"
 	"context"
 	"log/slog"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -15,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
 var (
@@ -82,26 +81,9 @@ func (s *memorySink) of(id jobstep.StepID, source string) []jobstep.Sample {
 	return slices.DeleteFunc(slices.Clone(s.samples), func(s jobstep.Sample) bool { return s.Step != id || s.Source != source })
 }
 
-type samplerLog struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (l *samplerLog) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(p)
-}
-
-func (l *samplerLog) count(text string) int {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return strings.Count(l.text.String(), text)
-}
-
-func startSampler(tb testing.TB, cfg jobstep.SamplerConfig) (*jobstep.Sampler, *samplerLog) {
+func startSampler(tb testing.TB, cfg jobstep.SamplerConfig) (*jobstep.Sampler, *testbuf.Buffer) {
 	tb.Helper()
-	log := &samplerLog{}
+	log := &testbuf.Buffer{}
 	cfg.Logger = slog.New(slog.NewTextHandler(log, nil))
 	sampler, err := jobstep.NewSampler(cfg)
 	require.NoError(tb, err)

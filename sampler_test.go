@@ -158,7 +158,7 @@ func TestSamplerSummary(t *testing.T) {
 		assert.Equal(t, "rss_bytes=3 cpu_nanoseconds=18446744073709551615", summary.Tasks[1].Usage.String())
 		assert.Equal(t, jobstep.TaskUsage{Task: 2}, summary.Tasks[2], "a task that never started is unmeasured")
 		assert.Empty(t, summary.Incomplete)
-		assert.Zero(t, log.count("WARN"))
+		assert.Zero(t, log.Count("WARN"))
 	})
 }
 
@@ -202,7 +202,7 @@ func testBadGatherer(t *testing.T, scope jobstep.Scope, misbehave func(context.C
 		mended := make(chan struct{})
 		outage.Store(&mended)
 		passTime(10*time.Minute + 15*time.Second)
-		assert.Equal(t, round, log.count("gatherer fails"))
+		assert.Equal(t, round, log.Count("gatherer fails"))
 		assert.EqualValues(t, round, sampler.Stats().Outages)
 		assert.LessOrEqual(t, inside.Load(), int64(2), "stuck calls do not pile up")
 		if round == 2 {
@@ -214,7 +214,7 @@ func testBadGatherer(t *testing.T, scope jobstep.Scope, misbehave func(context.C
 		outage.Store(nil)
 		close(mended)
 		passTime(time.Minute)
-		assert.Equal(t, round, log.count("gatherer works again"))
+		assert.Equal(t, round, log.Count("gatherer works again"))
 	}
 	for _, s := range sink.of(firstStep, "task")[1:] {
 		require.Equal(t, 30*time.Second, s.Elapsed, "the other gatherer was delayed")
@@ -265,7 +265,7 @@ func TestSamplerHungStepsDoNotHoldUpTicks(t *testing.T) {
 		hang.Store(true)
 		passTime(time.Minute + 900*time.Millisecond)
 		assert.Len(t, sink.of(firstStep, "task"), 1+60)
-		assert.Equal(t, 1, log.count("gatherer fails"))
+		assert.Equal(t, 1, log.Count("gatherer fails"))
 	})
 }
 
@@ -301,7 +301,7 @@ func TestSamplerOvertakenTickHidesNoFailure(t *testing.T) {
 			})
 		}
 		managers.Wait()
-		assert.Zero(t, log.count("works again"))
+		assert.Zero(t, log.Count("works again"))
 	})
 }
 
@@ -341,13 +341,13 @@ func TestSamplerSlowSink(t *testing.T) {
 		finishStep(t, sampler, firstStep)
 		assert.EqualValues(t, 102, g.calls.Load())
 		assert.EqualValues(t, 91, sampler.Stats().Dropped)
-		assert.Equal(t, 1, log.count("being dropped"))
+		assert.Equal(t, 1, log.Count("being dropped"))
 
 		close(open)
 		stored := sink.of(firstStep, "task")
 		require.Len(t, stored, 11)
 		assert.True(t, stored[10].Final, "the newest are kept")
-		assert.Equal(t, 1, log.count("dropped=91"))
+		assert.Equal(t, 1, log.Count("dropped=91"))
 		assert.ErrorContains(t, sampler.Close(), "91 profile samples were dropped")
 	})
 }
@@ -365,7 +365,7 @@ func TestSamplerBrokenSink(t *testing.T) {
 			assert.ErrorContains(t, sampler.Close(), want)
 			synctest.Wait()
 			assert.EqualValues(t, 6, sampler.Stats().Dropped)
-			assert.Equal(t, 1, log.count("WARN"))
+			assert.Equal(t, 1, log.Count("WARN"))
 		})
 	}
 }

@@ -1,7 +1,6 @@
 package influxdb_test
 
 import (
-	"bytes"
 	"fmt"
 	"io"
 	"io/fs"
@@ -10,7 +9,6 @@ import (
 	"net/http/httptest"
 	"os"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -22,6 +20,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/influxdb"
+	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -55,9 +54,8 @@ type fakeServer struct {
 	*httptest.Server
 	status, requests atomic.Int64
 
-	mu    sync.Mutex
-	lines strings.Builder
-	last  *http.Request
+	lines testbuf.Buffer
+	last  atomic.Pointer[http.Request]
 }
 
 func newFakeServer(t *testing.T) *fakeServer {
@@ -73,21 +71,15 @@ func newFakeServer(t *testing.T) *fakeServer {
 			http.Error(w, "the reason", int(status))
 			return
 		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.lines.Write(body)
-		s.last = r
+		s.last.Store(r)
+		_, _ = s.lines.Write(body)
 		w.WriteHeader(http.StatusNoContent)
 	}))
 	t.Cleanup(s.Close)
 	return s
 }
 
-func (s *fakeServer) stored() string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.lines.String()
-}
+func (s *fakeServer) stored() string { return s.lines.String() }
 
 func (s *fakeServer) awaitRequests(t *testing.T, n int64) {
 	require.Eventually(t, func() bool { return s.requests.Load() >= n }, patience, time.Millisecond)
@@ -133,8 +125,8 @@ func TestLinesMatchGolden(t *testing.T) {
 	golden, err := os.ReadFile("testdata/golden/lines-v1.txt")
 	require.NoError(t, err)
 	assert.Equal(t, string(golden), server.stored())
-	assert.Equal(t, "/write?db=a%26b+c&precision=ns&rp=week", server.last.URL.String())
-	user, password, _ := server.last.BasicAuth()
+	assert.Equal(t, "/write?db=a%26b+c&precision=ns&rp=week", server.last.Load().URL.String())
+	user, password, _ := server.last.Load().BasicAuth()
 	assert.Equal(t, "slurm p@ss/#1", user+" "+password)
 }
 
@@ -215,7 +207,7 @@ func TestBatching(t *testing.T) {
 func TestOutageWithinABoundedBuffer(t *testing.T) {
 	server := newFakeServer(t)
 	server.status.Store(http.StatusServiceUnavailable)
-	var log bytes.Buffer
+	var log testbuf.Buffer
 	sink := openSink(t, server.URL, influxdb.Config{
 		FlushInterval: -1, BufferSize: 4096, Timeout: patience, Logger: slog.New(slog.NewTextHandler(&log, nil)),
 	})
@@ -231,7 +223,7 @@ func TestOutageWithinABoundedBuffer(t *testing.T) {
 	assert.Contains(t, stored, "value=999i", "the newest are kept")
 	assert.EqualValues(t, 1000-strings.Count(stored, "\n"), sink.Dropped())
 	for _, message := range []string{"will try again", "being dropped", "storing points again"} {
-		assert.Equal(t, 1, strings.Count(log.String(), message), message)
+		assert.Equal(t, 1, log.Count(message), message)
 	}
 }
 

@@ -33,6 +33,9 @@ func (b *Buffer) String() string {
 // Len returns the number of bytes written.
 func (b *Buffer) Len() int { return len(b.String()) }
 
+// Count returns how often text has been written.
+func (b *Buffer) Count(text string) int { return strings.Count(b.String(), text) }
+
 // Lines returns the lines without their newlines.
 func (b *Buffer) Lines() []string { return strings.Split(strings.TrimSuffix(b.String(), "\n"), "\n") }
 

@@ -192,7 +192,6 @@ func TestDebuggerTest(t *testing.T) {
 	require.Equal(t, want, stepattach(t, n.flag, "--debugger-test").exits(0).stderr.String())
 	require.Empty(t, stepattach(t, n.flag, "--d", "-Q").exits(0).stderr.String())
 	stepattach(t, n.flag, "-v").exits(0, "msg=attached")
-	require.Equal(t, `"a\nb"`, printable("a\nb"))
 }
 
 func TestHelp(t *testing.T) {

@@ -7,11 +7,9 @@ import (
 	"log/slog"
 	"os"
 	"slices"
-	"strconv"
-	"strings"
-	"unicode"
 
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/printable"
 )
 
 var errDetached = errors.New("detached")
@@ -36,7 +34,7 @@ func watch(ctx context.Context, backend attach.Backend, opts *options, console *
 	publishMPIR(processes)
 	if opts.debuggerTest {
 		for _, p := range processes {
-			console.notice("task:%d, host:%s, pid:%d, executable:%s", p.Task.ID, p.Host, p.PID, printable(p.Executable))
+			console.notice("task:%d, host:%s, pid:%d, executable:%s", p.Task.ID, p.Host, p.PID, printable.String(p.Executable))
 		}
 	}
 
@@ -91,14 +89,6 @@ func checkFilters(opts *options, layout attach.Layout, console *console) error {
 		}
 	}
 	return nil
-}
-
-// printable keeps a name that the job's user chose on one harmless line.
-func printable(name string) string {
-	if strings.ContainsFunc(name, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
-		return strconv.Quote(name)
-	}
-	return name
 }
 
 // A reporter tells the user about events other than output.
