@@ -121,7 +121,7 @@ func (c *collector) collectLustre(out chan<- prometheus.Metric) (problems []erro
 			out <- f.sample(value)
 		}
 	}
-	if err == nil || errors.Is(err, fsacct.ErrNoFileSystem) || errors.Is(err, fsacct.ErrNoMounts) {
+	if err == nil || errors.Is(err, fsacct.ErrNoFileSystem) {
 		return nil
 	}
 	return []error{err}
