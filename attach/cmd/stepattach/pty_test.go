@@ -102,7 +102,6 @@ func TestPtyIsRestoredOnEveryWayOut(t *testing.T) {
 		"another key": {"--detach-key=ctrl-q", func(w *window, _ *node) { w.press("\x11") }, 0},
 		"read-only":   {"--read-only", func(w *window, _ *node) { w.press("\x03") }, 0},
 		"task ends":   {"--detach-key=none", func(w *window, _ *node) { w.press("\x1d\r\x04") }, 5},
-		"node lost":   {"-Q", func(_ *window, n *node) { n.server.Close() }, 1},
 		"SIGTERM":     {"-Q", bySignal(syscall.SIGTERM), 143},
 		"SIGHUP":      {"-Q", bySignal(syscall.SIGHUP), 129},
 		"SIGQUIT":     {"-Q", bySignal(syscall.SIGQUIT), 131},
@@ -121,6 +120,16 @@ func TestPtyIsRestoredOnEveryWayOut(t *testing.T) {
 			}
 		})
 	}
+	t.Run("node lost", func(t *testing.T) {
+		t.Parallel()
+		// A task that died of the hang-up could still have its status told.
+		n := terminals(t, `trap '' HUP; echo ready; exec sleep 600`)
+		w := openWindow(t, n.flag, "--pty", "-Q")
+		w.awaitRaw()
+		w.stdout.Await(t, "ready")
+		n.server.Close()
+		w.exitsRestored(1)
+	})
 }
 
 func TestDetachKeyWorksWhileTheTaskIgnoresInput(t *testing.T) {
