@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -104,12 +102,11 @@ func (cfg Config) prefixRule() (prefixRule, error) {
 	if cfg.Prefix != "" || setting.Value == "" {
 		return newPrefixRule(cfg.Prefix)
 	}
-	host, err := os.Hostname()
+	prefix, err := cgroupfs.ExpandPrefix(setting.Value)
 	if err != nil {
 		return prefixRule{}, setting.Wrap(err)
 	}
-	host, _, _ = strings.Cut(host, ".")
-	rule, err := newPrefixRule(strings.ReplaceAll(setting.Value, "%n", host))
+	rule, err := newPrefixRule(prefix)
 	if err != nil {
 		return rule, setting.Wrap(err)
 	}

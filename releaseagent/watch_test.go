@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"os"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -19,6 +18,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/testbed"
+	"github.com/jobstep/jobstep/internal/testbuf"
 	"github.com/jobstep/jobstep/releaseagent"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -29,33 +29,14 @@ var watchScenarios = []scenario{
 	watchRemovesTheUnusedAfterItsGrace, watchSurvivesAnOverflow, watchWaitsForSlurmstepdsEnd,
 }
 
-type logBuffer struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-func (l *logBuffer) Write(data []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(data)
-}
-
-func (l *logBuffer) has(text string) bool { return l.count(text) > 0 }
-
-func (l *logBuffer) count(text string) int {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return strings.Count(l.text.String(), text)
-}
-
 // watch returns once the first sweep is done.
-func watch(b *testbed.Bed, dir string, grace time.Duration) *logBuffer {
-	log := new(logBuffer)
+func watch(b *testbed.Bed, dir string, grace time.Duration) *testbuf.Buffer {
+	log := new(testbuf.Buffer)
 	agent := agentWith(b, releaseagent.Config{Logger: slog.New(slog.NewTextHandler(log, nil))})
 	done := make(chan error)
 	go func() { done <- agent.Watch(b.Context(), dir, releaseagent.WatchConfig{Grace: grace}) }()
 	b.Cleanup(func() { assert.ErrorIs(b, <-done, context.Canceled) })
-	b.Eventually(func() bool { return log.has("watching") })
+	b.Eventually(func() bool { return log.Count("watching") > 0 })
 	return log
 }
 
@@ -171,7 +152,7 @@ func watchSurvivesAnOverflow(b *testbed.Bed) {
 	exit2 := runTask(b, prefix+"/uid_2/job_2/step_0/task_0")
 	unlock()
 	b.AwaitGone(step + "/task_0")
-	assert.True(b, log.has("overflowed"))
+	assert.Contains(b, log.String(), "overflowed")
 	exit1()
 	exit2()
 	b.AwaitClean()
@@ -189,7 +170,7 @@ func TestWatchTriesAgainAfterAFailure(t *testing.T) {
 		log := watch(b, b.Memory, time.Hour)
 		restore := b.Tree.Fail(cgrouptest.OpRmdir, "uid_1", syscall.EIO)
 		exit()
-		b.Eventually(func() bool { return log.has("input/output error") })
+		b.Eventually(func() bool { return log.Count("input/output error") > 0 })
 		restore()
 		b.AwaitClean()
 	})
@@ -204,14 +185,14 @@ func TestAUserCannotKeepTheWatcherFromStarting(t *testing.T) {
 		unlock := b.Lock(b.Memory)
 		time.AfterFunc(40*time.Second, unlock)
 		log := watch(b, b.Memory, time.Hour)
-		assert.True(t, log.has("wait for the lock"))
-		b.Eventually(func() bool { return log.has("nested past") })
+		assert.Contains(t, log.String(), "wait for the lock")
+		b.Eventually(func() bool { return log.Count("nested past") > 0 })
 		exit()
 		b.AwaitGone(b.Memory + "/jobstep/uid_2")
 
 		time.Sleep(time.Hour)
 		for pause, tries := range map[string]int{"5s": 1, "10s": 1, "5m20s": 1, "10m0s": 5} {
-			assert.Equal(t, tries, log.count("dir="+b.Memory+" after="+pause), pause)
+			assert.Equal(t, tries, log.Count("dir="+b.Memory+" after="+pause), pause)
 		}
 	})
 }

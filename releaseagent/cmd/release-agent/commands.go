@@ -11,11 +11,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
-	"strings"
-	"unicode/utf8"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/printable"
 	"github.com/jobstep/jobstep/releaseagent"
 )
 
@@ -122,18 +120,10 @@ func (p process) print(report releaseagent.Report, line *commandLine) error {
 	}
 	out := bufio.NewWriter(p.stdout)
 	for _, dir := range report.Removed {
-		fmt.Fprintln(out, removed, printable(dir))
+		fmt.Fprintln(out, removed, printable.String(dir))
 	}
 	for _, kept := range report.Kept {
-		fmt.Fprintf(out, "kept %s: %s\n", printable(kept.Dir), kept.Reason)
+		fmt.Fprintf(out, "kept %s: %s\n", printable.String(kept.Dir), kept.Reason)
 	}
 	return out.Flush()
-}
-
-// printable quotes text that could steer a terminal. Jobs name their own cgroups.
-func printable(text string) string {
-	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return strconv.Quote(text)
-	}
-	return text
 }

@@ -18,6 +18,8 @@ import (
 	"syscall"
 
 	"golang.org/x/term"
+
+	"github.com/jobstep/jobstep/internal/printable"
 )
 
 const usage = `usage: release-agent CGROUP          the kernel's call: remove an empty cgroup
@@ -91,7 +93,7 @@ func (p process) run(ctx context.Context, args []string) int {
 		fmt.Fprint(p.stdout, usage)
 		return 0
 	} else if err != nil {
-		fmt.Fprintf(p.stderr, "release-agent: %s\n\n%s", printable(err.Error()), usage)
+		fmt.Fprintf(p.stderr, "release-agent: %s\n\n%s", printable.String(err.Error()), usage)
 		return exitFailure
 	}
 	if err = p.execute(ctx, line); err == nil {
@@ -102,7 +104,7 @@ func (p process) run(ctx context.Context, args []string) int {
 		status, priority = exitInUse, syslog.LOG_INFO // a new job may simply have come first
 	}
 	for message := range strings.SplitSeq(err.Error(), "\n") {
-		message = printable(strings.TrimPrefix(message, "releaseagent: "))
+		message = printable.String(strings.TrimPrefix(message, "releaseagent: "))
 		fmt.Fprintln(p.stderr, "release-agent:", message)
 		if line.verb == kernelCall {
 			p.systemLog(priority, message) // the kernel gives its hook no stderr
