@@ -4,50 +4,76 @@ import (
 	"context"
 	"fmt"
 	"strconv"
-	"strings"
 
 	sdbus "github.com/coreos/go-systemd/v22/dbus"
 	"github.com/godbus/dbus/v5"
 	"github.com/opencontainers/cgroups/systemd"
 )
 
+const systemdName = "org.freedesktop.systemd1"
+
 // buses asks systemd's managers about their units. Unlike the connection of
-// opencontainers/cgroups, these end with a context and can be closed.
+// opencontainers/cgroups, these end with a context and can be closed. They are
+// not go-systemd's, which leaks a goroutine if the context ends as it connects.
 type buses struct {
 	ctx   context.Context
 	uid   int
-	conns map[int]*sdbus.Conn // by manager
+	conns map[int]*dbus.Conn // by manager
 }
 
-func newBuses(ctx context.Context, uid int) *buses { return &buses{ctx, uid, map[int]*sdbus.Conn{}} }
+func newBuses(ctx context.Context, uid int) *buses { return &buses{ctx, uid, map[int]*dbus.Conn{}} }
 
 // reaches is false for the units of another user's manager, and of root's.
 func (b *buses) reaches(u unit) bool {
 	return u.manager == systemManager || u.manager == b.uid && b.uid != 0
 }
 
-func (b *buses) connect(manager int) (conn *sdbus.Conn, err error) {
-	if conn = b.conns[manager]; conn != nil {
+// systemdObject returns something that a manager serves, by its path below the manager's.
+func (b *buses) systemdObject(manager int, path string) (_ dbus.BusObject, err error) {
+	conn := b.conns[manager]
+	if conn == nil {
+		dial := b.dialUser
+		if manager == systemManager {
+			dial = b.dialSystem
+		}
+		if conn, err = dial(); err != nil {
+			return nil, err
+		}
+		b.conns[manager] = conn
+	}
+	return conn.Object(systemdName, dbus.ObjectPath("/org/freedesktop/systemd1"+path)), nil
+}
+
+func (b *buses) identity() dbus.Auth { return dbus.AuthExternal(strconv.Itoa(b.uid)) }
+
+// dialSystem lets root do without a bus, as systemctl and the scope's request do.
+func (b *buses) dialSystem() (*dbus.Conn, error) {
+	conn, busErr := dbus.ConnectSystemBus(dbus.WithContext(b.ctx), dbus.WithAuth(b.identity()))
+	if busErr == nil {
 		return conn, nil
 	}
-	if manager == systemManager {
-		if conn, err = sdbus.NewWithContext(b.ctx); err != nil {
-			return nil, fmt.Errorf("connect to the system bus: %w", err)
+	if b.uid == 0 {
+		if conn, err := dbus.Dial("unix:path=/run/systemd/private", dbus.WithContext(b.ctx)); err == nil {
+			if conn.Auth([]dbus.Auth{b.identity()}) == nil {
+				return conn, nil
+			}
+			_ = conn.Close()
 		}
-	} else if conn, err = sdbus.NewConnection(b.dialUser); err != nil {
-		return nil, noUserManager(err)
 	}
-	b.conns[manager] = conn
-	return conn, nil
+	return nil, fmt.Errorf("connect to the system bus: %w", busErr)
 }
 
 // dialUser never launches a bus, as the D-Bus library would where it finds none.
 func (b *buses) dialUser() (*dbus.Conn, error) {
 	address, err := systemd.DetectUserDbusSessionBusAddress()
 	if err != nil {
-		return nil, errNoUserBus
+		return nil, noUserManager(errNoUserBus)
 	}
-	return dbus.Connect(address, dbus.WithContext(b.ctx), dbus.WithAuth(dbus.AuthExternal(strconv.Itoa(b.uid))))
+	conn, err := dbus.Connect(address, dbus.WithContext(b.ctx), dbus.WithAuth(b.identity()))
+	if err != nil {
+		return nil, noUserManager(err)
+	}
+	return conn, nil
 }
 
 var errNoUserBus = unsupported("there is no $XDG_RUNTIME_DIR/bus and no $DBUS_SESSION_BUS_ADDRESS")
@@ -60,33 +86,34 @@ func noUserManager(cause error) error {
 }
 
 // properties returns those that belong to the unit's type.
-func (b *buses) properties(u unit) (map[string]any, error) {
-	conn, err := b.connect(u.manager)
+func (b *buses) properties(u unit) (properties map[string]any, err error) {
+	object, err := b.systemdObject(u.manager, "/unit/"+sdbus.PathBusEscape(u.name))
 	if err != nil {
 		return nil, err
 	}
-	properties, err := conn.GetUnitTypePropertiesContext(b.ctx, u.name, u.kind())
+	var variants map[string]dbus.Variant
+	err = object.CallWithContext(b.ctx, "org.freedesktop.DBus.Properties.GetAll", 0, systemdName+"."+u.kind()).Store(&variants)
 	if err != nil && u.manager != systemManager {
 		err = noUserManager(err)
+	}
+	properties = make(map[string]any, len(variants))
+	for name, variant := range variants {
+		properties[name] = variant.Value()
 	}
 	return properties, err
 }
 
 // defaultTasksMax returns the limit of a unit that sets none.
-func (b *buses) defaultTasksMax(manager int) (uint64, error) {
-	conn, err := b.connect(manager)
-	if err != nil {
-		return 0, err
+func (b *buses) defaultTasksMax(manager int) (limit uint64, err error) {
+	object, err := b.systemdObject(manager, "")
+	if err == nil {
+		err = object.CallWithContext(b.ctx, "org.freedesktop.DBus.Properties.Get", 0, systemdName+".Manager", "DefaultTasksMax").Store(&limit)
 	}
-	text, err := conn.GetManagerProperty("DefaultTasksMax")
-	if err != nil {
-		return 0, err
-	}
-	return strconv.ParseUint(strings.TrimPrefix(text, "@t "), 10, 64)
+	return limit, err
 }
 
 func (b *buses) close() {
 	for _, conn := range b.conns {
-		conn.Close()
+		_ = conn.Close()
 	}
 }
