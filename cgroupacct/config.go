@@ -17,7 +17,8 @@ type Config struct {
 	// Prefix is the cgroup that holds the uid_U directories. A relative one lies
 	// beneath the caller's own cgroup, so that no job escapes the limits that
 	// its manager runs under. An absolute one, such as "/slurm", starts at each
-	// mount point. The default is "jobstep".
+	// mount point; under systemd on cgroup v1 it needs Delegate=yes on the
+	// caller's own unit. The default is "jobstep".
 	//
 	// The default prefix goes when its last step does. Any other is removed
 	// only by the Node that made it.

@@ -93,7 +93,9 @@ func findDelegation(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mo
 		defer buses.close()
 		h.units = buses
 		if filepath.IsAbs(cfg.Prefix) {
-			d, err = h.delegationOfPrefix(cfg.Prefix)
+			if d, err = h.delegationOfPrefix(cfg.Prefix); err == nil {
+				err = h.checkTasksStayPut(cfg.Prefix)
+			}
 		} else {
 			d, err = h.delegationOfCaller(cfg)
 		}
@@ -128,6 +130,26 @@ func (h systemdHost) delegationOfPrefix(prefix string) (delegation, error) {
 	}
 	return delegation{}, mendable{fmt.Sprintf("the prefix %s is inside %s, which systemd has not delegated", prefix, u.name),
 		"put it inside a unit with Delegate=yes"}
+}
+
+// checkTasksStayPut guards an absolute prefix on v1. Unless tasks also join the
+// unified tree, systemd counts them to the caller's unit, and pulls them back
+// there whenever a neighbour changes which controllers that unit has.
+func (h systemdHost) checkTasksStayPut(prefix string) error {
+	if h.memory.V2 || h.tracker.V2 && h.sys.CanCloneInto() {
+		return nil
+	}
+	p, err := h.ownPlace(h.tracker)
+	if err != nil || len(p.units) == 0 {
+		return err
+	}
+	if delegated, err := h.isDelegated(p.unit()); err != nil || delegated {
+		return err
+	}
+	return mendable{
+		fmt.Sprintf("the process is in %s, which is not delegated, so on cgroup v1 systemd would take its tasks out of %s", p.unit().name, prefix),
+		"run it in a unit with Delegate=yes",
+	}
 }
 
 func (h systemdHost) delegationOfCaller(cfg Config) (delegation, error) {
