@@ -107,6 +107,18 @@ func ownCgroup(t *testing.T) string {
 	return strings.TrimSuffix(own, "/jobstep.manager")
 }
 
+// ownPlacement returns this process's cgroups, less those that are not ours to
+// keep still. In a v1 hierarchy that its unit does not use, systemd moves it
+// between the unit and the slices above as other units come and go.
+func ownPlacement(t *testing.T) []string {
+	unit := ownCgroup(t) + "/"
+	return slices.DeleteFunc(strings.Split(fileText(t, "/proc/self/cgroup"), "\n"), func(line string) bool {
+		fields := strings.SplitN(line, ":", 3)
+		return slices.Contains([]string{"cpu,cpuacct", "blkio", "devices"}, fields[1]) &&
+			strings.HasPrefix(unit, strings.TrimSuffix(fields[2], "/")+"/")
+	})
+}
+
 func fileText(t *testing.T, name string) string {
 	t.Helper()
 	data, err := os.ReadFile(name)
@@ -201,6 +213,10 @@ func accountThroughReload(t *testing.T, node *cgroupacct.Node) {
 	before := fileText(t, placement)
 
 	reloadSystemd(t)
+	if os.Getenv("SYSTEMD_LAB") != "v2" {
+		// A unit that wants more v1 controllers makes systemd sort its neighbours anew.
+		mustRun(t, "systemd-run", "--quiet", "--wait", "--collect", "-pDelegate=yes", "true")
+	}
 	assert.Equal(t, before, fileText(t, placement))
 	assert.GreaterOrEqual(t, metricOf(t, step, 0, cgroupacct.MemoryPeak), uint64(16*mib))
 	assert.Positive(t, metricOf(t, step, 0, cgroupacct.CPUUser)+metricOf(t, step, 0, cgroupacct.CPUSystem))

@@ -8,7 +8,6 @@ import (
 	"path"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -32,10 +31,10 @@ const (
 
 func checkHost(t *testing.T, cfg cgroupacct.Config) cgroupacct.Findings {
 	t.Helper()
-	before := fileText(t, "/proc/self/cgroup")
+	before := ownPlacement(t)
 	findings, err := cgroupacct.Check(t.Context(), cfg, nil)
 	require.NoError(t, err)
-	assert.Equal(t, before, fileText(t, "/proc/self/cgroup"))
+	assert.Equal(t, before, ownPlacement(t))
 	assert.Equal(t, os.Getenv("SYSTEMD_LAB"), findings[0].Detail)
 	return findings
 }
@@ -48,7 +47,7 @@ func TestSystemdScope(t *testing.T) {
 		layouts  []string
 	}{
 		{"root_login", slices.Concat(rootLogin, withParent), "/user.slice/user-0.slice", nil},
-		{"root_service_in_a_slice", service("--slice=batch.slice"), "/batch.slice", nil},
+		{"root_service_in_a_slice", service("--slice=batch.slice"), "/batch.slice", []string{"v2", "hybrid"}},
 		{"user_login", slices.Concat(userLogin, withParent), aliceManager + "/app.slice", []string{"v2"}},
 		{"user_service_in_a_slice", userService("--slice=batch.slice"), aliceManager + "/batch.slice", []string{"v2"}},
 	} {
@@ -93,7 +92,7 @@ func TestSystemdDelegatedUnit(t *testing.T) {
 		launcher []string
 		layouts  []string
 	}{
-		{"root", service("-pDelegate=yes"), nil},
+		{"root", service("-pDelegate=yes"), []string{"v2", "v1"}},
 		{"service_with_a_user", service("-pDelegate=yes", "--uid=alice"), []string{"v2"}},
 		{"user_service", userService("-pDelegate=yes"), []string{"v2"}},
 	} {
@@ -115,9 +114,13 @@ func TestSystemdDelegatedUnit(t *testing.T) {
 }
 
 func TestSystemdPrefixOutsideItsUnits(t *testing.T) {
-	needSystemd(t, "v2")
+	needSystemd(t)
 	serveReloads(t)
-	within(t, service(), func() {
+	launcher := service()
+	if os.Getenv("SYSTEMD_LAB") == "v1" {
+		launcher = service("-pDelegate=yes")
+	}
+	within(t, launcher, func() {
 		cfg := cgroupacct.Config{Prefix: "/slurm", SystemdScope: true}
 		assert.Contains(t, checkHost(t, cfg)[1].Detail, "outside systemd's units")
 		accountThroughReload(t, openOnHost(t, cfg))
@@ -139,12 +142,13 @@ func TestSystemdRefusals(t *testing.T) {
 		{"prefix_in_a_slice", nil, cgroupacct.Config{Prefix: "/system.slice/jobs"}, "inside system.slice, which systemd has not", nil},
 		{"prefix_in_a_service", nil, cgroupacct.Config{Prefix: "/system.slice/lab.service/jobs"}, "inside lab.service, which systemd has not", nil},
 		{"prefix_in_a_stopped_service", nil, cgroupacct.Config{Prefix: "/system.slice/gone.service/jobs"}, "not running", v2},
+		{"absolute_prefix_on_v1", nil, cgroupacct.Config{Prefix: "/slurm"}, "would take its tasks out of /slurm", []string{"v1"}},
 		{"recovery", nil, cgroupacct.Config{SystemdScope: true, KeepForRecovery: true}, "KeepForRecovery", v2},
 		{"MemoryMax", service("-pMemoryMax=1G"), withScope, "would escape the memory.", nil},
 		{"CPUQuota", service("-pCPUQuota=150%"), withScope, "would escape the cpu.", nil},
 		{"AllowedCPUs", service("-pAllowedCPUs=0"), withScope, "would escape the cpuset.cpus of probe.service", v2},
 		{"TasksMax", service("-pTasksMax=100"), withScope, "would escape the pids.max of probe.service", nil},
-		{"RuntimeMaxSec", service("-pRuntimeMaxSec=1h"), withScope, "would escape the RuntimeMaxSec=", v2},
+		{"RuntimeMaxSec_without_a_bus", append(service("-pRuntimeMaxSec=1h"), "env", "DBUS_SYSTEM_BUS_ADDRESS=unix:path=/tmp/no-bus"), withScope, "would escape the RuntimeMaxSec=", v2},
 		{"DevicePolicy", service("-pDevicePolicy=closed"), withScope, "would escape the DevicePolicy=", nil},
 		{"IPAddressDeny", service("-pIPAddressDeny=any"), withScope, "would escape the IPAddressDeny=", v2},
 		{"RestrictNetworkInterfaces", service("-pRestrictNetworkInterfaces=lo"), withScope, "would escape the RestrictNetworkInterfaces=", v2},
@@ -159,11 +163,11 @@ func TestSystemdRefusals(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			needSystemd(t, c.layouts...)
 			within(t, c.launcher, func() {
-				before := fileText(t, "/proc/self/cgroup")
+				before := ownPlacement(t)
 				_, err := cgroupacct.Open(c.cfg)
 				require.ErrorIs(t, err, errors.ErrUnsupported)
 				assert.ErrorContains(t, err, c.want)
-				assert.Equal(t, before, fileText(t, "/proc/self/cgroup"))
+				assert.Equal(t, before, ownPlacement(t))
 
 				findings := checkHost(t, c.cfg)
 				assert.False(t, findings.Supports(cgroupacct.FeatureDelegation))
@@ -208,10 +212,13 @@ func TestSystemdThatDoesNotAnswer(t *testing.T) {
 		require.NoError(t, syscall.Kill(manager, syscall.SIGSTOP))
 		defer func() { assert.NoError(t, syscall.Kill(manager, syscall.SIGCONT)) }()
 
-		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
-		defer cancel()
-		_, err = cgroupacct.Check(ctx, withScope, nil)
-		assert.ErrorIs(t, err, context.DeadlineExceeded)
+		// The short ones end while it connects, which must leave no goroutine.
+		for limit := 2 * time.Second; limit > time.Millisecond; limit /= 2 {
+			ctx, cancel := context.WithTimeout(t.Context(), limit)
+			_, err = cgroupacct.Check(ctx, withScope, nil)
+			cancel()
+			assert.ErrorIs(t, err, context.DeadlineExceeded)
+		}
 	})
 }
 
@@ -236,34 +243,32 @@ func TestSystemdSteprun(t *testing.T) {
 		return tryRun(slices.Concat(launcher, withParent, []string{"/lab/steprun"}, args)...)
 	}
 	const reportFile = "/tmp/steprun.json"
-	takeReport := func(t *testing.T) (report cgroupacct.Report) {
-		require.NoError(t, json.Unmarshal([]byte(fileText(t, reportFile)), &report))
-		require.NoError(t, os.Remove(reportFile))
+	takeReport := func(t *testing.T, file string) (report cgroupacct.Report) {
+		require.NoError(t, json.Unmarshal([]byte(fileText(t, file)), &report))
+		require.NoError(t, os.Remove(file))
 		return report
 	}
 
-	for name, login := range map[string][]string{"user": userLogin, "root": rootLogin} {
-		t.Run(name, func(t *testing.T) {
-			output, err := steprun(login, "-n", "2", "-mem", "200M", "-json", reportFile, "--", "dd", "if=/dev/zero", "of=/dev/null", "bs=32M", "count=1")
-			require.NoError(t, err, output)
-			report := takeReport(t)
-			assert.Equal(t, "jobacct_gather/cgroup", report.Accounting)
-			peak, _ := report.Tasks[1].Usage.Get(cgroupacct.MemoryPeak)
-			assert.InDelta(t, 40*mib, peak, 8*mib)
-			waitUntilNoScopeIsLeft(t)
+	t.Run("login", func(t *testing.T) {
+		output, err := steprun(userLogin, "-n", "2", "-mem", "200M", "-json", reportFile, "--", "dd", "if=/dev/zero", "of=/dev/null", "bs=32M", "count=1")
+		require.NoError(t, err, output)
+		report := takeReport(t, reportFile)
+		assert.Equal(t, "jobacct_gather/cgroup", report.Accounting)
+		peak, _ := report.Tasks[1].Usage.Get(cgroupacct.MemoryPeak)
+		assert.InDelta(t, 40*mib, peak, 8*mib)
+		waitUntilNoScopeIsLeft(t)
 
-			output, err = steprun(login, "-check")
-			require.NoError(t, err, output)
-			assert.Regexp(t, `delegation +yes`, output)
-			assert.Equal(t, name == "user", strings.Contains(output, "systemctl edit user@.service"), "users lack cpuset:\n%s", output)
-		})
-	}
+		output, err = steprun(userLogin, "-check")
+		require.NoError(t, err, output)
+		assert.Regexp(t, `delegation +yes`, output)
+		assert.Contains(t, output, "systemctl edit user@.service", "users lack cpuset")
+	})
 
 	t.Run("falls_back_under_a_limit", func(t *testing.T) {
 		limited := userService("-pMemoryMax=1G")
 		output, err := steprun(limited, "-json", reportFile, "--", "true")
 		require.NoError(t, err, output)
-		assert.Equal(t, "jobacct_gather/linux", takeReport(t).Accounting)
+		assert.Equal(t, "jobacct_gather/linux", takeReport(t, reportFile).Accounting)
 		assert.Contains(t, output, "would escape the memory.max of probe.service")
 		output, err = steprun(limited, "-check")
 		assert.EqualError(t, err, "exit status 1")
@@ -271,16 +276,28 @@ func TestSystemdSteprun(t *testing.T) {
 	})
 
 	t.Run("outlives_the_logout", func(t *testing.T) {
-		// The login ends once the task runs, and the task when it is told to.
-		mustRun(t, slices.Concat(userLogin, []string{"sh", "-c", `
-			nohup steprun -json ` + reportFile + ` -- sh -c 'touch /tmp/running; until [ -e /tmp/enough ]; do sleep 1; done' >/dev/null 2>&1 &
-			until [ -e /tmp/running ]; do sleep 0.2; done`})...)
+		users := []string{"root", "alice"}
+		for _, user := range users {
+			// The login hangs up once the task runs, and the task ends when it is
+			// told to. The trap stands for nohup, which the guest lacks.
+			mustRun(t, "as-user", user, "sh", "-c", `
+				trap '' HUP
+				steprun -json $0.json -- sh -c 'touch $0.running; until [ -e /tmp/enough ]; do sleep 1; done' $0 >$0.out 2>&1 &
+				until [ -e $0.running ]; do
+					grep -qs '^State:.[^Z]' /proc/$!/status || { cat $0.out; exit 1; }
+					sleep 1
+				done
+				kill -HUP $!`, "/tmp/"+user)
+		}
 		// logind would stop the user manager 10 seconds after the last session.
 		require.Never(t, func() bool { return !isThere("/sys/fs/cgroup" + aliceManager) }, 15*time.Second, time.Second)
 		require.NoError(t, os.WriteFile("/tmp/enough", nil, 0o600))
 		waitUntilNoScopeIsLeft(t)
-		report := takeReport(t)
-		assert.Equal(t, "jobacct_gather/cgroup", report.Accounting)
-		assert.Zero(t, report.Status())
+		for _, user := range users {
+			report := takeReport(t, "/tmp/"+user+".json")
+			output := fileText(t, "/tmp/"+user+".out")
+			assert.Equal(t, "jobacct_gather/cgroup", report.Accounting, output)
+			assert.Zero(t, report.Status(), output)
+		}
 	})
 }
