@@ -25,11 +25,15 @@ type TaskReport struct {
 	Usage  jobstep.Usage `json:"usage"`
 }
 
-// Status returns the highest status of any task, or [UnknownStatus].
+// Status returns the highest status of any task. It is 0 only if every task is
+// known to have succeeded, and [UnknownStatus] if none is known to have failed.
 func (r Report) Status() int {
-	highest := UnknownStatus
+	highest, lowest := UnknownStatus, 0
 	for _, task := range r.Tasks {
-		highest = max(highest, task.Status)
+		highest, lowest = max(highest, task.Status), min(lowest, task.Status)
+	}
+	if highest == 0 {
+		return lowest
 	}
 	return highest
 }
