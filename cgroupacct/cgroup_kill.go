@@ -51,6 +51,20 @@ func (g *cgroupGroup) pids() ([]int, error) {
 	return all, errors.Join(errs...)
 }
 
+// Empty trusts cgroup.events first: a listing can miss a process that moves.
+func (g *cgroupGroup) Empty() (bool, error) {
+	for _, p := range g.liveParts() {
+		if !p.step.V2 {
+			continue
+		}
+		if populated, err := cgroupfs.Populated(g.sys, p.step); err != nil || populated {
+			return false, err
+		}
+	}
+	pids, err := g.pids()
+	return len(pids) == 0 && err == nil, err
+}
+
 func (g *cgroupGroup) Kill(ctx context.Context) error {
 	g.lastLook.Do(g.notePeaks)
 	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {

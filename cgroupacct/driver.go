@@ -45,6 +45,12 @@ type ExitObserver interface {
 	Exited(task int, state *os.ProcessState)
 }
 
+// EmptyChecker is a [Group] that supports [Step.WaitEmpty].
+type EmptyChecker interface {
+	// Empty reports whether no process is left. A zombie is none.
+	Empty() (bool, error)
+}
+
 // Recoverer is a [Driver] whose groups outlive the manager.
 type Recoverer interface {
 	// Recover returns the groups that no live manager has. Those that it

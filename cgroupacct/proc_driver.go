@@ -98,6 +98,14 @@ func (g procGroup) Signal(_ context.Context, signal syscall.Signal) error {
 	return err
 }
 
+func (g procGroup) Empty() (bool, error) {
+	pids, err := g.step.Signal(0)
+	if len(pids) > 0 {
+		return false, nil // even one that we may not signal
+	}
+	return err == nil, err
+}
+
 func (g procGroup) Kill(ctx context.Context) error {
 	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {
 		pids, err := g.step.Kill()

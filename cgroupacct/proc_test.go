@@ -29,6 +29,7 @@ func TestLinuxSharesTheSuite(t *testing.T) {
 	t.Parallel()
 	for name, check := range map[string]func(*testing.T, *cgroupacct.Node){
 		"Signal": checkSignalReachesDaemons, "Kill": checkKillEndsAForkingTree, "Gatherer": checkGatherer,
+		"WaitEmpty": checkWaitEmpty,
 	} {
 		t.Run(name, func(t *testing.T) { check(t, linuxNode(t)) })
 	}

@@ -9,6 +9,43 @@ import (
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
+// WaitEmpty returns once every process of the step has ended, daemons included.
+// It is how to wait for a recovered or attached task, which [Step.Wait] cannot.
+// It looks at least once a second, and harms nothing.
+func (s *Step) WaitEmpty(ctx context.Context) error {
+	return s.wrap("wait for", s.waitEmpty(ctx))
+}
+
+func (s *Step) waitEmpty(ctx context.Context) error {
+	group, ok := s.group.(EmptyChecker)
+	if !ok {
+		return unsupported(s.node.driver.Name() + " cannot tell whether a step is empty")
+	}
+	for pause := (cgroupfs.Backoff{Max: time.Second}); ; {
+		if empty, err := s.isEmpty(group); empty || err != nil {
+			return err
+		}
+		if err := pause.Wait(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+// isEmpty holds the lock, so that the group is not closed beneath it.
+func (s *Step) isEmpty(group EmptyChecker) (bool, error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	switch {
+	case s.finished:
+		return true, nil
+	case s.released:
+		return false, errRemoved
+	case s.joining > 0:
+		return false, nil
+	}
+	return group.Empty()
+}
+
 // Kill ends every process of the step and waits until they are gone. Nothing
 // can be started in it afterwards. If a process outlives the deadline, or
 // [Config.KillTimeout] where ctx has none, the error names it.

@@ -33,6 +33,7 @@ var suite = map[string]func(*world){
 	"Cpuset":                    cpuset,
 	"SignalReachesDaemons":      signalReachesDaemons,
 	"KillEndsAForkingTree":      killEndsAForkingTree,
+	"WaitEmpty":                 waitEmpty,
 	"Attach":                    attach,
 	"FailedStartLeavesNothing":  failedStartLeavesNothing,
 	"RemoveSparesOtherSteps":    removeSparesOtherSteps,
@@ -392,6 +393,25 @@ func existingStep(w *world) {
 	between(t, sample(t, fresh, jobstep.WholeStep), cgroupacct.MemoryPeak, 0, mib)
 }
 
+func waitEmpty(w *world) { checkWaitEmpty(w.T, w.open()) }
+
+func checkWaitEmpty(t *testing.T, node *cgroupacct.Node) {
+	step := create(t, node, stepID, cgroupacct.StepConfig{})
+	require.NoError(t, step.WaitEmpty(t.Context()), "it has no task yet")
+	first, last := run(t, step, 0), run(t, step, 1)
+	wait(t, step, 0, first)
+	brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, step.WaitEmpty(brief), context.DeadlineExceeded)
+
+	emptied := make(chan error, 1)
+	go func() { emptied <- step.WaitEmpty(t.Context()) }()
+	assert.Zero(t, wait(t, step, 1, last), "waiting did it no harm")
+	require.NoError(t, <-emptied)
+	require.NoError(t, step.Remove(t.Context()))
+	require.NoError(t, step.WaitEmpty(t.Context()))
+}
+
 func finishIsRepeatable(w *world) {
 	t := w.T
 	node := w.open()
@@ -435,11 +455,13 @@ func closeKeepsOnlyWhatMatters(w *world) {
 	require.ErrorIs(t, err, fs.ErrClosed)
 	require.ErrorIs(t, running.Sample(0, new(jobstep.Usage)), fs.ErrClosed)
 	require.ErrorIs(t, running.Remove(t.Context()), fs.ErrClosed)
+	require.ErrorIs(t, running.WaitEmpty(t.Context()), fs.ErrClosed)
 	steps, err := w.open().Recover(t.Context())
 	require.NoError(t, err)
 	require.Len(t, steps, 2)
 	assert.Equal(t, "1.running 1.unread", fmt.Sprint(steps[0].ID(), " ", steps[1].ID()))
 	assert.Zero(t, wait(t, steps[0], 0, task))
+	assert.NoError(t, steps[0].WaitEmpty(t.Context()))
 }
 
 // A manager that could not store a record must get another chance to.
