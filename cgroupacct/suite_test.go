@@ -2,6 +2,7 @@ package cgroupacct_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -20,6 +21,7 @@ import (
 	"github.com/jobstep/jobstep/internal/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 // suite runs unchanged on the fake trees and on the real kernel.
@@ -281,7 +283,7 @@ func attach(w *world) {
 	between(t, sample(t, step, 0), cgroupacct.MemoryPeak, 16*mib, 24*mib)
 
 	zombie := launch(t, workload.Command(), (*exec.Cmd).Start)
-	require.Eventually(t, func() bool { return isZombie(zombie.Process.Pid) }, patient, time.Millisecond)
+	awaitZombie(t, zombie.Process.Pid)
 	require.ErrorIs(t, step.Attach(t.Context(), 1, zombie.Process.Pid), syscall.ESRCH)
 	require.NoError(t, zombie.Wait())
 	require.ErrorIs(t, step.Attach(t.Context(), 1, zombie.Process.Pid), syscall.ESRCH)
@@ -294,10 +296,13 @@ func attach(w *world) {
 	task.outputEnds()
 }
 
-func isZombie(pid int) bool {
-	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
-	_, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
-	return len(threads) == 1 && err != nil
+// awaitZombie returns once a child has exited, and leaves it unreaped.
+func awaitZombie(t *testing.T, pid int) {
+	var err error = unix.EINTR
+	for errors.Is(err, unix.EINTR) {
+		err = unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil)
+	}
+	require.NoError(t, err)
 }
 
 func failedStartLeavesNothing(w *world) {
