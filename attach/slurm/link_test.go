@@ -8,6 +8,7 @@ import (
 	"io"
 	"io/fs"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -386,8 +387,12 @@ func TestSilentHostIsLostButBusyTasksAreNot(t *testing.T) {
 		require.NoError(t, err)
 		dropAll := unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}
 		require.NoError(t, raw.Control(func(fd uintptr) {
-			require.NoError(t, unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: 1, Filter: &dropAll}))
+			err = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: 1, Filter: &dropAll})
 		}))
+		if errors.Is(err, unix.EPERM) && os.Geteuid() != 0 {
+			t.Skip("this kernel lets only root filter a TCP socket")
+		}
+		require.NoError(t, err)
 	}
 	require.NoError(t, l.WriteInput(t.Context(), tasks[1:2], []byte("in flight")))
 	const lost = " lost: unreachable: the node stopped answering: connection timed out"
