@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/internal/testbuf"
 )
 
@@ -196,18 +197,27 @@ func TestLabTasksExitAtDifferentTimes(t *testing.T) {
 	ours := quiet.view("stepattach").sees("ready", 2)
 	disturbed.view("sattach").sees("ready", 2)
 
+	// Exits meant for other tests' departed viewers reach whoever has their port
+	// now: this session, or srun, which calls them spurious.
+	ourExit := `"task exit" step="{Job:` + jobstep.MustStepID(quiet.id).Job() + " "
+
 	quiet.open("go.0")
-	await(t, "the first exit", func() bool { return strings.Contains(log.String(), "task exit") })
+	await(t, "the first exit", func() bool { return strings.Contains(log.String(), ourExit) })
 	disturbed.open("go.0")
 	disturbed.srun.sees(complaint, 1)
 	quiet.open("go.1")
 
 	assert.Zero(t, ours.wait())
 	assert.Zero(t, quiet.srun.wait())
-	assert.NotContains(t, quiet.srun.stderr.String(), "error")
+	for line := range strings.Lines(quiet.srun.stderr.String()) {
+		if !strings.HasPrefix(line, "srun: error:") {
+			assert.NotContains(t, line, "error")
+		}
+		assert.NotContains(t, line, complaint)
+	}
 	result, _ := copyAll(t, session)
 	assert.NoError(t, result.Err())
-	assert.Equal(t, 2, strings.Count(log.String(), "task exit"), "it is the repeats that delay a step")
+	assert.Equal(t, 2, strings.Count(log.String(), ourExit), "it is the repeats that delay a step")
 }
 
 func TestLabStdinFromDevNull(t *testing.T) {
