@@ -200,7 +200,7 @@ func (h systemdHost) ownPlace(in *cgroupfs.Hierarchy) (place, error) {
 // where systemd puts it: in its unit or, on v1, somewhere above.
 func (h systemdHost) wasPlacedByOthers(in *cgroupfs.Hierarchy, p place) bool {
 	own, err := in.Own(h.sys)
-	return err != nil || !isWithin(own.Dir, in.Mount+p.unit().path)
+	return err != nil || !cgroupfs.IsWithin(own.Dir, in.Mount+p.unit().path)
 }
 
 func (h systemdHost) isDelegated(u unit) (bool, error) {

@@ -104,7 +104,7 @@ func (t *tree) checkAccess() error {
 	}
 	if own, err := t.Own(t.sys); err == nil && t.V2 {
 		// A move on v2 takes the right to write where both ends meet.
-		for !isWithin(own.Dir, t.prefix.Dir) {
+		for !cgroupfs.IsWithin(own.Dir, t.prefix.Dir) {
 			own = own.Parent()
 		}
 		if procs := own.File("cgroup.procs"); !t.sys.Writable(procs) {
@@ -112,11 +112,6 @@ func (t *tree) checkAccess() error {
 		}
 	}
 	return nil
-}
-
-func isWithin(dir, path string) bool {
-	_, ok := cgroupfs.Below(dir, path)
-	return ok
 }
 
 // makePrefix needs the lock, as does every method below.
@@ -176,7 +171,7 @@ func (t *tree) mkdir(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err error)
 // prune removes c and its parents, as far as they are unused and ours.
 func (t *tree) prune(c cgroupfs.Cgroup) error {
 	for ; c.Dir != t.base.Dir; c = c.Parent() {
-		if isWithin(c.Dir, t.prefix.Dir) && !t.ours[c.Dir] && exists(t.sys, c.Dir) {
+		if cgroupfs.IsWithin(c.Dir, t.prefix.Dir) && !t.ours[c.Dir] && exists(t.sys, c.Dir) {
 			return nil
 		}
 		if err := t.sys.Rmdir(c.Dir); errors.Is(err, syscall.EBUSY) {

@@ -115,7 +115,7 @@ func (a *Agent) addUnlistedMounts() {
 func (a *Agent) mountOf(path string) *cgroupfs.Hierarchy {
 	var nearest *cgroupfs.Hierarchy
 	for _, h := range a.mounts {
-		if isWithin(h.Mount, path) && (nearest == nil || len(h.Mount) > len(nearest.Mount)) {
+		if cgroupfs.IsWithin(h.Mount, path) && (nearest == nil || len(h.Mount) > len(nearest.Mount)) {
 			nearest = h
 		}
 	}
@@ -142,11 +142,6 @@ func (a *Agent) cgroupsAt(dir string) ([]cgroupfs.Cgroup, error) {
 		return nil, errNoCgroup
 	}
 	return tops, nil
-}
-
-func isWithin(dir, path string) bool {
-	rest, ok := strings.CutPrefix(path, strings.TrimSuffix(dir, "/"))
-	return ok && (rest == "" || rest[0] == '/')
 }
 
 // cleanPath drops "." and spare slashes, and refuses what could lead elsewhere.

@@ -103,9 +103,9 @@ type errand struct {
 
 // schedule confines an errand to the watched directory.
 func (w *watcher) schedule(e errand, delay time.Duration) {
-	if isWithin(e.dir, w.root.Dir) {
+	if cgroupfs.IsWithin(e.dir, w.root.Dir) {
 		e.dir = w.root.Dir
-	} else if !isWithin(w.root.Dir, e.dir) {
+	} else if !cgroupfs.IsWithin(w.root.Dir, e.dir) {
 		return
 	}
 	when := time.Now().Add(delay)
@@ -158,7 +158,7 @@ func (w *watcher) handle(event cgroupfs.Event) {
 		e.dir += "/" + event.Name
 	case cgroupfs.Deleted:
 		w.watches.forget(node.dir + "/" + event.Name)
-		if e.pruneOnly = true; !isWithin(w.root.Dir, e.dir) {
+		if e.pruneOnly = true; !cgroupfs.IsWithin(w.root.Dir, e.dir) {
 			return
 		}
 	case cgroupfs.Modified:
@@ -204,7 +204,7 @@ func (w *watcher) run(ctx context.Context, e errand) error {
 	p.watcher, w.current = w, e
 	if route, arrived := p.reach(w.cgroup(e.dir)); arrived {
 		last := len(route) - 1
-		inRoot := func(c place) bool { return isWithin(w.root.Dir, c.Dir) }
+		inRoot := func(c place) bool { return cgroupfs.IsWithin(w.root.Dir, c.Dir) }
 		if e.pruneOnly {
 			p.prune(route, inRoot)
 		} else if p.clear(route[last]) {
@@ -226,7 +226,7 @@ func (w *watcher) run(ctx context.Context, e errand) error {
 // watch starts to watch what matters about c. Nothing inside a task does: there
 // the job's user could use up the watches, and the task's own events cover it.
 func (w *watcher) watch(c place) error {
-	onTheWay := isWithin(c.Dir, w.root.Dir)
+	onTheWay := cgroupfs.IsWithin(c.Dir, w.root.Dir)
 	parent := w.watches.byDir[filepath.Dir(c.Dir)]
 	if !onTheWay && (parent == nil || parent.ids[dirWatch] == 0 || len(c.Dir) > maxWatchedPath) {
 		return nil
@@ -239,7 +239,7 @@ func (w *watcher) watch(c place) error {
 	if onTheWay || c.role != taskRole && c.depth < maxSearchDepth {
 		errs = append(errs, w.watches.add(c.Dir, dirWatch, c.Dir, cgroupfs.Created|cgroupfs.Deleted))
 	}
-	if c.role == taskRole || c.inJobs && isWithin(w.root.Dir, c.Dir) {
+	if c.role == taskRole || c.inJobs && cgroupfs.IsWithin(w.root.Dir, c.Dir) {
 		errs = append(errs, w.watches.add(c.Dir, eventsWatch, c.File("cgroup.events"), cgroupfs.Modified))
 	}
 	if c.role == userRole {

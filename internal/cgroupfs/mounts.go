@@ -73,6 +73,12 @@ func Below(dir, path string) ([]string, bool) {
 	return strings.Split(rest, "/"), true
 }
 
+// IsWithin reports whether path is dir or inside it.
+func IsWithin(dir, path string) bool {
+	rest, ok := strings.CutPrefix(path, strings.TrimSuffix(dir, "/"))
+	return ok && (rest == "" || rest[0] == '/')
+}
+
 // Mounts is the cgroup mounts that the caller can reach, in mount order.
 type Mounts []*Hierarchy
 
