@@ -38,6 +38,8 @@ func (e encoder) flags(bits ...bool) encoder {
 	return e.u8(packed)
 }
 
+func (e encoder) stream(id StreamID) encoder { return e.u16(id.Task).u8(id.FD) }
+
 func (e encoder) tasks(indexes []uint16) encoder {
 	e = e.u16(uint16(len(indexes)))
 	for _, index := range indexes {

@@ -137,7 +137,7 @@ type Subscribe struct {
 
 // Append appends the frame to out.
 func (m Subscribe) Append(out []byte) []byte {
-	return begin(out, TypeSubscribe).u16(m.Stream.Task).u8(m.Stream.FD).u64(uint64(m.Offset)).end()
+	return begin(out, TypeSubscribe).stream(m.Stream).u64(uint64(m.Offset)).end()
 }
 
 // Decode reads a payload.

@@ -14,7 +14,7 @@ type Output struct {
 
 // Append appends the frame to out.
 func (m Output) Append(out []byte) []byte {
-	return begin(out, TypeOutput).u16(m.Stream.Task).u8(m.Stream.FD).raw(m.Data).end()
+	return begin(out, TypeOutput).stream(m.Stream).raw(m.Data).end()
 }
 
 // Decode reads a payload, to which Data then points.
@@ -33,7 +33,7 @@ type Gap struct {
 
 // Append appends the frame to out.
 func (m Gap) Append(out []byte) []byte {
-	return begin(out, TypeGap).u16(m.Stream.Task).u8(m.Stream.FD).u64(uint64(m.Size)).end()
+	return begin(out, TypeGap).stream(m.Stream).u64(uint64(m.Size)).end()
 }
 
 // Decode reads a payload.
