@@ -16,8 +16,8 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/attach/internal/testcert"
 	"github.com/jobstep/jobstep/attach/native"
-	"github.com/jobstep/jobstep/internal/testcert"
 )
 
 func TestWhoGetsInOverTLS(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/jobstep/jobstep/internal/hostlist"
+	"github.com/jobstep/jobstep/attach/internal/hostlist"
 )
 
 // maxSocketPath is what fits in sockaddr_un.

@@ -10,7 +10,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // startWait is how long a greeting waits for tasks that are being started, so

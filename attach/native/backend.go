@@ -13,8 +13,8 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/hostlist"
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	"github.com/jobstep/jobstep/attach/internal/hostlist"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // Config configures a [Backend].

@@ -20,9 +20,9 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/attach/internal/testcert"
 	"github.com/jobstep/jobstep/attach/native"
 	"github.com/jobstep/jobstep/internal/testbuf"
-	"github.com/jobstep/jobstep/internal/testcert"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -9,7 +9,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/attach"
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // A link is the client's connection to all nodes of a step.

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/attach/internal/testcert"
 	"github.com/jobstep/jobstep/attach/native"
-	"github.com/jobstep/jobstep/internal/testcert"
 )
 
 // A faultyNetwork dials connections that break after some bytes or fall silent.

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/attach"
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // A node is the client's state for one server, across connections.

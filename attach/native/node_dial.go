@@ -13,7 +13,7 @@ import (
 	"unicode"
 
 	"github.com/jobstep/jobstep/attach"
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // A connection is one of a node's connections, of which one is live at a time.

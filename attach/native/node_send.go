@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 const (

@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobstep/jobstep/attach"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 	"github.com/jobstep/jobstep/attach/native"
-	wire "github.com/jobstep/jobstep/internal/nativewire"
 )
 
 func golden(t testing.TB, name string) (data []byte) {

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // A seat is what outlives a viewer's connection: its input and the count of it,

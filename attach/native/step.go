@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // StepConfig describes the part of a step that runs on this node.

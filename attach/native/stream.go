@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 // A stream moves one output of a task to the manager's writer and into a ring.

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/attach"
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 const unsubscribed = -1

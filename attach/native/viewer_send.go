@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	wire "github.com/jobstep/jobstep/internal/nativewire"
+	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/hostlist"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/hostlist"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // maxSiteNodes bounds the work of expanding a site's NodeName lines.

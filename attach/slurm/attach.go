@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/hostlist"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/hostlist"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // maxRequests is how many nodes are asked at a time.

@@ -13,9 +13,9 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/munge"
-	"github.com/jobstep/jobstep/internal/slurmwire"
-	"github.com/jobstep/jobstep/internal/spool"
+	"github.com/jobstep/jobstep/attach/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/spool"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // An arrival is a node's I/O connection, just past its greeting.

@@ -8,7 +8,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // callController tries the controllers in failover order, starting with the

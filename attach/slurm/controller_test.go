@@ -14,9 +14,9 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/munge"
-	"github.com/jobstep/jobstep/internal/pack"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 var httpAnswer = []byte("HTTP/1.1 405 Method Not Allowed\r\n\r\n")

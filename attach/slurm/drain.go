@@ -11,7 +11,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // The backlog holds records: a node's index, a length, and whole frames.

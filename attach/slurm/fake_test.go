@@ -18,9 +18,9 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/munge"
-	"github.com/jobstep/jobstep/internal/pack"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // The fake cluster shows what the lab cannot: faults, mixed releases and peers

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // inputBatch is about the most that is framed before it is sent.

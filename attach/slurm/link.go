@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/slurmwire"
-	"github.com/jobstep/jobstep/internal/spool"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/spool"
 )
 
 var errClosed = fmt.Errorf("slurm: detached: %w", fs.ErrClosed)

@@ -22,9 +22,9 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/pack"
-	"github.com/jobstep/jobstep/internal/slurmwire"
-	"github.com/jobstep/jobstep/internal/spool"
+	"github.com/jobstep/jobstep/attach/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/spool"
 )
 
 // attachOne attaches to a step on one node.

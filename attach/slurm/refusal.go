@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // A refusal is a daemon's code for a request that it would not carry out.

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/munge"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // A request builds a message in whichever version the peer turns out to take.

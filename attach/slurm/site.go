@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/munge"
 )
 
 // confPaths ends with the copy that slurmd keeps on a configless node.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/munge"
 )
 
 func TestSiteDefaults(t *testing.T) {

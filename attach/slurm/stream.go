@@ -13,7 +13,7 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/slurmwire"
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // A note is what the backlog holds besides output. None is ever dropped.

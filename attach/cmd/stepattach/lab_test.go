@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/attach/internal/testcert"
 	"github.com/jobstep/jobstep/attach/native"
-	"github.com/jobstep/jobstep/internal/testcert"
 )
 
 // runNode is a manager in a process of its own, with one task that counts until

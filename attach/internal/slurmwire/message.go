@@ -10,7 +10,7 @@ import (
 
 	"github.com/cloudflare/circl/xof/k12"
 
-	"github.com/jobstep/jobstep/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
 // A Type says what a message's body holds.

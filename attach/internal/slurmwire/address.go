@@ -5,8 +5,8 @@ import (
 	"math/bits"
 	"net/netip"
 
-	"github.com/jobstep/jobstep/internal/hostlist"
-	"github.com/jobstep/jobstep/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/hostlist"
+	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
 const (

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/jobstep/jobstep/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
 var captureTo = flag.String("capture", "", "write the lab's exchanges to this `directory`, for testdata/golden")

@@ -6,7 +6,7 @@ import (
 	"io"
 	"slices"
 
-	"github.com/jobstep/jobstep/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
 const maxGreeting = 256

@@ -5,7 +5,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/jobstep/jobstep/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
 const (

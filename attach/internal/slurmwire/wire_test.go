@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/jobstep/jobstep/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
 func TestDigestVectors(t *testing.T) {

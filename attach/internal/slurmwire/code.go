@@ -3,7 +3,7 @@ package slurmwire
 import (
 	"fmt"
 
-	"github.com/jobstep/jobstep/internal/pack"
+	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
 // A Code is the result of a request.

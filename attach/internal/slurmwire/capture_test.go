@@ -15,7 +15,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/jobstep/jobstep/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/munge"
 )
 
 var captureTo = flag.String("capture", "", "write the lab's messages to this `file`, for testdata/golden")

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/jobstep/jobstep/internal/hostlist"
+	"github.com/jobstep/jobstep/attach/internal/hostlist"
 	"github.com/jobstep/jobstep/internal/seeded"
 )
 
