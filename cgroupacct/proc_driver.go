@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/proctree"
 )
 
 // OpenLinux returns a Node that accounts through /proc and rusage, and needs no

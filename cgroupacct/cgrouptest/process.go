@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/proctree"
 	"github.com/prometheus/procfs"
 )
 
