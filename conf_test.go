@@ -11,7 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/seeded"
+	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
 
 func confFromText(t require.TestingT, text string) *jobstep.Conf {

@@ -13,7 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/seeded"
+	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
 
 var meterType = jobstep.PluginType[string]{Name: "meter", Key: "MeterType"}

@@ -17,7 +17,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/seeded"
+	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
 
 type recorder struct {

@@ -11,7 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/seeded"
+	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
 
 // Ids start again on n2, as in a heterogeneous step.

@@ -19,7 +19,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/workload"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"

@@ -13,7 +13,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
-	"github.com/jobstep/jobstep/internal/workload"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"

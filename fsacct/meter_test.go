@@ -19,7 +19,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/fsaccttest"
-	"github.com/jobstep/jobstep/internal/seeded"
+	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
 
 // fileSystem is a kind of tree, for tests that every kind must pass.

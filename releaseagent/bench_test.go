@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
-	"github.com/jobstep/jobstep/internal/testbed"
+	"github.com/jobstep/jobstep/internal/testkit/testbed"
 	"github.com/jobstep/jobstep/releaseagent"
 	"github.com/stretchr/testify/require"
 )

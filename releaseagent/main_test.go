@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
-	"github.com/jobstep/jobstep/internal/testbed"
+	"github.com/jobstep/jobstep/internal/testkit/testbed"
 	"github.com/jobstep/jobstep/releaseagent"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"

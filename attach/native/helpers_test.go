@@ -22,7 +22,7 @@ import (
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/internal/testcert"
 	"github.com/jobstep/jobstep/attach/native"
-	"github.com/jobstep/jobstep/internal/testbuf"
+	"github.com/jobstep/jobstep/internal/testkit/testbuf"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -6,7 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/jobstep/jobstep/internal/seeded"
+	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
 
 func TestRingKeepsTheLastBytes(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
-	"github.com/jobstep/jobstep/internal/testbuf"
+	"github.com/jobstep/jobstep/internal/testkit/testbuf"
 )
 
 func random(size int) []byte {

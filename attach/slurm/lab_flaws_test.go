@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/testbuf"
+	"github.com/jobstep/jobstep/internal/testkit/testbuf"
 )
 
 // Each of these tests shows a fault of sattach, and stepattach without it.

@@ -17,7 +17,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/testbuf"
+	"github.com/jobstep/jobstep/internal/testkit/testbuf"
 )
 
 // These tests cover the kinds of step, the protocol's traps and the errors.

@@ -18,7 +18,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/internal/testbuf"
+	"github.com/jobstep/jobstep/internal/testkit/testbuf"
 )
 
 // The lab tests run against real daemons: internal/lab/slurm-test SUITE ./attach/slurm.

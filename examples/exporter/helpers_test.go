@@ -14,7 +14,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/jobstep/jobstep/internal/workload"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"

@@ -20,7 +20,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/influxdb"
-	"github.com/jobstep/jobstep/internal/testbuf"
+	"github.com/jobstep/jobstep/internal/testkit/testbuf"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -20,7 +20,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
-	"github.com/jobstep/jobstep/internal/testbuf"
+	"github.com/jobstep/jobstep/internal/testkit/testbuf"
 )
 
 const (

@@ -12,7 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/jobstep/jobstep/attach/internal/hostlist"
-	"github.com/jobstep/jobstep/internal/seeded"
+	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
 
 // printed holds lists as Slurm prints them, with their names.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
-	"github.com/jobstep/jobstep/internal/testbed"
+	"github.com/jobstep/jobstep/internal/testkit/testbed"
 	"github.com/jobstep/jobstep/releaseagent"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
