@@ -1,0 +1,82 @@
+package stdio
+
+import (
+	"context"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/syncx"
+)
+
+// Input is our end of a task's stdin: an [InputPipe] or a [Terminal]. It is safe
+// for concurrent use.
+type Input interface {
+	// WriteInput waits while the task is not ready for more. Data for a task that
+	// can take no more is dropped.
+	WriteInput(ctx context.Context, data []byte) error
+	// CloseInput ends the input, after what was written before.
+	CloseInput(ctx context.Context) error
+	// Release is called when the task has exited. It ends any wait in the other
+	// methods, and may be repeated.
+	Release()
+}
+
+// OpenOutputPipe returns a pipe's reading end for a [Relay], and the task's end,
+// which the caller closes once the task has started.
+func OpenOutputPipe() (ours, theirs *os.File, err error) { return openPipe(readingEnd) }
+
+// An InputPipe is the [Input] of a task without a terminal.
+type InputPipe struct {
+	file    *os.File
+	writing syncx.Mutex // keeps each write in one piece
+}
+
+// OpenInputPipe also returns the task's end, which the caller closes once the
+// task has started.
+func OpenInputPipe() (pipe *InputPipe, theirs *os.File, err error) {
+	ours, theirs, err := openPipe(writingEnd)
+	if err != nil {
+		return nil, nil, err
+	}
+	return &InputPipe{file: ours}, theirs, nil
+}
+
+// WriteInput implements [Input].
+func (p *InputPipe) WriteInput(ctx context.Context, data []byte) error {
+	if err := p.writing.Lock(ctx); err != nil {
+		return err
+	}
+	defer p.writing.Unlock()
+	return unlessGone(writeAll(ctx, p.file, data))
+}
+
+// CloseInput implements [Input].
+func (p *InputPipe) CloseInput(ctx context.Context) error {
+	if err := p.writing.Lock(ctx); err != nil {
+		return err
+	}
+	defer p.writing.Unlock()
+	return unlessGone(p.file.Close())
+}
+
+// Release implements [Input].
+func (p *InputPipe) Release() { p.file.Close() }
+
+const (
+	readingEnd = 0
+	writingEnd = 1
+)
+
+func openPipe(ourEnd int) (ours, theirs *os.File, err error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, nil, os.NewSyscallError("pipe2", err)
+	}
+	if err := unix.SetNonblock(ends[ourEnd], true); err != nil {
+		unix.Close(ends[readingEnd])
+		unix.Close(ends[writingEnd])
+		return nil, nil, os.NewSyscallError("fcntl", err)
+	}
+	return os.NewFile(uintptr(ends[ourEnd]), "pipe"), os.NewFile(uintptr(ends[1-ourEnd]), "pipe"), nil
+}
