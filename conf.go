@@ -2,8 +2,11 @@ package jobstep
 
 import (
 	"fmt"
+	"io"
 	"slices"
 	"strings"
+
+	"github.com/jobstep/jobstep/internal/slurmconf"
 )
 
 // Setting is one Key=Value pair and the place it came from.
@@ -44,6 +47,50 @@ func (r Record) Lookup(key string) (Setting, bool) {
 type Conf struct {
 	lines    []Record
 	settings map[string][]Setting // by lower-case key
+}
+
+// LoadConf reads files in order into one Conf, such as a site's slurm.conf,
+// cgroup.conf and acct_gather.conf. With no paths it returns an empty Conf.
+//
+// A relative Include is looked for in the directory of the file given here and
+// then beside the file that includes it; "%c" in it is the ClusterName in lower
+// case. Include cycles are refused, as is input past 32 MiB, 1,048,576 pairs,
+// 10,000 files or 32 levels of Include. Errors give the file and line.
+//
+// A path given here may be a pipe that already has a writer, as a shell's <(...)
+// has. An Include must name a regular file, so that it cannot block.
+func LoadConf(paths ...string) (*Conf, error) {
+	conf := new(Conf)
+	loader := conf.loader()
+	for _, path := range paths {
+		if err := loader.LoadFile(path); err != nil {
+			return nil, fmt.Errorf("jobstep: %w", err)
+		}
+	}
+	return conf, nil
+}
+
+// ParseConf is [LoadConf] for text that is not in a file. The name stands in
+// errors, and its directory is where a relative Include is looked for.
+func ParseConf(name string, r io.Reader) (*Conf, error) {
+	conf := new(Conf)
+	if err := conf.loader().Load(name, r); err != nil {
+		return nil, fmt.Errorf("jobstep: %w", err)
+	}
+	return conf, nil
+}
+
+func (c *Conf) loader() *slurmconf.Loader {
+	return &slurmconf.Loader{
+		Add: func(pairs []slurmconf.Pair) {
+			line := make(Record, len(pairs))
+			for i, pair := range pairs {
+				line[i] = Setting(pair)
+			}
+			c.add(line)
+		},
+		ClusterName: func() string { return c.Get("ClusterName") },
+	}
 }
 
 // recordKeys start lines whose further pairs describe one object, so that a

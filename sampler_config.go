@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jobstep/jobstep/internal/seconds"
+	"github.com/jobstep/jobstep/internal/slurmconf"
 )
 
 // The [Source] names of the library's own gatherers.
@@ -120,7 +120,7 @@ func parseFrequency(text string, names []string) (map[string]time.Duration, erro
 		if _, twice := intervals[name]; twice {
 			return nil, fmt.Errorf("%s is given twice", name)
 		}
-		interval, err := seconds.Parse(value)
+		interval, err := slurmconf.ParseSeconds(value)
 		if err != nil {
 			return nil, fmt.Errorf("%s=%w", name, err)
 		}

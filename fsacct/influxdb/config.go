@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/seconds"
+	"github.com/jobstep/jobstep/internal/slurmconf"
 )
 
 // Config configures a [Sink]. [Plugin] fills each field that is left zero from
@@ -95,11 +95,11 @@ func (cfg Config) filledFrom(conf *jobstep.Conf) (Config, error) {
 		return err
 	})
 	parse("ProfileInfluxDBTimeout", cfg.Timeout == 0, func(value string) (err error) {
-		cfg.Timeout, err = seconds.Parse(value)
+		cfg.Timeout, err = slurmconf.ParseSeconds(value)
 		return err
 	})
 	parse("ProfileInfluxDBFrequency", cfg.FlushInterval == 0, func(value string) error {
-		interval, err := seconds.Parse(value)
+		interval, err := slurmconf.ParseSeconds(value)
 		cfg.FlushInterval = cmp.Or(interval, -1)
 		return err
 	})

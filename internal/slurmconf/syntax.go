@@ -1,4 +1,4 @@
-package jobstep
+package slurmconf
 
 import (
 	"bytes"
@@ -142,11 +142,11 @@ func (l confLine) includePath() (path string, ok bool) {
 }
 
 // pairs splits the line into at most limit settings.
-func (l confLine) pairs(file string, limit int) (Record, error) {
-	var record Record
+func (l confLine) pairs(file string, limit int) ([]Pair, error) {
+	var record []Pair
 	for rest := trimSpace(l.text); rest != ""; rest = trimSpace(rest) {
 		breaksPassed, _ := slices.BinarySearch(l.breaks, len(l.text)-len(rest)+1)
-		s := Setting{File: file, Line: l.first + breaksPassed}
+		s := Pair{File: file, Line: l.first + breaksPassed}
 		var err error
 		if s.Key, s.Value, rest, err = cutPair(rest); err != nil {
 			if errors.Is(err, errNoPair) {
@@ -166,7 +166,7 @@ var errNoPair = errors.New("want Key=Value")
 
 // describeStrayText quotes text that is no pair, unless it follows a value: then
 // it may be the second half of a password.
-func describeStrayText(before Record, text string) error {
+func describeStrayText(before []Pair, text string) error {
 	if len(before) > 0 {
 		return fmt.Errorf(`%.40s: text that is not Key=Value follows the value; a value with spaces needs "quotes"`, before[len(before)-1].Key)
 	}

@@ -1,4 +1,4 @@
-package jobstep
+package slurmconf
 
 import (
 	"encoding/binary"
@@ -12,9 +12,9 @@ import (
 )
 
 // confPairs prints every pair as Key=<Value>, with " | " between lines.
-func confPairs(c *Conf) string {
+func confPairs(c [][]Pair) string {
 	var lines []string
-	for _, line := range c.lines {
+	for _, line := range c {
 		var pairs []string
 		for _, s := range line {
 			pairs = append(pairs, s.Key+"=<"+s.Value+">")
@@ -24,7 +24,14 @@ func confPairs(c *Conf) string {
 	return strings.Join(lines, " | ")
 }
 
-func parseConfText(text string) (*Conf, error) { return ParseConf("x.conf", strings.NewReader(text)) }
+func parseConfText(text string) ([][]Pair, error) {
+	var lines [][]Pair
+	loader := Loader{Add: func(line []Pair) { lines = append(lines, line) }, ClusterName: func() string { return "" }}
+	if err := loader.Load("x.conf", strings.NewReader(text)); err != nil {
+		return nil, err
+	}
+	return lines, nil
+}
 
 func assertConfPairs(t *testing.T, cases map[string]string) {
 	t.Helper()
@@ -94,7 +101,7 @@ func TestConfErrorsGiveTheLineAndCause(t *testing.T) {
 		"Include %c\nClusterName=a": "x.conf:1: Include: %c needs ClusterName to be set first",
 	} {
 		c, err := parseConfText(text)
-		assert.EqualError(t, err, "jobstep: "+want)
+		assert.EqualError(t, err, want)
 		assert.Nil(t, c)
 	}
 }
@@ -130,16 +137,16 @@ func TestConfAsEditorsSaveIt(t *testing.T) {
 	} {
 		c, err := parseConfText(text)
 		require.NoError(t, err, name)
-		assert.Equal(t, []Record{
+		assert.Equal(t, [][]Pair{
 			{{"A", "1", "x.conf", 2}, {"B", "é 😀", "x.conf", 3}},
 			{{"C", "3", "x.conf", 5}},
-		}, c.lines, name)
+		}, c, name)
 	}
 }
 
 // FuzzParseConf checks that what was read can be written and read again.
 func FuzzParseConf(f *testing.F) {
-	nodes, err := os.ReadFile("internal/testdata/site/conf.d/alpha.conf")
+	nodes, err := os.ReadFile("../testdata/site/conf.d/alpha.conf")
 	require.NoError(f, err)
 	for _, seed := range []string{string(nodes), `A+="a # b" B=\#\\ C="a"b`, "\xff\xfeA\x00=\x001\x00", "A= \\ #\r\nB="} {
 		f.Add(seed)
@@ -153,10 +160,10 @@ func FuzzParseConf(f *testing.F) {
 		}
 		c, err := parseConfText(text)
 		if err != nil {
-			require.Regexp(t, `^jobstep: x\.conf:[1-9]\d*: .*$`, err.Error())
+			require.Regexp(t, `^x\.conf:[1-9]\d*: .*$`, err.Error())
 			return
 		}
-		for _, line := range c.lines {
+		for _, line := range c {
 			for _, s := range line {
 				require.Positive(t, s.Line)
 				value := escape.Replace(s.Value)
@@ -168,7 +175,7 @@ func FuzzParseConf(f *testing.F) {
 				}
 				again, err := parseConfText("Key=" + value)
 				require.NoError(t, err)
-				require.Equal(t, s.Value, again.Get("key"))
+				require.Equal(t, s.Value, again[0][0].Value)
 			}
 		}
 	})

@@ -1,5 +1,4 @@
-// Package seconds reads the times in configuration files.
-package seconds
+package slurmconf
 
 import (
 	"fmt"
@@ -7,9 +6,9 @@ import (
 	"time"
 )
 
-// Parse reads a bare number of seconds, as Slurm does, or a Go duration.
+// ParseSeconds reads a bare number of seconds, as Slurm does, or a Go duration.
 // Neither may be negative.
-func Parse(text string) (time.Duration, error) {
+func ParseSeconds(text string) (time.Duration, error) {
 	withUnit := text
 	if strings.Trim(text, "0123456789.") == "" {
 		withUnit += "s"

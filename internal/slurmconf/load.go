@@ -1,4 +1,6 @@
-package jobstep
+// Package slurmconf reads the syntax of slurm.conf and its kin, and the times in
+// their values.
+package slurmconf
 
 import (
 	"errors"
@@ -12,7 +14,7 @@ import (
 	"syscall"
 )
 
-// Limits on one call of LoadConf or ParseConf, includes and all.
+// Limits on one Loader, includes and all.
 const (
 	maxConfBytes    = 32 << 20
 	maxConfSettings = 1 << 20
@@ -21,46 +23,40 @@ const (
 	maxIncludePath  = 4096
 )
 
-// LoadConf reads files in order into one Conf, such as a site's slurm.conf,
-// cgroup.conf and acct_gather.conf. With no paths it returns an empty Conf.
-//
-// A relative Include is looked for in the directory of the file given here and
-// then beside the file that includes it; "%c" in it is the ClusterName in lower
-// case. Include cycles are refused, as is input past 32 MiB, 1,048,576 pairs,
-// 10,000 files or 32 levels of Include. Errors give the file and line.
-//
-// A path given here may be a pipe that already has a writer, as a shell's <(...)
-// has. An Include must name a regular file, so that it cannot block.
-func LoadConf(paths ...string) (*Conf, error) {
-	var l confLoader
-	for _, path := range paths {
-		l.dir = dirPrefix(path)
-		if err := l.loadFile(path); err != nil {
-			return nil, fmt.Errorf("jobstep: %w", err)
-		}
-	}
-	return &l.conf, nil
+// Pair is one Key=Value and the place it came from.
+type Pair struct {
+	Key, Value string
+	File       string
+	Line       int
 }
 
-// ParseConf is [LoadConf] for text that is not in a file. The name stands in
-// errors, and its directory is where a relative Include is looked for.
-func ParseConf(name string, r io.Reader) (*Conf, error) {
-	l := confLoader{dir: dirPrefix(name)}
-	if err := l.load(name, r); err != nil {
-		return nil, fmt.Errorf("jobstep: %w", err)
-	}
-	return &l.conf, nil
+// Loader reads files and their includes, and passes on each line's pairs. The
+// limits hold for all that one Loader reads.
+type Loader struct {
+	// Add is given each line that has pairs, in order.
+	Add func(line []Pair)
+	// ClusterName returns the value so far, for "%c" in an Include.
+	ClusterName func() string
+
+	dir                 string        // of the outermost file
+	including           []fs.FileInfo // the files being read, outermost first
+	bytes, pairs, files int
+	depth               int // of Include
 }
 
-type confLoader struct {
-	conf                   Conf
-	dir                    string        // of the outermost file
-	including              []fs.FileInfo // the files being read, outermost first
-	bytes, settings, files int
-	depth                  int // of Include
+// LoadFile reads a file, or a pipe that already has a writer.
+func (l *Loader) LoadFile(path string) error {
+	l.dir = dirPrefix(path)
+	return l.loadFile(path)
 }
 
-func (l *confLoader) loadFile(path string) error {
+// Load reads text as if it were in the file of that name.
+func (l *Loader) Load(name string, r io.Reader) error {
+	l.dir = dirPrefix(name)
+	return l.load(name, r)
+}
+
+func (l *Loader) loadFile(path string) error {
 	if l.files++; l.files > maxConfFiles {
 		return fmt.Errorf("%s: more than %d files in one configuration", path, maxConfFiles)
 	}
@@ -105,7 +101,7 @@ func isNullDevice(info fs.FileInfo) bool {
 	return err == nil && os.SameFile(null, info)
 }
 
-func (l *confLoader) load(name string, r io.Reader) error {
+func (l *Loader) load(name string, r io.Reader) error {
 	data, err := io.ReadAll(io.LimitReader(r, int64(maxConfBytes-l.bytes)+1))
 	if err != nil {
 		return fmt.Errorf("reading %s: %w", name, err)
@@ -121,27 +117,27 @@ func (l *confLoader) load(name string, r io.Reader) error {
 	return nil
 }
 
-func (l *confLoader) loadLine(name string, line confLine) error {
+func (l *Loader) loadLine(name string, line confLine) error {
 	if path, ok := line.includePath(); ok {
 		if err := l.include(name, path); err != nil {
 			return fmt.Errorf("%s:%d: Include: %w", name, line.first, err)
 		}
 		return nil
 	}
-	record, err := line.pairs(name, maxConfSettings-l.settings)
+	record, err := line.pairs(name, maxConfSettings-l.pairs)
 	if err != nil {
 		return err
 	}
-	l.settings += len(record)
-	l.conf.add(record)
+	l.pairs += len(record)
+	l.Add(record)
 	return nil
 }
 
-func (l *confLoader) include(from, path string) error {
+func (l *Loader) include(from, path string) error {
 	if l.depth == maxIncludeDepth {
 		return fmt.Errorf("includes are nested more than %d deep", maxIncludeDepth)
 	}
-	path, err := expandIncludePath(path, l.conf.Get("ClusterName"))
+	path, err := expandIncludePath(path, l.ClusterName())
 	if err != nil {
 		return err
 	}
