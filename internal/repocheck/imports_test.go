@@ -1,4 +1,4 @@
-package jobstep_test
+package repocheck
 
 import (
 	"bytes"
