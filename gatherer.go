@@ -32,3 +32,29 @@ type Gatherer interface {
 	// the values that it did set still hold.
 	Gather(ctx context.Context, target Target, usage *Usage) error
 }
+
+// Baseliner is an optional interface for a node-scope [Gatherer] whose counters
+// take more than a subtraction to turn into a step's totals, such as those of
+// file systems that are reset or mounted meanwhile. It also lets a step count
+// what happened while its manager was down.
+type Baseliner interface {
+	// NewBaseline returns a Baseline for one step, without reading anything.
+	// state is nil for a new step, or else what [Baseline.State] returned,
+	// perhaps in an earlier process.
+	NewBaseline(state []byte) (Baseline, error)
+}
+
+// Baseline is one step's view of a node-scope gatherer. Its methods must not
+// block, and must be safe for concurrent use.
+type Baseline interface {
+	// Advance takes in the gatherer's most recent Gather, failed or not, and
+	// sets in usage what is known, with counters counted from the first Advance.
+	// It is not called for a Gather that panicked or was cancelled.
+	//
+	// exact is false if some growth has been missed for good, as in a reset.
+	// The source is then listed in [Summary.Incomplete].
+	Advance(usage *Usage) (exact bool)
+
+	// State returns what NewBaseline needs to carry on from here.
+	State() ([]byte, error)
+}

@@ -208,3 +208,39 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 	}
 	return t.started()
 }
+
+// subtraction is the baseline of a node-scope gatherer that brings none.
+type subtraction struct {
+	previous, totals Usage
+	started          bool
+}
+
+// advance sets the counters' totals, and the other metrics as they are. exact
+// is false if some growth could not be counted.
+func (b *subtraction) advance(reading Usage, usage *Usage) (exact bool) {
+	exact = true
+	for m, value := range reading.All() {
+		if m.Kind != Counter {
+			usage.Set(m, value)
+			continue
+		}
+		previous, known := b.previous.Get(m)
+		b.previous.Set(m, value)
+		total, _ := b.totals.Get(m)
+		switch {
+		case known && value >= previous:
+			total += value - previous
+		case known:
+			// It may have restarted from zero or lost one of its parts. Adding
+			// the new value could charge the step for the node's whole life.
+			exact = false
+		case b.started:
+			exact = false
+			continue
+		}
+		b.totals.Set(m, total)
+		usage.Set(m, total)
+	}
+	b.started = true
+	return exact
+}
