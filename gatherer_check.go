@@ -87,8 +87,7 @@ func (c *gathererCheck) run(ctx context.Context) {
 		return
 	}
 	target, scope := c.cfg.Target, c.metrics[0].Scope
-	if scope == NodeScope && target != (Target{}) || scope != NodeScope && target.Step.IsZero() ||
-		scope == StepScope && target.Task != WholeStep {
+	if !suitsScope(target, scope) {
 		c.failf("CheckConfig.Target is %s, which does not suit a gatherer of %s scope", describeTarget(target), scope)
 		return
 	}
@@ -216,13 +215,27 @@ func (c *gathererCheck) checkBaseline(ctx context.Context, baseliner Baseliner) 
 		}
 		for m, value := range totals.All() {
 			_, steady := c.cfg.Want.Get(m)
-			if m.Kind == Counter && value != 0 && (state == nil || steady) {
+			mustBeZero := m.Kind == Counter && (state == nil || steady)
+			if mustBeZero && value != 0 {
 				c.failf("a %s Baseline gave %s=%d although nothing has happened", stage, m.Name, value)
 			}
 		}
-		if state, err = baseline.State(); err != nil || len(state) == 0 {
+		state, err = baseline.State()
+		if err != nil || len(state) == 0 {
 			c.failf("Baseline.State failed: %w", cmp.Or(err, errors.New("the state is empty")))
 			return
 		}
+	}
+}
+
+// suitsScope reports whether a gatherer of that scope is ever asked about target.
+func suitsScope(target Target, scope Scope) bool {
+	switch scope {
+	case NodeScope:
+		return target == Target{}
+	case StepScope:
+		return !target.Step.IsZero() && target.Task == WholeStep
+	default:
+		return !target.Step.IsZero()
 	}
 }

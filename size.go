@@ -22,7 +22,8 @@ var sizeSyntax = regexp.MustCompile(`^(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})[\t\p{
 // fraction of a byte is rounded up.
 func ParseSize(s string) (Size, error) {
 	parts := sizeSyntax.FindStringSubmatch(strings.TrimSpace(s))
-	if parts == nil || parts[2] == "" && strings.Contains(parts[1], ".") {
+	fractionOfBytes := parts != nil && parts[2] == "" && strings.Contains(parts[1], ".")
+	if parts == nil || fractionOfBytes {
 		return 0, fmt.Errorf("jobstep: size %.40q: want whole bytes, or a number with K, M, G or T, such as 32M or 1.5G", s)
 	}
 	whole, fraction, _ := strings.Cut(parts[1], ".")

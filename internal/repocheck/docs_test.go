@@ -45,7 +45,8 @@ func readDocPage(t *testing.T, path string) docPage {
 		case fence == "" && m == nil:
 			page.prose += line
 		case fence == "":
-			if fence, isGo = m[1], m[2] == "go"; isGo {
+			fence, isGo = m[1], m[2] == "go"
+			if isGo {
 				page.blocks = append(page.blocks, goBlock{line: i + 2})
 			}
 		case m != nil && m[2] == "" && strings.HasPrefix(m[1], fence):
@@ -186,7 +187,8 @@ func (p docPage) anchors() []string {
 	seen := map[string]int{}
 	for _, m := range headingLine.FindAllStringSubmatch(p.prose, -1) {
 		anchor := strings.ReplaceAll(notInAnAnchor.ReplaceAllString(strings.ToLower(m[1]), ""), " ", "-")
-		if seen[anchor]++; seen[anchor] > 1 {
+		seen[anchor]++
+		if seen[anchor] > 1 {
 			anchor += fmt.Sprint("-", seen[anchor]-1)
 		}
 		anchors = append(anchors, anchor)
@@ -208,7 +210,8 @@ func (p docPage) brokenLinks(t *testing.T) []string {
 		}
 		_, err = os.Stat(target)
 		hasAnchor := link.Fragment != "" && filepath.Ext(target) == ".md"
-		if err != nil || isBeneath(target, "..") || hasAnchor && !slices.Contains(readDocPage(t, target).anchors(), link.Fragment) {
+		fileIsMissing := err != nil || isBeneath(target, "..")
+		if fileIsMissing || (hasAnchor && !slices.Contains(readDocPage(t, target).anchors(), link.Fragment)) {
 			broken = append(broken, m[1])
 		}
 	}

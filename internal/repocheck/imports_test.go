@@ -73,8 +73,10 @@ func topFolder(importPath string) string {
 func brokenImportRule(importPath string, dep listedPackage) string {
 	from, to := topFolder(importPath), topFolder(dep.ImportPath)
 	switch {
-	case from == "." && !dep.Standard && to != "internal":
-		return "the root package links only the standard library and internal packages"
+	case from == "." && !dep.Standard && to != "internal" && !isBeneath(dep.ImportPath, "golang.org/x/text"):
+		return "the root package links only the standard library, internal packages and x/text"
+	case isBeneath(dep.ImportPath, "github.com/cilium/ebpf") && from != "examples" && !isBeneath(importPath, modulePath+"/fsacct/taskio"):
+		return "only fsacct/taskio, and the examples that use it, link the eBPF library"
 	case slices.Contains(featureFolders, from) && slices.Contains(featureFolders, to) && from != to:
 		return "feature packages never link each other"
 	case (from == "filemon" || from == "fsacct") && isBeneath(dep.ImportPath, "github.com/godbus/dbus"):
@@ -107,6 +109,7 @@ func TestImportRules(t *testing.T) {
 
 func TestImportRulesTellGoodFromBad(t *testing.T) {
 	const dbus, client = "github.com/godbus/dbus/v5", "github.com/prometheus/client_golang/prometheus"
+	const ebpf = "github.com/cilium/ebpf/asm"
 	for _, c := range []struct {
 		from, dep string
 		allowed   bool
@@ -114,6 +117,11 @@ func TestImportRulesTellGoodFromBad(t *testing.T) {
 		{"", modulePath + "/internal/statefile", true},
 		{"", modulePath + "/filemon", false},
 		{"", "golang.org/x/sys/unix", false},
+		{"", "golang.org/x/text/transform", true},
+		{"/fsacct/taskio", ebpf, true},
+		{"/examples/steprun", ebpf, true},
+		{"/fsacct", ebpf, false},
+		{"/cgroupacct", ebpf, false},
 		{"/attach/slurm", modulePath + "/attach", true},
 		{"/releaseagent/cmd/release-agent", modulePath + "/cgroupacct", false},
 		{"/cgroupacct", dbus, true},

@@ -16,9 +16,9 @@ import (
 
 // Limits on one Loader, includes and all.
 const (
-	maxConfBytes    = 32 << 20
-	maxConfSettings = 1 << 20
-	maxConfFiles    = 10_000
+	maxBytes        = 32 << 20
+	maxPairs        = 1 << 20
+	maxFiles        = 10_000
 	maxIncludeDepth = 32
 	maxIncludePath  = 4096
 )
@@ -57,10 +57,11 @@ func (l *Loader) Load(name string, r io.Reader) error {
 }
 
 func (l *Loader) loadFile(path string) error {
-	if l.files++; l.files > maxConfFiles {
-		return fmt.Errorf("%s: more than %d files in one configuration", path, maxConfFiles)
+	l.files++
+	if l.files > maxFiles {
+		return fmt.Errorf("%s: more than %d files in one configuration", path, maxFiles)
 	}
-	f, info, err := openConfFile(path, l.depth == 0)
+	f, info, err := openFile(path, l.depth == 0)
 	if err != nil {
 		return err
 	}
@@ -80,16 +81,17 @@ func (l *Loader) loadFile(path string) error {
 	return nil
 }
 
-// openConfFile never waits for a pipe's writer, and opens no device but /dev/null.
-func openConfFile(path string, pipeAllowed bool) (*os.File, fs.FileInfo, error) {
+// openFile never waits for a pipe's writer, and opens no device but /dev/null.
+func openFile(path string, pipeAllowed bool) (*os.File, fs.FileInfo, error) {
 	info, err := os.Stat(path)
 	if err != nil {
 		return nil, nil, err
 	}
+	isAllowedPipe := pipeAllowed && info.Mode().Type() == fs.ModeNamedPipe
 	switch {
 	case info.IsDir():
 		return nil, nil, fmt.Errorf("%s is a directory: name each file in it", path)
-	case info.Mode().IsRegular(), info.Mode().Type() == fs.ModeNamedPipe && pipeAllowed, isNullDevice(info):
+	case info.Mode().IsRegular(), isAllowedPipe, isNullDevice(info):
 		f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 		return f, info, err
 	}
@@ -102,14 +104,19 @@ func isNullDevice(info fs.FileInfo) bool {
 }
 
 func (l *Loader) load(name string, r io.Reader) error {
-	data, err := io.ReadAll(io.LimitReader(r, int64(maxConfBytes-l.bytes)+1))
+	data, err := io.ReadAll(io.LimitReader(r, int64(maxBytes-l.bytes)+1))
 	if err != nil {
 		return fmt.Errorf("reading %s: %w", name, err)
 	}
-	if l.bytes += len(data); l.bytes > maxConfBytes {
-		return fmt.Errorf("%s: the configuration is larger than %d MiB", name, maxConfBytes>>20)
+	l.bytes += len(data)
+	if l.bytes > maxBytes {
+		return fmt.Errorf("%s: the configuration is larger than %d MiB", name, maxBytes>>20)
 	}
-	for line := range confLines(decodeConfText(data)) {
+	text, err := decode(data)
+	if err != nil {
+		return fmt.Errorf("reading %s: %w", name, err)
+	}
+	for line := range logicalLines(text) {
 		if err := l.loadLine(name, line); err != nil {
 			return err
 		}
@@ -117,14 +124,14 @@ func (l *Loader) load(name string, r io.Reader) error {
 	return nil
 }
 
-func (l *Loader) loadLine(name string, line confLine) error {
+func (l *Loader) loadLine(name string, line logicalLine) error {
 	if path, ok := line.includePath(); ok {
 		if err := l.include(name, path); err != nil {
 			return fmt.Errorf("%s:%d: Include: %w", name, line.first, err)
 		}
 		return nil
 	}
-	record, err := line.pairs(name, maxConfSettings-l.pairs)
+	record, err := line.pairs(name, maxPairs-l.pairs)
 	if err != nil {
 		return err
 	}
@@ -141,7 +148,8 @@ func (l *Loader) include(from, path string) error {
 	if err != nil {
 		return err
 	}
-	if path, err = findInclude(path, l.dir, dirPrefix(from)); err != nil {
+	path, err = findInclude(path, l.dir, dirPrefix(from))
+	if err != nil {
 		return err
 	}
 	l.depth++

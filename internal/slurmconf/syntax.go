@@ -1,67 +1,69 @@
 package slurmconf
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"iter"
 	"slices"
 	"strings"
 	"unicode"
-	"unicode/utf16"
 	"unicode/utf8"
+
+	xunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
-// decodeConfText turns a file as editors save it into text with "\n" line ends.
-func decodeConfText(data []byte) string {
-	text := string(data)
-	switch {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		text = decodeUTF16(data, binary.LittleEndian)
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		text = decodeUTF16(data, binary.BigEndian)
-	}
-	// Files that were concatenated have a byte order mark on each part.
-	text = strings.ReplaceAll(text, "\ufeff", "")
-	return strings.ReplaceAll(strings.ReplaceAll(text, "\r\n", "\n"), "\r", "\n")
+// decode honours a byte order mark, and leaves other bytes as they are.
+func decode(data []byte) (string, error) {
+	text, _, err := transform.Bytes(xunicode.BOMOverride(transform.Nop), data)
+	return string(text), err
 }
 
-func decodeUTF16(data []byte, order binary.ByteOrder) string {
-	units := make([]uint16, len(data)/2)
-	for i := range units {
-		units[i] = order.Uint16(data[2*i:])
+// physicalLines yields each line without its end, which is LF, CRLF or CR.
+func physicalLines(text string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for line := range strings.Lines(text) {
+			line = strings.TrimSuffix(strings.TrimSuffix(line, "\n"), "\r")
+			for part := range strings.SplitSeq(line, "\r") {
+				// Where files were joined with cat, each begins with its own mark.
+				if !yield(strings.TrimLeft(part, "\ufeff")) {
+					return
+				}
+			}
+		}
 	}
-	return string(utf16.Decode(units))
 }
 
-// confLine is a logical line: continuations joined, comments and escapes gone.
-type confLine struct {
+// logicalLine is a logical line: continuations joined, comments and escapes gone.
+type logicalLine struct {
 	text   string
 	first  int   // number of its first physical line
 	breaks []int // offsets in text at which each further physical line starts
 }
 
-// confLines yields the logical lines that are not blank.
-func confLines(text string) iter.Seq[confLine] {
-	return func(yield func(confLine) bool) {
+// logicalLines yields the logical lines that are not blank.
+func logicalLines(text string) iter.Seq[logicalLine] {
+	return func(yield func(logicalLine) bool) {
 		var joined strings.Builder
-		var line confLine
+		var line logicalLine
 		number, continued, at := 0, false, inKey
 		emit := func() bool {
 			line.text = strings.TrimRightFunc(joined.String(), unicode.IsSpace)
 			joined.Reset()
 			return line.text == "" || yield(line)
 		}
-		for physical := range strings.Lines(text) {
+		for physical := range physicalLines(text) {
 			number++
 			if continued {
 				line.breaks = append(line.breaks, joined.Len())
 			} else {
-				line, at = confLine{first: number}, inKey
+				line, at = logicalLine{first: number}, inKey
 			}
 			continued, at = appendPhysicalLine(&joined, physical, at)
-			if !continued && !emit() {
+			if continued {
+				continue
+			}
+			if more := emit(); !more {
 				return
 			}
 		}
@@ -86,7 +88,9 @@ func (p pairPart) after(r rune) pairPart {
 		return beforeValue
 	case p == beforeValue && r == '"':
 		return inQuotedValue
-	case p == beforeValue && !unicode.IsSpace(r), p == inQuotedValue && r == '"':
+	case p == beforeValue && !unicode.IsSpace(r):
+		return inBareValue
+	case p == inQuotedValue && r == '"':
 		return inBareValue
 	case p == inBareValue && unicode.IsSpace(r):
 		return inKey
@@ -99,7 +103,6 @@ func (p pairPart) after(r rune) pairPart {
 // backslash is dropped and the next character kept, which matters for '#' and '\'.
 // Bytes that are not UTF-8 are kept as they are.
 func appendPhysicalLine(to *strings.Builder, line string, at pairPart) (continued bool, end pairPart) {
-	line = strings.TrimSuffix(line, "\n")
 	for line != "" {
 		switch {
 		case line[0] == '#' && at != inQuotedValue:
@@ -107,7 +110,8 @@ func appendPhysicalLine(to *strings.Builder, line string, at pairPart) (continue
 		case line[0] == '\\':
 			line = line[1:]
 			rest := trimSpace(line)
-			if rest == "" || rest != line && rest[0] == '#' && at != inQuotedValue {
+			commentFollows := rest != line && strings.HasPrefix(rest, "#") && at != inQuotedValue
+			if rest == "" || commentFollows {
 				return true, at
 			}
 		}
@@ -129,7 +133,7 @@ func cutWord(s string) (word, rest string) {
 }
 
 // includePath returns the file that an "Include PATH" line names.
-func (l confLine) includePath() (path string, ok bool) {
+func (l logicalLine) includePath() (path string, ok bool) {
 	word, rest := cutWord(trimSpace(l.text))
 	path = trimSpace(rest)
 	if !strings.EqualFold(word, "include") || strings.HasPrefix(path, "=") {
@@ -141,21 +145,22 @@ func (l confLine) includePath() (path string, ok bool) {
 	return path, true
 }
 
-// pairs splits the line into at most limit settings.
-func (l confLine) pairs(file string, limit int) ([]Pair, error) {
+// pairs splits the line into at most limit pairs.
+func (l logicalLine) pairs(file string, limit int) ([]Pair, error) {
 	var record []Pair
 	for rest := trimSpace(l.text); rest != ""; rest = trimSpace(rest) {
 		breaksPassed, _ := slices.BinarySearch(l.breaks, len(l.text)-len(rest)+1)
 		s := Pair{File: file, Line: l.first + breaksPassed}
 		var err error
-		if s.Key, s.Value, rest, err = cutPair(rest); err != nil {
-			if errors.Is(err, errNoPair) {
-				err = describeStrayText(record, rest)
-			}
+		s.Key, s.Value, rest, err = cutPair(rest)
+		if errors.Is(err, errNoPair) {
+			err = describeStrayText(record, rest)
+		}
+		if err != nil {
 			return nil, fmt.Errorf("%s:%d: %w", file, s.Line, err)
 		}
 		if len(record) == limit {
-			return nil, fmt.Errorf("%s:%d: more than %d pairs in one configuration", file, s.Line, maxConfSettings)
+			return nil, fmt.Errorf("%s:%d: more than %d pairs in one configuration", file, s.Line, maxPairs)
 		}
 		record = append(record, s)
 	}
@@ -194,7 +199,8 @@ func cutPair(s string) (key, value, rest string, err error) {
 	if key == "" || !hasEquals {
 		return "", "", s, errNoPair
 	}
-	if value, rest, err = cutValue(trimSpace(rest)); err != nil {
+	value, rest, err = cutValue(trimSpace(rest))
+	if err != nil {
 		return "", "", "", fmt.Errorf("%.40s: %w", key, err)
 	}
 	if strings.ContainsRune(value, 0) {

@@ -153,7 +153,9 @@ func FuzzParseConf(f *testing.F) {
 	}
 	escape := strings.NewReplacer(`\`, `\\`, "#", `\#`)
 	f.Fuzz(func(t *testing.T, text string) {
-		for line := range confLines(decodeConfText([]byte(text))) {
+		decoded, err := decode([]byte(text))
+		require.NoError(t, err)
+		for line := range logicalLines(decoded) {
 			if _, ok := line.includePath(); ok {
 				t.Skip("it would read the host's files")
 			}
@@ -169,9 +171,6 @@ func FuzzParseConf(f *testing.F) {
 				value := escape.Replace(s.Value)
 				if !strings.Contains(value, `"`) {
 					value = `"` + value + `"`
-				}
-				if strings.Contains(value, "\ufeff") {
-					continue // joined from stray bytes; a second reading drops it
 				}
 				again, err := parseConfText("Key=" + value)
 				require.NoError(t, err)
