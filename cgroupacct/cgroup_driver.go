@@ -1,18 +1,11 @@
 package cgroupacct
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
-	"log/slog"
-	"slices"
-	"strings"
-	"syscall"
 
-	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"golang.org/x/sys/unix"
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
 )
 
 // Open returns a Node that accounts with cgroups, in whichever layout the mount
@@ -28,136 +21,40 @@ import (
 func Open(cfg Config) (*Node, error) { return open(context.Background(), cfg) }
 
 func open(ctx context.Context, cfg Config) (*Node, error) {
-	driver, err := openCgroupDriver(ctx, cfg)
+	driver, err := hierarchy.Open(ctx, cfg.forHierarchy())
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: %w", err)
 	}
-	return NewNode(driver, cfg), nil
+	return NewNode(cgroupDriver{driver}, cfg), nil
 }
 
-// cgroupDriver knows which hierarchy does which job. On v2 one does them all.
-type cgroupDriver struct {
-	sys    cgroupfs.System
-	cfg    Config
-	claims *cgroupfs.Claims
-	budget *cgroupfs.Budget
-	bootID string
-
-	memory               *tree
-	cpu, freezer, cpuset *tree   // nil where the host has none that we may write
-	joined               []*tree // those that every task is in, memory first
+func (c Config) forHierarchy() hierarchy.Config {
+	return hierarchy.Config{
+		Prefix: c.Prefix, KeepForRecovery: c.KeepForRecovery, SystemdScope: c.SystemdScope,
+		LockTimeout: c.LockTimeout, MaxOpenFiles: c.MaxOpenFiles, FS: c.FS, Logger: c.Logger,
+	}
 }
 
-func openCgroupDriver(ctx context.Context, cfg Config) (*cgroupDriver, error) {
-	sys, err := cgroupfs.SystemOf(cfg.FS)
+// cgroupDriver makes the job hierarchy a [Driver] and a [Recoverer].
+type cgroupDriver struct{ hierarchy *hierarchy.Driver }
+
+func (d cgroupDriver) Name() string { return "jobacct_gather/cgroup" }
+
+func (d cgroupDriver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (Group, error) {
+	group, err := d.hierarchy.Create(ctx, id, hierarchy.StepConfig(cfg))
 	if err != nil {
 		return nil, err
 	}
-	if _, err := splitPrefix(cfg.Prefix); err != nil {
-		return nil, err
-	}
-	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	bootID, _ := sys.ReadFile("/proc/sys/kernel/random/boot_id")
-	d := &cgroupDriver{
-		sys: sys, cfg: cfg, claims: cgroupfs.NewClaims(sys),
-		budget: cgroupfs.NewBudget(openFileBudget(cfg)), bootID: strings.TrimSpace(string(bootID)),
-	}
-	mounts, err := cgroupfs.ReadMounts(sys)
-	if err == nil {
-		err = obtainDelegation(ctx, sys, mounts, cfg)
-	}
-	if err == nil {
-		err = d.chooseTrees(ctx, mounts)
-	}
-	if cannotWrite(err) {
-		err = fmt.Errorf("%w; %w", err, unsupported("run as root, or in a delegated cgroup such as a systemd unit with Delegate=yes"))
-	}
-	return d, err
+	return group, nil
 }
 
-func cannotWrite(err error) bool {
-	return errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS)
+func (d cgroupDriver) Recover(ctx context.Context) ([]RecoverableGroup, error) {
+	found, err := d.hierarchy.Recover(ctx)
+	groups := make([]RecoverableGroup, len(found))
+	for i, group := range found {
+		groups[i] = group
+	}
+	return groups, err
 }
 
-func openFileBudget(cfg Config) int {
-	var limit unix.Rlimit
-	if cfg.MaxOpenFiles != 0 || unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
-		return cfg.MaxOpenFiles
-	}
-	return int(min(limit.Cur/4, 16384))
-}
-
-func (d *cgroupDriver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err error) {
-	v1 := func(controller string) *cgroupfs.Hierarchy { return mounts.V1(d.sys, controller) }
-	unified := mounts.V2(d.sys)
-	memory := cmp.Or(v1("memory"), unified)
-	if memory == nil {
-		return unsupported("no cgroup hierarchy with the memory controller is mounted")
-	}
-	if d.memory, err = openTree(ctx, d.sys, memory, d.cfg, memory.V2); err != nil {
-		return err
-	}
-	opened := map[*cgroupfs.Hierarchy]*tree{nil: nil, memory: d.memory}
-	firstUsable := func(choices ...*cgroupfs.Hierarchy) *tree {
-		for _, h := range choices {
-			if _, tried := opened[h]; !tried && err == nil {
-				opened[h], err = d.openOptionalTree(ctx, h)
-			}
-			if opened[h] != nil {
-				return opened[h]
-			}
-		}
-		return nil
-	}
-
-	// On a hybrid host the unified tree stands in for two v1 ones, kills without
-	// a race, and keeps tasks out of the cpu controller that shares cpuacct's mount.
-	preferred := unified
-	if !memory.V2 && !d.sys.CanCloneInto() {
-		preferred = nil
-	}
-	d.cpu = firstUsable(preferred, v1("cpuacct"), unified)
-	d.freezer = firstUsable(preferred, v1("freezer"), unified)
-	d.cpuset = firstUsable(v1("cpuset"))
-	if v1("cpuset") == nil && memory.V2 {
-		d.cpuset = d.memory
-	}
-	d.joined = distinctTrees(d.memory, d.cpu, d.freezer)
-	if err != nil {
-		return errors.Join(err, d.Close())
-	}
-	return nil
-}
-
-// openOptionalTree returns nil for a hierarchy that we must do without.
-func (d *cgroupDriver) openOptionalTree(ctx context.Context, h *cgroupfs.Hierarchy) (*tree, error) {
-	t, err := openTree(ctx, d.sys, h, d.cfg, false)
-	if cannotWrite(err) || errors.Is(err, errors.ErrUnsupported) {
-		d.cfg.Logger.Info("cgroupacct: doing without a hierarchy", "mount", h.Mount, "reason", err)
-		return nil, nil
-	}
-	return t, err
-}
-
-func distinctTrees(trees ...*tree) []*tree {
-	var distinct []*tree
-	for _, t := range trees {
-		if t != nil && !slices.Contains(distinct, t) {
-			distinct = append(distinct, t)
-		}
-	}
-	return distinct
-}
-
-// allTrees returns every tree that a step may be in, memory first.
-func (d *cgroupDriver) allTrees() []*tree { return distinctTrees(d.memory, d.cpu, d.freezer, d.cpuset) }
-
-func (d *cgroupDriver) Name() string { return "jobacct_gather/cgroup" }
-
-func (d *cgroupDriver) Close() error {
-	var errs []error
-	for _, t := range d.allTrees() {
-		errs = append(errs, t.close())
-	}
-	return errors.Join(errs...)
-}
+func (d cgroupDriver) Close() error { return d.hierarchy.Close() }

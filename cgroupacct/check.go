@@ -8,6 +8,9 @@ import (
 	"strings"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 )
 
 // Feature is something that a host may lack. Later versions may add more.
@@ -82,9 +85,9 @@ func (fs Findings) String() string {
 // whether a [Config.SystemdScope] could be had, but asks for none.
 func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error) {
 	cfg, err := cfg.with(conf)
-	var s *survey
+	var s survey
 	if err == nil {
-		s, err = surveyHost(ctx, cfg)
+		s.Survey, err = hierarchy.SurveyHost(ctx, cfg.forHierarchy())
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: check: %w", err)
@@ -94,6 +97,9 @@ func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error
 		s.cpuTime(), s.cpusets(), s.freezing(), s.killing(), s.clone3(),
 	}, nil
 }
+
+// survey draws findings from what was seen of the host.
+type survey struct{ *hierarchy.Survey }
 
 func supported(feature Feature, detail string) Finding { return Finding{feature, true, detail, ""} }
 
@@ -106,15 +112,15 @@ func untold(feature Feature) Finding {
 }
 
 // lacksInnerCgroup reports whether only the root of a v2 hierarchy was seen.
-func (s *survey) lacksInnerCgroup() bool {
-	return s.freezer != nil && s.freezer.V2 && s.freezer.Dir == s.freezer.Mount
+func (s survey) lacksInnerCgroup() bool {
+	return s.Freezer != nil && s.Freezer.V2 && s.Freezer.Dir == s.Freezer.Mount
 }
 
-func (s *survey) layout() Finding {
+func (s survey) layout() Finding {
 	// Not memory alone: a hybrid host may have had that controller disabled.
 	hasV1 := slices.ContainsFunc([]string{"memory", "cpuacct", "cpuset", "freezer"},
-		func(controller string) bool { return s.mounts.V1(s.sys, controller) != nil })
-	switch hasV2 := s.mounts.V2(s.sys) != nil; {
+		func(controller string) bool { return s.Mounts.V1(s.Sys, controller) != nil })
+	switch hasV2 := s.Mounts.V2(s.Sys) != nil; {
 	case hasV1 && hasV2:
 		return supported(FeatureLayout, "hybrid")
 	case hasV1:
@@ -125,39 +131,39 @@ func (s *survey) layout() Finding {
 	return lacking(FeatureLayout, "no cgroup hierarchy is mounted", "mount -t cgroup2 cgroup2 /sys/fs/cgroup")
 }
 
-func (s *survey) delegation() Finding {
-	if m, ok := errors.AsType[mendable](s.refusal); ok {
-		return lacking(FeatureDelegation, m.problem, m.remedy)
+func (s survey) delegation() Finding {
+	if m, ok := errors.AsType[failure.Mendable](s.Refusal); ok {
+		return lacking(FeatureDelegation, m.Problem, m.Remedy)
 	}
 	switch {
-	case s.refusal != nil:
-		problem, remedy, ok := strings.Cut(strings.ReplaceAll(s.refusal.Error(), "\n", ", "), "; ")
+	case s.Refusal != nil:
+		problem, remedy, ok := strings.Cut(strings.ReplaceAll(s.Refusal.Error(), "\n", ", "), "; ")
 		if !ok {
 			remedy = "remove that cause; until then jobacct_gather/linux measures through /proc"
 		}
 		return lacking(FeatureDelegation, problem, remedy)
-	case s.right.scope != nil:
-		return supported(FeatureDelegation, "systemd will be asked for a scope in "+s.right.scope.slice)
-	case s.right.unit != "":
-		return supported(FeatureDelegation, s.prefix+", which systemd has delegated with "+s.right.unit)
-	case s.right.unmanaged:
-		return supported(FeatureDelegation, s.prefix+", outside systemd's units and their limits")
+	case s.Right.Scope != nil:
+		return supported(FeatureDelegation, "systemd will be asked for a scope in "+s.Right.Scope.Slice())
+	case s.Right.Unit != "":
+		return supported(FeatureDelegation, s.Prefix+", which systemd has delegated with "+s.Right.Unit)
+	case s.Right.Unmanaged:
+		return supported(FeatureDelegation, s.Prefix+", outside systemd's units and their limits")
 	}
-	return supported(FeatureDelegation, s.prefix)
+	return supported(FeatureDelegation, s.Prefix)
 }
 
-func (s *survey) memoryAccounting() Finding {
-	if s.memory.has("memory.stat") || s.memory.lists("cgroup.controllers", "memory") {
-		return supported(FeatureMemory, "the memory controller of "+s.memory.Mount)
+func (s survey) memoryAccounting() Finding {
+	if s.Memory.Has("memory.stat") || s.Memory.Lists("cgroup.controllers", "memory") {
+		return supported(FeatureMemory, "the memory controller of "+s.Memory.Mount)
 	}
 	return lacking(FeatureMemory, "there is no memory controller, so no cgroup accounting",
 		"boot with cgroup_enable=memory and without cgroup_disable=memory; in a container, have it handed down")
 }
 
 // ofMemory is for what shows only in a cgroup that has the memory controller.
-func (s *survey) ofMemory(feature Feature, found bool, source, loss, remedy string) Finding {
+func (s survey) ofMemory(feature Feature, found bool, source, loss, remedy string) Finding {
 	switch {
-	case !s.memory.has("memory.current") && !s.memory.has("memory.usage_in_bytes"):
+	case !s.Memory.Has("memory.current") && !s.Memory.Has("memory.usage_in_bytes"):
 		return untold(feature)
 	case found:
 		return supported(feature, source)
@@ -165,47 +171,47 @@ func (s *survey) ofMemory(feature Feature, found bool, source, loss, remedy stri
 	return lacking(feature, loss, remedy)
 }
 
-func (s *survey) peak() Finding {
-	file := s.memory.either("memory.max_usage_in_bytes", "memory.peak")
-	return s.ofMemory(FeaturePeak, s.memory.has(file), file,
+func (s survey) peak() Finding {
+	file := s.Memory.Either("memory.max_usage_in_bytes", "memory.peak")
+	return s.ofMemory(FeaturePeak, s.Memory.Has(file), file,
 		"the peak is the highest sample, and may be too low", "use Linux 5.19 or later")
 }
 
-func (s *survey) swap() Finding {
-	file := s.memory.either("memory.memsw.limit_in_bytes", "memory.swap.current")
-	return s.ofMemory(FeatureSwap, s.memory.has(file), file,
+func (s survey) swap() Finding {
+	file := s.Memory.Either("memory.memsw.limit_in_bytes", "memory.swap.current")
+	return s.ofMemory(FeatureSwap, s.Memory.Has(file), file,
 		"swap is neither measured nor limited", "boot with swapaccount=1, on a kernel built with CONFIG_SWAP")
 }
 
-func (s *survey) oomKills() Finding {
-	file := s.memory.either("memory.oom_control", "memory.events")
-	return s.ofMemory(FeatureOOMKills, s.memory.lists(file, "oom_kill"), file,
+func (s survey) oomKills() Finding {
+	file := s.Memory.Either("memory.oom_control", "memory.events")
+	return s.ofMemory(FeatureOOMKills, s.Memory.Lists(file, "oom_kill"), file,
 		"OOM kills are not counted", "use Linux 4.13 or later")
 }
 
-func (s *survey) cpuTime() Finding {
-	if file := s.cpu.either("cpuacct.stat", "cpu.stat"); s.cpu.has(file) {
+func (s survey) cpuTime() Finding {
+	if file := s.CPU.Either("cpuacct.stat", "cpu.stat"); s.CPU.Has(file) {
 		return supported(FeatureCPUTime, file)
 	}
 	return lacking(FeatureCPUTime, "CPU time is not measured", "mount the cpuacct controller or cgroup v2 where the manager may write")
 }
 
-func (s *survey) cpusets() Finding {
-	if s.cpuset.has("cpuset.cpus") && !s.cpuset.V2 || s.cpuset.lists("cgroup.controllers", "cpuset") {
-		return supported(FeatureCpuset, "the cpuset controller of "+s.cpuset.Mount)
+func (s survey) cpusets() Finding {
+	if s.Cpuset.Has("cpuset.cpus") && !s.Cpuset.V2 || s.Cpuset.Lists("cgroup.controllers", "cpuset") {
+		return supported(FeatureCpuset, "the cpuset controller of "+s.Cpuset.Mount)
 	}
 	remedy := "mount the cpuset controller where the manager may write"
-	if s.cpuset != nil && strings.Contains(s.cpuset.Dir, "/user@") {
-		remedy = userDelegateRemedy
-	} else if s.cpuset != nil {
+	if s.Cpuset != nil && strings.Contains(s.Cpuset.Dir, "/user@") {
+		remedy = systemd.UserDelegateRemedy
+	} else if s.Cpuset != nil {
 		remedy = "enable cpuset in the cgroup.subtree_control of each cgroup above (in a systemd unit, set Delegate=yes)"
 	}
 	return lacking(FeatureCpuset, "steps cannot be confined to CPUs or memory nodes", remedy)
 }
 
-func (s *survey) freezing() Finding {
+func (s survey) freezing() Finding {
 	// The top of a v1 hierarchy has no such file, but every cgroup below does.
-	if file := s.freezer.either("freezer.state", "cgroup.freeze"); s.freezer.has(file) || s.freezer != nil && !s.freezer.V2 {
+	if file := s.Freezer.Either("freezer.state", "cgroup.freeze"); s.Freezer.Has(file) || s.Freezer != nil && !s.Freezer.V2 {
 		return supported(FeatureFreeze, file)
 	}
 	if s.lacksInnerCgroup() {
@@ -215,8 +221,8 @@ func (s *survey) freezing() Finding {
 		"mount the freezer controller where the manager may write, or use cgroup v2 on Linux 5.2 or later")
 }
 
-func (s *survey) killing() Finding {
-	if s.freezer.has("cgroup.kill") || s.cpu.has("cgroup.kill") {
+func (s survey) killing() Finding {
+	if s.Freezer.Has("cgroup.kill") || s.CPU.Has("cgroup.kill") {
 		return supported(FeatureKill, "cgroup.kill")
 	}
 	if s.lacksInnerCgroup() {
@@ -225,8 +231,8 @@ func (s *survey) killing() Finding {
 	return lacking(FeatureKill, "steps are killed by signals, repeated until no process is left", "use cgroup v2 on Linux 5.14 or later")
 }
 
-func (s *survey) clone3() Finding {
-	if s.sys.CanCloneInto() {
+func (s survey) clone3() Finding {
+	if s.Sys.CanCloneInto() {
 		return supported(FeatureClone3, "CLONE_INTO_CGROUP")
 	}
 	return lacking(FeatureClone3, "on cgroup v2, tasks start under ptrace, which is slower",

@@ -2,9 +2,7 @@ package cgroupacct
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
-	"strings"
 
 	"github.com/jobstep/jobstep/internal/errkind"
 )
@@ -13,41 +11,6 @@ import (
 var ErrKilled = errors.New("the step has been killed or finished")
 
 var (
-	errStepExists = errkind.New("the step exists already", fs.ErrExist)
-	errNoStep     = errkind.New("no such step", fs.ErrNotExist)
-	errNoTask     = errkind.New("no such task", fs.ErrNotExist)
-	errRemoved    = errkind.New("the step is removed, or its node is closed", fs.ErrClosed)
+	errNoStep  = errkind.New("no such step", fs.ErrNotExist)
+	errRemoved = errkind.New("the step is removed, or its node is closed", fs.ErrClosed)
 )
-
-// unsupported says what the host lacks, and matches [errors.ErrUnsupported].
-func unsupported(text string) error { return errkind.New(text, errors.ErrUnsupported) }
-
-// survivorsError names the processes that outlived SIGKILL.
-func survivorsError(pids []int, read func(path string) ([]byte, error), cause error) error {
-	const most = 8
-	names := make([]string, 0, most+1)
-	for _, pid := range pids[:min(len(pids), most)] {
-		names = append(names, describeProcess(pid, read))
-	}
-	if len(pids) > most {
-		names = append(names, fmt.Sprintf("%d more", len(pids)-most))
-	}
-	if len(pids) == 0 {
-		names = append(names, "a process that is still exiting")
-	}
-	return fmt.Errorf("alive after SIGKILL: %s (state D is a wait for storage or a driver): %w", strings.Join(names, ", "), cause)
-}
-
-// describeProcess reads only stat: cmdline would hang with the process.
-func describeProcess(pid int, read func(path string) ([]byte, error)) string {
-	if pid == 0 {
-		return "a process of another pid namespace"
-	}
-	stat, _ := read(fmt.Sprintf("/proc/%d/stat", pid))
-	_, rest, _ := strings.Cut(string(stat), "(")
-	end := strings.LastIndex(rest, ") ")
-	if end < 0 || end+2 >= len(rest) {
-		return fmt.Sprintf("pid %d", pid)
-	}
-	return fmt.Sprintf("pid %d %q in state %c", pid, rest[:end], rest[end+2])
-}

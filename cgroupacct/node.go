@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 )
 
 // Node holds the steps of one manager. It is safe for concurrent use, and is a
@@ -67,7 +68,7 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 		return nil, fs.ErrClosed
 	}
 	if !n.reserve(id) {
-		return nil, errStepExists
+		return nil, failure.ErrStepExists
 	}
 	group, err := n.driver.Create(ctx, id, cfg)
 	if err != nil {
@@ -99,7 +100,7 @@ func (n *Node) Recover(ctx context.Context) ([]*Step, error) {
 	for _, group := range groups {
 		if !n.reserve(group.ID()) {
 			err = errors.Join(err, group.Close(),
-				fmt.Errorf("step %s of uid %d: remove the other step of that id and recover again: %w", group.ID(), group.UID(), errStepExists))
+				fmt.Errorf("step %s of uid %d: remove the other step of that id and recover again: %w", group.ID(), group.UID(), failure.ErrStepExists))
 			continue
 		}
 		step := newStep(n, group.ID(), group.UID(), group)
@@ -164,13 +165,10 @@ func (n *Node) Steps() []*Step {
 // of memory first, for a release agent to sweep or watch. They exist only while
 // they hold a step. Without cgroups there are none.
 func (n *Node) Dirs() []string {
-	var dirs []string
-	if driver, ok := n.driver.(*cgroupDriver); ok {
-		for _, t := range driver.allTrees() {
-			dirs = append(dirs, t.prefix.Dir)
-		}
+	if driver, ok := n.driver.(cgroupDriver); ok {
+		return driver.hierarchy.Dirs()
 	}
-	return dirs
+	return nil
 }
 
 // Metrics implements [jobstep.Gatherer].

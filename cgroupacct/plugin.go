@@ -58,7 +58,7 @@ func (c Config) with(conf *jobstep.Conf) (Config, error) {
 		if c.Prefix, err = cgroupfs.ExpandPrefix(s.Value); err != nil {
 			return c, s.Wrap(err)
 		}
-		if _, err := splitPrefix(c.Prefix); err != nil {
+		if _, err := cgroupfs.SplitPrefix(c.Prefix); err != nil {
 			return c, s.Wrap(err)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 )
 
 // Step is the tasks of one job step on this node. It is safe for concurrent use.
@@ -149,7 +150,7 @@ func (s *Step) account(task int) (*account, error) {
 	if account := s.tasks[task]; account != nil {
 		return account, nil
 	}
-	return nil, errNoTask
+	return nil, failure.ErrNoTask
 }
 
 // Signal sends a signal once to every process of the step, forking and

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -19,7 +20,7 @@ func (s *Step) WaitEmpty(ctx context.Context) error {
 func (s *Step) waitEmpty(ctx context.Context) error {
 	group, ok := s.group.(EmptyChecker)
 	if !ok {
-		return unsupported(s.node.driver.Name() + " cannot tell whether a step is empty")
+		return failure.Unsupported(s.node.driver.Name() + " cannot tell whether a step is empty")
 	}
 	for pause := (cgroupfs.Backoff{Max: time.Second}); ; {
 		if empty, err := s.isEmpty(group); empty || err != nil {

@@ -31,6 +31,15 @@ func (c Cgroup) Child(names ...string) Cgroup {
 // Parent returns the cgroup above c, which must not be the top.
 func (c Cgroup) Parent() Cgroup { return Cgroup{c.Hierarchy, filepath.Dir(c.Dir)} }
 
+// SubtreeControl is the file in which a v2 cgroup hands controllers to its children.
+const SubtreeControl = "cgroup.subtree_control"
+
+// Exists reports whether there is a file or directory at path.
+func Exists(sys System, path string) bool {
+	_, err := sys.Stat(path)
+	return err == nil
+}
+
 // Lists reports whether a file of words, such as cgroup.controllers, has one.
 func Lists(sys System, path, word string) (bool, error) {
 	data, err := sys.ReadFile(path)

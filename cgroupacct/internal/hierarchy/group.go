@@ -1,4 +1,4 @@
-package cgroupacct
+package hierarchy
 
 import (
 	"context"
@@ -12,12 +12,14 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-// cgroupGroup is one step's cgroups.
-type cgroupGroup struct {
-	driver   *cgroupDriver
+// Group is one step's cgroups.
+type Group struct {
+	driver   *Driver
 	sys      cgroupfs.System
 	id       jobstep.StepID
 	uid      uint32
@@ -34,7 +36,7 @@ type cgroupGroup struct {
 	starting sync.RWMutex
 
 	mu      sync.RWMutex
-	readers map[int]*Reader // of each task that has had a process, and the whole step
+	readers map[int]*stat.Reader // of each task that has had a process, and the whole step
 }
 
 // part is a step's cgroup in one tree.
@@ -45,15 +47,15 @@ type part struct {
 	removed atomic.Bool
 }
 
-func newCgroupGroup(d *cgroupDriver, id jobstep.StepID, uid uint32) *cgroupGroup {
-	return &cgroupGroup{
+func newGroup(d *Driver, id jobstep.StepID, uid uint32) *Group {
+	return &Group{
 		driver: d, sys: d.sys, id: id, uid: uid,
-		setup: make(chan struct{}, 1), pending: map[int]int{}, readers: map[int]*Reader{},
+		setup: make(chan struct{}, 1), pending: map[int]int{}, readers: map[int]*stat.Reader{},
 	}
 }
 
 // open makes a group usable once it has all its parts.
-func (g *cgroupGroup) open() error {
+func (g *Group) open() error {
 	info, err := g.sys.Stat(g.parts[0].step.Dir)
 	g.instance = fmt.Sprintf("%s/%d", g.driver.bootID, info.Inode)
 	g.addReader(jobstep.WholeStep)
@@ -61,7 +63,7 @@ func (g *cgroupGroup) open() error {
 }
 
 // partIn returns the step's cgroup in a tree. A recovered step may lack one.
-func (g *cgroupGroup) partIn(t *tree) (cgroupfs.Cgroup, bool) {
+func (g *Group) partIn(t *tree) (cgroupfs.Cgroup, bool) {
 	for _, p := range g.parts {
 		if p.tree == t && !p.removed.Load() {
 			return p.step, true
@@ -71,34 +73,31 @@ func (g *cgroupGroup) partIn(t *tree) (cgroupfs.Cgroup, bool) {
 }
 
 // liveParts leaves out those whose names another step may have taken by now.
-func (g *cgroupGroup) liveParts() []*part {
+func (g *Group) liveParts() []*part {
 	return slices.DeleteFunc(slices.Clone(g.parts), func(p *part) bool { return p.removed.Load() })
 }
 
-func (g *cgroupGroup) reader(task int) *Reader {
+func (g *Group) reader(task int) *stat.Reader {
 	g.mu.RLock()
 	defer g.mu.RUnlock()
 	return g.readers[task]
 }
 
-func (g *cgroupGroup) addReader(task int) {
+func (g *Group) addReader(task int) {
 	if g.reader(task) != nil {
 		return
 	}
-	in := func(t *tree) (cgroupfs.Cgroup, bool) {
+	in := func(t *tree) *cgroupfs.Cgroup {
 		c, ok := g.partIn(t)
+		if !ok {
+			return nil
+		}
 		if task != jobstep.WholeStep {
 			c = c.Child(cgroupfs.TaskName(task))
 		}
-		return c, ok
+		return &c
 	}
-	reader := new(Reader)
-	if c, ok := in(g.driver.memory); ok {
-		reader.memory = newMemoryFiles(g.sys, c, g.driver.budget)
-	}
-	if c, ok := in(g.driver.cpu); ok {
-		reader.cpu = newCPUFiles(g.sys, c, g.driver.budget)
-	}
+	reader := stat.NewReader(g.sys, in(g.driver.memory), in(g.driver.cpu), g.driver.budget)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.readers != nil {
@@ -106,25 +105,25 @@ func (g *cgroupGroup) addReader(task int) {
 	}
 }
 
-func (g *cgroupGroup) Sample(task int, usage *jobstep.Usage) error {
+func (g *Group) Sample(task int, usage *jobstep.Usage) error {
 	reader := g.reader(task)
 	if reader == nil {
-		return errNoTask
+		return failure.ErrNoTask
 	}
-	return reader.sample(usage)
+	return reader.Sample(usage)
 }
 
-func (g *cgroupGroup) ID() jobstep.StepID { return g.id }
-func (g *cgroupGroup) UID() uint32        { return g.uid }
-func (g *cgroupGroup) Instance() string   { return g.instance }
+func (g *Group) ID() jobstep.StepID { return g.id }
+func (g *Group) UID() uint32        { return g.uid }
+func (g *Group) Instance() string   { return g.instance }
 
-func (g *cgroupGroup) Tasks() []int {
+func (g *Group) Tasks() []int {
 	g.mu.RLock()
 	defer g.mu.RUnlock()
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(g.readers)), func(task int) bool { return task == jobstep.WholeStep })
 }
 
-func (g *cgroupGroup) Remove(ctx context.Context) error {
+func (g *Group) Remove(ctx context.Context) error {
 	if step, ok := g.partIn(g.driver.memory); ok && !step.V2 {
 		if err := g.forceEmpty(ctx, step); err != nil {
 			return err
@@ -145,7 +144,7 @@ func (g *cgroupGroup) Remove(ctx context.Context) error {
 // forceEmpty reclaims the step's page cache, which would otherwise keep its
 // cgroups alive inside the kernel. That can wait on storage, so it runs outside
 // the lock and is abandoned at the deadline.
-func (g *cgroupGroup) forceEmpty(ctx context.Context, step cgroupfs.Cgroup) error {
+func (g *Group) forceEmpty(ctx context.Context, step cgroupfs.Cgroup) error {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
@@ -160,7 +159,7 @@ func (g *cgroupGroup) forceEmpty(ctx context.Context, step cgroupfs.Cgroup) erro
 }
 
 // removeParts takes the memory cgroup last, since it holds most of the usage.
-func (g *cgroupGroup) removeParts(ctx context.Context) error {
+func (g *Group) removeParts(ctx context.Context) error {
 	for _, p := range slices.Backward(g.parts) {
 		err := p.tree.lock.Do(ctx, func() error {
 			if !p.removed.Load() {
@@ -179,7 +178,7 @@ func (g *cgroupGroup) removeParts(ctx context.Context) error {
 	return nil
 }
 
-func (g *cgroupGroup) Close() error {
+func (g *Group) Close() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, reader := range g.readers {

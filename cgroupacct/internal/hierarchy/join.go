@@ -1,7 +1,6 @@
-package cgroupacct
+package hierarchy
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -9,10 +8,11 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-func (g *cgroupGroup) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
+func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error {
 		g.starting.RLock()
 		defer g.starting.RUnlock()
@@ -20,27 +20,15 @@ func (g *cgroupGroup) Start(ctx context.Context, task int, cmd *exec.Cmd) error 
 	})
 }
 
-func (g *cgroupGroup) Attach(ctx context.Context, task, pid int) error {
-	if err := checkAdoptable(g.sys, pid); err != nil {
+func (g *Group) Attach(ctx context.Context, task, pid int) error {
+	if err := proctree.CheckAdoptable(g.sys, pid); err != nil {
 		return err
 	}
 	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error { return g.move(pid, in) })
 }
 
-// checkAdoptable refuses the pids that the kernel would wrongly accept.
-func checkAdoptable(sys cgroupfs.System, pid int) error {
-	if pid == sys.Self() || exists(sys, fmt.Sprintf("/proc/self/task/%d", pid)) {
-		return fmt.Errorf("pid %d is the manager itself, which would be killed with the step", pid)
-	}
-	status, _ := sys.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	if bytes.Contains(status, []byte("\nState:\tZ")) && bytes.Contains(status, []byte("\nThreads:\t1\n")) {
-		return fmt.Errorf("pid %d has exited: %w", pid, syscall.ESRCH)
-	}
-	return nil
-}
-
 // move puts a process in all the cgroups, or back where it was.
-func (g *cgroupGroup) move(pid int, to []cgroupfs.Cgroup) error {
+func (g *Group) move(pid int, to []cgroupfs.Cgroup) error {
 	var origins []cgroupfs.Cgroup
 	for _, c := range to {
 		origin, originErr := c.Of(g.sys, pid)
@@ -59,7 +47,7 @@ func (g *cgroupGroup) move(pid int, to []cgroupfs.Cgroup) error {
 
 // join makes a task's cgroups and has enter put a process in them. The lock is
 // not held for that, because exec can wait on storage: the claim keeps agents away.
-func (g *cgroupGroup) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup) error) error {
+func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup) error) error {
 	for _, t := range g.driver.joined {
 		if _, ok := g.partIn(t); !ok {
 			return fmt.Errorf("its cgroup under %s has been removed", t.Mount)
@@ -99,7 +87,7 @@ func (g *cgroupGroup) join(ctx context.Context, task int, enter func([]cgroupfs.
 }
 
 // makeTask returns how many of the cgroups it got to.
-func (g *cgroupGroup) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int, err error) {
+func (g *Group) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int, err error) {
 	for i, c := range in {
 		t := g.parts[i].tree
 		err := t.lock.Do(ctx, func() error {
@@ -113,7 +101,7 @@ func (g *cgroupGroup) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reach
 	return reached, nil
 }
 
-func (g *cgroupGroup) unmakeTask(ctx context.Context, in []cgroupfs.Cgroup) error {
+func (g *Group) unmakeTask(ctx context.Context, in []cgroupfs.Cgroup) error {
 	var errs []error
 	for i, c := range in {
 		errs = append(errs, g.parts[i].tree.lock.Do(ctx, func() error {
@@ -143,7 +131,7 @@ func (t *tree) makeTask(c cgroupfs.Cgroup, uid uint32) error {
 	}
 	paths := []string{c.Dir, c.File("cgroup.procs"), c.File("tasks")}
 	if t.V2 {
-		paths = append(paths[:2], c.File("cgroup.threads"), c.File(subtreeControl))
+		paths = append(paths[:2], c.File("cgroup.threads"), c.File(cgroupfs.SubtreeControl))
 	}
 	for _, path := range paths {
 		if err := t.sys.Chown(path, uid); err != nil {

@@ -1,4 +1,4 @@
-package cgroupacct
+package systemd
 
 import (
 	"path/filepath"

@@ -1,4 +1,4 @@
-package cgroupacct
+package hierarchy
 
 import (
 	"context"
@@ -20,7 +20,8 @@ func (f foundStep) in(t *tree) cgroupfs.Cgroup {
 	return t.prefix.Child(cgroupfs.UIDName(f.uid), f.job, f.step)
 }
 
-func (d *cgroupDriver) Recover(ctx context.Context) ([]RecoverableGroup, error) {
+// Recover claims the steps that no live manager has.
+func (d *Driver) Recover(ctx context.Context) ([]*Group, error) {
 	found := map[foundStep]bool{}
 	var errs []error
 	for _, t := range d.allTrees() {
@@ -29,9 +30,9 @@ func (d *cgroupDriver) Recover(ctx context.Context) ([]RecoverableGroup, error) 
 	if err := errors.Join(errs...); ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) {
 		return nil, errors.Join(err, ctx.Err())
 	}
-	var groups []RecoverableGroup
+	var groups []*Group
 	for f := range found {
-		g := newCgroupGroup(d, f.id, f.uid)
+		g := newGroup(d, f.id, f.uid)
 		whole, err := g.recover(ctx, f)
 		if err == nil && whole {
 			groups = append(groups, g)
@@ -84,7 +85,7 @@ func (t *tree) findSteps(found map[foundStep]bool) error {
 
 // recover claims what there is of a step. One that a crash left half made has
 // neither its limits nor any usage, so it is removed instead.
-func (g *cgroupGroup) recover(ctx context.Context, f foundStep) (whole bool, err error) {
+func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error) {
 	for _, t := range g.driver.allTrees() {
 		err := t.lock.Do(ctx, func() error {
 			release, err := g.driver.claims.Claim(f.in(t))

@@ -1,4 +1,4 @@
-package cgroupacct
+package hierarchy
 
 import (
 	"errors"
@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -14,20 +15,18 @@ import (
 // only if its parent hands it down, and a cgroup with processes hands down no
 // memory controller. Everything here needs the tree's lock.
 
-const subtreeControl = "cgroup.subtree_control"
-
 // handDown gives a controller to the children of c.
 func (t *tree) handDown(c cgroupfs.Cgroup, controller string) error {
-	if on, err := cgroupfs.Lists(t.sys, c.File(subtreeControl), controller); err != nil || on {
+	if on, err := cgroupfs.Lists(t.sys, c.File(cgroupfs.SubtreeControl), controller); err != nil || on {
 		return err
 	}
 	if available, err := cgroupfs.Lists(t.sys, c.File("cgroup.controllers"), controller); err != nil {
 		return err
 	} else if !available {
-		return unsupported(fmt.Sprintf("%s does not have the %s controller; it must be enabled in the %s of every cgroup above (in a systemd unit, set Delegate=yes)",
-			c.Dir, controller, subtreeControl))
+		return failure.Unsupported(fmt.Sprintf("%s does not have the %s controller; it must be enabled in the %s of every cgroup above (in a systemd unit, set Delegate=yes)",
+			c.Dir, controller, cgroupfs.SubtreeControl))
 	}
-	return t.sys.WriteFile(c.File(subtreeControl), "+"+controller)
+	return t.sys.WriteFile(c.File(cgroupfs.SubtreeControl), "+"+controller)
 }
 
 func (t *tree) handDownMemory(c cgroupfs.Cgroup) error {
@@ -47,7 +46,7 @@ func (t *tree) handDownMemory(c cgroupfs.Cgroup) error {
 		}
 	}
 	if errors.Is(err, syscall.EBUSY) {
-		return unsupported(c.Dir + " holds other processes, so it cannot hand the memory controller down; " +
+		return failure.Unsupported(c.Dir + " holds other processes, so it cannot hand the memory controller down; " +
 			"start the manager in a cgroup of its own (systemd-run --scope -p Delegate=yes), or set an absolute prefix")
 	}
 	return err
@@ -101,8 +100,8 @@ func (t *tree) comeHome() error {
 		return err
 	}
 	for _, controller := range []string{"cpuset", "memory"} {
-		if on, _ := cgroupfs.Lists(t.sys, home.File(subtreeControl), controller); on {
-			if err := t.sys.WriteFile(home.File(subtreeControl), "-"+controller); err != nil {
+		if on, _ := cgroupfs.Lists(t.sys, home.File(cgroupfs.SubtreeControl), controller); on {
+			if err := t.sys.WriteFile(home.File(cgroupfs.SubtreeControl), "-"+controller); err != nil {
 				return err
 			}
 		}

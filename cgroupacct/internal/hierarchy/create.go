@@ -1,4 +1,4 @@
-package cgroupacct
+package hierarchy
 
 import (
 	"context"
@@ -7,18 +7,20 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-func (d *cgroupDriver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (Group, error) {
+// Create makes and claims a step's cgroups, or nothing at all if it fails.
+func (d *Driver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*Group, error) {
 	trees := d.joined
 	if cfg.hasCpuset() {
 		if d.cpuset == nil {
-			return nil, unsupported("CPUs and memory nodes need a cpuset controller that this process may write")
+			return nil, failure.Unsupported("CPUs and memory nodes need a cpuset controller that this process may write")
 		}
 		trees = distinctTrees(append(slices.Clone(trees), d.cpuset)...)
 	}
-	g := newCgroupGroup(d, id, cfg.UID)
+	g := newGroup(d, id, cfg.UID)
 	job, step := cgroupfs.StepNames(id, cfg.LeaderJob)
 	err := g.create(ctx, trees, []string{cgroupfs.UIDName(cfg.UID), job, step}, cfg)
 	if err != nil {
@@ -27,7 +29,7 @@ func (d *cgroupDriver) Create(ctx context.Context, id jobstep.StepID, cfg StepCo
 	return g, nil
 }
 
-func (g *cgroupGroup) create(ctx context.Context, trees []*tree, names []string, cfg StepConfig) error {
+func (g *Group) create(ctx context.Context, trees []*tree, names []string, cfg StepConfig) error {
 	for _, t := range trees {
 		if err := t.lock.Do(ctx, func() error { return g.createPart(t, t.prefix.Child(names...), cfg) }); err != nil {
 			return err
@@ -47,7 +49,7 @@ func (g *cgroupGroup) create(ctx context.Context, trees []*tree, names []string,
 }
 
 // createPart makes and claims the step in one tree, or leaves that as it was.
-func (g *cgroupGroup) createPart(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
+func (g *Group) createPart(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
 	err := t.makeJob(step.Parent())
 	if err == nil {
 		err = g.driver.clearStale(step)
@@ -69,7 +71,7 @@ func (g *cgroupGroup) createPart(t *tree, step cgroupfs.Cgroup, cfg StepConfig) 
 	return nil
 }
 
-func (g *cgroupGroup) limit(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
+func (g *Group) limit(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
 	if t == g.driver.memory && cfg.MemoryLimit > 0 {
 		if err := g.sys.LimitMemory(step, int64(cfg.MemoryLimit), int64(cfg.SwapLimit)); err != nil {
 			return err
@@ -104,12 +106,12 @@ func (t *tree) makeJob(job cgroupfs.Cgroup) error {
 }
 
 // clearStale removes an old cgroup of the step's name, if an agent would.
-func (d *cgroupDriver) clearStale(step cgroupfs.Cgroup) error {
+func (d *Driver) clearStale(step cgroupfs.Cgroup) error {
 	info, err := d.sys.Stat(step.Dir)
 	if err != nil {
 		return cgroupfs.IgnoreGone(err)
 	}
-	inTheWay := func(reason string) error { return fmt.Errorf("%w: %s %s", errStepExists, step.Dir, reason) }
+	inTheWay := func(reason string) error { return fmt.Errorf("%w: %s %s", failure.ErrStepExists, step.Dir, reason) }
 	release, err := d.claims.Claim(step)
 	if errors.Is(err, cgroupfs.ErrClaimed) {
 		return inTheWay("belongs to a live manager")

@@ -1,14 +1,18 @@
-package cgroupacct
+// Package systemd finds out whether systemd has delegated the place where steps
+// are to go, and asks it for a scope where it has not.
+package systemd
 
 import (
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"time"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/opencontainers/cgroups/systemd"
 	"golang.org/x/sys/unix"
@@ -17,13 +21,21 @@ import (
 // systemdTimeout bounds the questions to systemd, and then the wait for a scope.
 const systemdTimeout = 30 * time.Second
 
-// delegation is the right to write where the prefix is, as far as systemd goes.
+// Config says where the steps are to go.
+type Config struct {
+	Prefix          string
+	KeepForRecovery bool
+	AllowScope      bool // the process may be moved to a new scope
+	Logger          *slog.Logger
+}
+
+// Delegation is the right to write where the prefix is, as far as systemd goes.
 // systemd rewrites the cgroups that it has not delegated whenever it reloads.
-type delegation struct {
-	unit  string // that has delegated the prefix
-	scope *scope // to enter first
-	// unmanaged is set where systemd runs, but the prefix is outside its units.
-	unmanaged bool
+type Delegation struct {
+	Unit  string // that has delegated the prefix
+	Scope *Scope // to enter first
+	// Unmanaged is set where systemd runs, but the prefix is outside its units.
+	Unmanaged bool
 }
 
 // scopeTurn lets one Open at a time decide on a move, which takes the whole
@@ -35,9 +47,9 @@ func runsSystemd(sys cgroupfs.System) bool {
 	return isHost && systemd.IsRunningSystemd()
 }
 
-// obtainDelegation refuses a prefix that is systemd's, or moves to a scope.
-func obtainDelegation(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) error {
-	if cfg.SystemdScope && runsSystemd(sys) {
+// Obtain refuses a prefix that is systemd's, or moves to a scope.
+func Obtain(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) error {
+	if cfg.AllowScope && runsSystemd(sys) {
 		select {
 		case scopeTurn <- struct{}{}:
 			defer func() { <-scopeTurn }()
@@ -45,14 +57,14 @@ func obtainDelegation(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.
 			return ctx.Err()
 		}
 	}
-	d, err := findDelegation(ctx, sys, mounts, cfg)
-	if err != nil || d.scope == nil {
+	d, err := Find(ctx, sys, mounts, cfg)
+	if err != nil || d.Scope == nil {
 		return err
 	}
-	if err := askSystemd(ctx, d.scope.enter); err != nil {
-		return fmt.Errorf("ask systemd for a scope in %s: %w", d.scope.slice, err)
+	if err := askSystemd(ctx, d.Scope.enter); err != nil {
+		return fmt.Errorf("ask systemd for a scope in %s: %w", d.Scope.slice, err)
 	}
-	cfg.Logger.Info("cgroupacct: moved to a delegated scope", "unit", d.scope.name(), "slice", d.scope.slice)
+	cfg.Logger.Info("cgroupacct: moved to a delegated scope", "unit", d.Scope.name(), "slice", d.Scope.slice)
 	return nil
 }
 
@@ -69,14 +81,14 @@ func askSystemd(ctx context.Context, request func(context.Context) error) error 
 	case errors.Is(err, errors.ErrUnsupported):
 		return err
 	case bounded.Err() != nil:
-		return unsupported(fmt.Sprintf("systemd did not answer within %s", systemdTimeout))
+		return failure.Unsupported(fmt.Sprintf("systemd did not answer within %s", systemdTimeout))
 	default:
-		return unsupported(err.Error())
+		return failure.Unsupported(err.Error())
 	}
 }
 
-// findDelegation changes nothing.
-func findDelegation(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) (d delegation, err error) {
+// Find changes nothing.
+func Find(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) (d Delegation, err error) {
 	if !runsSystemd(sys) {
 		return d, nil
 	}
@@ -114,22 +126,26 @@ type systemdHost struct {
 	uid     int
 }
 
-func (h systemdHost) delegationOfPrefix(prefix string) (delegation, error) {
-	names, err := splitPrefix(prefix)
+func (h systemdHost) delegationOfPrefix(prefix string) (Delegation, error) {
+	names, err := cgroupfs.SplitPrefix(prefix)
 	p := placeOf(names)
 	if err != nil || len(p.units) == 0 {
-		return delegation{unmanaged: true}, err
+		return Delegation{Unmanaged: true}, err
 	}
 	u := p.unit()
-	if u.canDelegate() && !exists(h.sys, h.tracker.Mount+u.path) {
-		return delegation{}, mendable{fmt.Sprintf("the prefix %s is inside %s, which is not running", prefix, u.name),
-			"start that unit before the manager"}
+	if u.canDelegate() && !cgroupfs.Exists(h.sys, h.tracker.Mount+u.path) {
+		return Delegation{}, failure.Mendable{
+			Problem: fmt.Sprintf("the prefix %s is inside %s, which is not running", prefix, u.name),
+			Remedy:  "start that unit before the manager",
+		}
 	}
 	if delegated, err := h.isDelegated(u); err != nil || delegated {
-		return delegation{unit: u.name}, err
+		return Delegation{Unit: u.name}, err
 	}
-	return delegation{}, mendable{fmt.Sprintf("the prefix %s is inside %s, which systemd has not delegated", prefix, u.name),
-		"put it inside a unit with Delegate=yes"}
+	return Delegation{}, failure.Mendable{
+		Problem: fmt.Sprintf("the prefix %s is inside %s, which systemd has not delegated", prefix, u.name),
+		Remedy:  "put it inside a unit with Delegate=yes",
+	}
 }
 
 // checkTasksStayPut guards an absolute prefix on v1. Unless tasks also join the
@@ -146,45 +162,45 @@ func (h systemdHost) checkTasksStayPut(prefix string) error {
 	if delegated, err := h.isDelegated(p.unit()); err != nil || delegated {
 		return err
 	}
-	return mendable{
-		fmt.Sprintf("the process is in %s, which is not delegated, so on cgroup v1 systemd would take its tasks out of %s", p.unit().name, prefix),
-		"run it in a unit with Delegate=yes",
+	return failure.Mendable{
+		Problem: fmt.Sprintf("the process is in %s, which is not delegated, so on cgroup v1 systemd would take its tasks out of %s", p.unit().name, prefix),
+		Remedy:  "run it in a unit with Delegate=yes",
 	}
 }
 
-func (h systemdHost) delegationOfCaller(cfg Config) (delegation, error) {
+func (h systemdHost) delegationOfCaller(cfg Config) (Delegation, error) {
 	p, err := h.ownPlace(h.tracker)
 	if err != nil {
-		return delegation{}, err
+		return Delegation{}, err
 	}
 	// On v1 a batch system moves its jobs in the memory hierarchy alone.
 	inMemory, err := h.ownPlace(h.memory)
 	if err != nil || len(p.units) == 0 || len(inMemory.units) == 0 && h.wasPlacedByOthers(h.memory, p) {
-		return delegation{unmanaged: true}, err
+		return Delegation{Unmanaged: true}, err
 	}
 	u := p.unit()
 	if delegated, err := h.isDelegated(u); err != nil {
-		return delegation{}, err
+		return Delegation{}, err
 	} else if delegated {
-		return delegation{unit: u.name}, h.checkSubgroup(p)
+		return Delegation{Unit: u.name}, h.checkSubgroup(p)
 	}
-	refusal := mendable{
-		"the process is in " + u.name + ", which systemd has not delegated",
-		"run it in a unit with Delegate=yes",
+	refusal := failure.Mendable{
+		Problem: "the process is in " + u.name + ", which systemd has not delegated",
+		Remedy:  "run it in a unit with Delegate=yes",
 	}
-	if !cfg.SystemdScope {
-		refusal.remedy += ", or set Config.SystemdScope"
-		return delegation{}, refusal
+	if !cfg.AllowScope {
+		refusal.Remedy += ", or set Config.SystemdScope"
+		return Delegation{}, refusal
 	}
 	s, err := h.planScope(p, cfg)
 	if err != nil {
-		if m, ok := errors.AsType[mendable](err); ok {
-			err, refusal.remedy = errors.New(m.problem), cmp.Or(m.remedy, refusal.remedy)
+		if m, ok := errors.AsType[failure.Mendable](err); ok {
+			err, refusal.Remedy = errors.New(m.Problem), cmp.Or(m.Remedy, refusal.Remedy)
 		}
-		refusal.problem += ", and cannot move to a scope: " + err.Error()
-		return delegation{}, refusal
+		refusal.Problem += ", and cannot move to a scope: " + err.Error()
+		return Delegation{}, refusal
 	}
-	return delegation{scope: s}, nil
+	return Delegation{Scope: s}, nil
 }
 
 func (h systemdHost) ownPlace(in *cgroupfs.Hierarchy) (place, error) {
@@ -232,17 +248,11 @@ func (h systemdHost) checkSubgroup(p place) error {
 		return nil
 	}
 	u := p.unit()
-	if on, err := cgroupfs.Lists(h.sys, h.memory.Mount+u.path+"/"+subtreeControl, "memory"); err != nil || on {
+	if on, err := cgroupfs.Lists(h.sys, h.memory.Mount+u.path+"/"+cgroupfs.SubtreeControl, "memory"); err != nil || on {
 		return err
 	}
-	return mendable{
-		fmt.Sprintf("the process is in the sub-cgroup %s of %s, which has no memory controller", p.below[0], u.name),
-		"start it with ExecStart=, and set DelegateSubgroup=" + cgroupfs.ManagerLeaf + " or none",
+	return failure.Mendable{
+		Problem: fmt.Sprintf("the process is in the sub-cgroup %s of %s, which has no memory controller", p.below[0], u.name),
+		Remedy:  "start it with ExecStart=, and set DelegateSubgroup=" + cgroupfs.ManagerLeaf + " or none",
 	}
 }
-
-// mendable is something that the host lacks, with what to do about it.
-type mendable struct{ problem, remedy string }
-
-func (e mendable) Error() string { return e.problem + "; " + e.remedy }
-func (e mendable) Unwrap() error { return errors.ErrUnsupported }

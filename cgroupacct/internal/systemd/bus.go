@@ -1,4 +1,4 @@
-package cgroupacct
+package systemd
 
 import (
 	"context"
@@ -7,6 +7,7 @@ import (
 
 	sdbus "github.com/coreos/go-systemd/v22/dbus"
 	"github.com/godbus/dbus/v5"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/opencontainers/cgroups/systemd"
 )
 
@@ -76,12 +77,12 @@ func (b *buses) dialUser() (*dbus.Conn, error) {
 	return conn, nil
 }
 
-var errNoUserBus = unsupported("there is no $XDG_RUNTIME_DIR/bus and no $DBUS_SESSION_BUS_ADDRESS")
+var errNoUserBus = failure.Unsupported("there is no $XDG_RUNTIME_DIR/bus and no $DBUS_SESSION_BUS_ADDRESS")
 
 func noUserManager(cause error) error {
-	return mendable{
-		"the user manager does not answer: " + cause.Error(),
-		"install libpam-systemd and dbus-user-session and log in again (su and sudo -u are no logins)",
+	return failure.Mendable{
+		Problem: "the user manager does not answer: " + cause.Error(),
+		Remedy:  "install libpam-systemd and dbus-user-session and log in again (su and sudo -u are no logins)",
 	}
 }
 

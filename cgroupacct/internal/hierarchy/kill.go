@@ -1,4 +1,4 @@
-package cgroupacct
+package hierarchy
 
 import (
 	"context"
@@ -9,12 +9,13 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
 // Signal freezes the step, so that nothing forks or exits between the listing
 // and the signals. A step that does not freeze is signalled all the same.
-func (g *cgroupGroup) Signal(_ context.Context, signal syscall.Signal) (err error) {
+func (g *Group) Signal(_ context.Context, signal syscall.Signal) (err error) {
 	g.signalling.Lock()
 	defer g.signalling.Unlock()
 	if step, ok := g.partIn(g.driver.freezer); ok && g.starting.TryLock() {
@@ -38,7 +39,7 @@ func (g *cgroupGroup) Signal(_ context.Context, signal syscall.Signal) (err erro
 }
 
 // pids looks in every tree: on v1 a job can leave one and stay in another.
-func (g *cgroupGroup) pids() ([]int, error) {
+func (g *Group) pids() ([]int, error) {
 	var all []int
 	var errs []error
 	for _, p := range g.liveParts() {
@@ -52,7 +53,7 @@ func (g *cgroupGroup) pids() ([]int, error) {
 }
 
 // Empty trusts cgroup.events first: a listing can miss a process that moves.
-func (g *cgroupGroup) Empty() (bool, error) {
+func (g *Group) Empty() (bool, error) {
 	for _, p := range g.liveParts() {
 		if !p.step.V2 {
 			continue
@@ -65,7 +66,7 @@ func (g *cgroupGroup) Empty() (bool, error) {
 	return len(pids) == 0 && err == nil, err
 }
 
-func (g *cgroupGroup) Kill(ctx context.Context) error {
+func (g *Group) Kill(ctx context.Context) error {
 	g.lastLook.Do(g.notePeaks)
 	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {
 		populated, err := g.killOnce(ctx)
@@ -74,23 +75,23 @@ func (g *cgroupGroup) Kill(ctx context.Context) error {
 		}
 		if err := pause.Wait(ctx); err != nil {
 			pids, _ := g.pids()
-			return survivorsError(pids, g.sys.ReadFile, err)
+			return failure.Survivors(pids, g.sys.ReadFile, err)
 		}
 	}
 }
 
 // notePeaks samples while there is memory to see, if the kernel tracks no peak.
-func (g *cgroupGroup) notePeaks() {
+func (g *Group) notePeaks() {
 	var usage jobstep.Usage
 	for _, task := range append(g.Tasks(), jobstep.WholeStep) {
-		if r := g.reader(task); r != nil && r.memory != nil && r.memory.peak == nil {
-			_ = r.sample(&usage) // the last reading reports any failure
+		if r := g.reader(task); r != nil && r.SamplesPeak() {
+			_ = r.Sample(&usage) // the last reading reports any failure
 		}
 	}
 }
 
 // killOnce reports whether there was anything to kill.
-func (g *cgroupGroup) killOnce(ctx context.Context) (populated bool, err error) {
+func (g *Group) killOnce(ctx context.Context) (populated bool, err error) {
 	parts := g.liveParts()
 	for _, p := range parts {
 		if !p.step.V2 {
@@ -110,7 +111,7 @@ func (g *cgroupGroup) killOnce(ctx context.Context) (populated bool, err error) 
 }
 
 // thawBelow frees what the job froze itself: on v1 that outlasts SIGKILL.
-func (g *cgroupGroup) thawBelow() error {
+func (g *Group) thawBelow() error {
 	step, ok := g.partIn(g.driver.freezer)
 	if !ok || step.V2 {
 		return nil

@@ -1,4 +1,4 @@
-package cgroupacct
+package systemd
 
 import (
 	"context"
@@ -11,6 +11,7 @@ import (
 
 	sdbus "github.com/coreos/go-systemd/v22/dbus"
 	"github.com/godbus/dbus/v5"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fs2"
@@ -21,24 +22,27 @@ import (
 
 const scopePrefix = "jobstep"
 
-// scope is a delegated unit that systemd can make for this process.
-type scope struct {
+// Scope is a delegated unit that systemd can make for this process.
+type Scope struct {
 	move
 	host       systemdHost
 	id         string
 	properties []sdbus.Property
 }
 
-func (s *scope) name() string { return scopePrefix + "-" + s.id + ".scope" }
+func (s *Scope) name() string { return scopePrefix + "-" + s.id + ".scope" }
+
+// Slice returns the slice that the scope will be in.
+func (s *Scope) Slice() string { return s.slice }
 
 // planScope returns a scope that is safe to ask for. It changes nothing.
-func (h systemdHost) planScope(p place, cfg Config) (*scope, error) {
+func (h systemdHost) planScope(p place, cfg Config) (*Scope, error) {
 	m, ok := p.nearestMove(h.uid)
 	switch {
 	case cfg.KeepForRecovery:
-		return nil, mendable{problem: "no later manager would find the steps that KeepForRecovery leaves there"}
+		return nil, failure.Mendable{Problem: "no later manager would find the steps that KeepForRecovery leaves there"}
 	case h.uid != 0 && !h.memory.V2:
-		return nil, mendable{"on cgroup v1 systemd delegates to root alone", "run as root, or boot with systemd.unified_cgroup_hierarchy=1"}
+		return nil, failure.Mendable{Problem: "on cgroup v1 systemd delegates to root alone", Remedy: "run as root, or boot with systemd.unified_cgroup_hierarchy=1"}
 	case !ok || len(p.below) > 0:
 		return nil, wouldEscape("that unit")
 	}
@@ -62,7 +66,7 @@ func (h systemdHost) planScope(p place, cfg Config) (*scope, error) {
 		return nil, err
 	}
 
-	s := &scope{move: m, host: h, id: id}
+	s := &Scope{move: m, host: h, id: id}
 	s.set("Description", "Job steps of process "+fmt.Sprint(os.Getpid()))
 	s.set("TasksMax", tasksMax)
 	s.set("CollectMode", "inactive-or-failed")
@@ -76,28 +80,29 @@ func (h systemdHost) planScope(p place, cfg Config) (*scope, error) {
 	return s, nil
 }
 
-func (s *scope) set(name string, value any) {
+func (s *Scope) set(name string, value any) {
 	s.properties = append(s.properties, sdbus.Property{Name: name, Value: dbus.MakeVariant(value)})
 }
 
-// parent returns a cgroup above the scope, which has the controllers that it will.
-func (m move) parent(in *cgroupfs.Hierarchy) cgroupfs.Cgroup {
+// Parent returns a cgroup above the scope, which has the controllers that it will.
+func (m move) Parent(in *cgroupfs.Hierarchy) cgroupfs.Cgroup {
 	if m.manager == systemManager {
 		return in.Top()
 	}
 	return cgroupfs.Cgroup{Hierarchy: in, Dir: fmt.Sprintf("%s%s/user@%d.service", in.Mount, userSlice(m.manager), m.manager)}
 }
 
-const userDelegateRemedy = `as root, run "systemctl edit user@.service" and set Delegate=yes, then log out everywhere and in again`
+// UserDelegateRemedy says how a user manager gets every controller.
+const UserDelegateRemedy = `as root, run "systemctl edit user@.service" and set Delegate=yes, then log out everywhere and in again`
 
 func (h systemdHost) checkUserHasMemory(m move) error {
 	if m.manager == systemManager {
 		return nil
 	}
-	if has, err := cgroupfs.Lists(h.sys, m.parent(h.memory).File("cgroup.controllers"), "memory"); err != nil || has {
+	if has, err := cgroupfs.Lists(h.sys, m.Parent(h.memory).File("cgroup.controllers"), "memory"); err != nil || has {
 		return err
 	}
-	return mendable{"the user manager does not have the memory controller", userDelegateRemedy}
+	return failure.Mendable{Problem: "the user manager does not have the memory controller", Remedy: UserDelegateRemedy}
 }
 
 // processID names this process's scope. The start time tells it from a dead
@@ -113,7 +118,7 @@ func processID() (string, error) {
 
 // enter moves the process into the scope for good. systemd removes the scope,
 // and all beneath it, when its last process ends.
-func (s *scope) enter(ctx context.Context) error {
+func (s *Scope) enter(ctx context.Context) error {
 	releaseLogin := func() {}
 	if s.leavesLogin() {
 		var err error
@@ -152,7 +157,7 @@ func (s *scope) enter(ctx context.Context) error {
 	}
 }
 
-func (s *scope) request() (err error) {
+func (s *Scope) request() (err error) {
 	defer func() {
 		// The library has one connection, and panics if the other bus is wanted.
 		if reason := recover(); reason != nil {

@@ -1,4 +1,4 @@
-package cgroupacct
+package hierarchy
 
 import (
 	"fmt"

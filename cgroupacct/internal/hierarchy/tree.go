@@ -1,4 +1,4 @@
-package cgroupacct
+package hierarchy
 
 import (
 	"cmp"
@@ -31,27 +31,13 @@ type tree struct {
 	ours map[string]bool // the directories down to prefix that we may remove; under lock
 }
 
-// splitPrefix returns the names of the directories in a prefix.
-func splitPrefix(prefix string) ([]string, error) {
-	names := strings.FieldsFunc(cmp.Or(prefix, cgroupfs.DefaultPrefix), func(r rune) bool { return r == '/' })
-	if len(names) == 0 || len(prefix) > 1024 {
-		return nil, fmt.Errorf("prefix %.80q: want a directory such as jobstep or /slurm, in at most 1,024 bytes", prefix)
-	}
-	for _, name := range names {
-		if name == "." || name == ".." || name == cgroupfs.ManagerLeaf || strings.ContainsAny(name, "\n\x00") {
-			return nil, fmt.Errorf("prefix %.80q: %q cannot be part of it", prefix, name)
-		}
-	}
-	return names, nil
-}
-
 // openTree finds the prefix in a hierarchy, and proves that it can be made.
 func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates bool) (*tree, error) {
 	t := &tree{
 		Hierarchy: h, sys: sys, lock: cgroupfs.NewLock(sys, h.Mount, cfg.LockTimeout),
 		base: h.Top(), delegates: delegates, ours: map[string]bool{},
 	}
-	names, err := splitPrefix(cfg.Prefix)
+	names, err := cgroupfs.SplitPrefix(cfg.Prefix)
 	if err != nil {
 		return nil, err
 	}
@@ -171,7 +157,7 @@ func (t *tree) mkdir(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err error)
 // prune removes c and its parents, as far as they are unused and ours.
 func (t *tree) prune(c cgroupfs.Cgroup) error {
 	for ; c.Dir != t.base.Dir; c = c.Parent() {
-		if cgroupfs.IsWithin(c.Dir, t.prefix.Dir) && !t.ours[c.Dir] && exists(t.sys, c.Dir) {
+		if cgroupfs.IsWithin(c.Dir, t.prefix.Dir) && !t.ours[c.Dir] && cgroupfs.Exists(t.sys, c.Dir) {
 			return nil
 		}
 		if err := t.sys.Rmdir(c.Dir); errors.Is(err, syscall.EBUSY) {

@@ -1,4 +1,4 @@
-package cgroupacct
+package stat
 
 import (
 	"strconv"

@@ -1,13 +1,16 @@
-package cgroupacct
+package systemd
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"reflect"
 	"strconv"
 	"strings"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // limitFiles are the limits that systemd can put on a unit, by v1 controller.
@@ -33,7 +36,7 @@ func isLimit(content string) bool {
 		return false
 	}
 	n, err := strconv.ParseUint(words[0], 10, 64)
-	return err != nil || n <= maxMemoryLimit // v1 spells "none" as a huge number
+	return err != nil || n <= math.MaxInt64/2 // v1 spells "none" as a huge number
 }
 
 // confinement returns a setting that confines a unit without showing in its
@@ -67,7 +70,9 @@ func (h systemdHost) hierarchyOf(controller string) *cgroupfs.Hierarchy {
 	return h.mounts.V1(h.sys, controller)
 }
 
-func wouldEscape(what string) error { return mendable{problem: "its jobs would escape " + what} }
+func wouldEscape(what string) error {
+	return failure.Mendable{Problem: "its jobs would escape " + what}
+}
 
 // checkNoLimits refuses a move that would shed a limit.
 func (h systemdHost) checkNoLimits(p place, m move) error {
@@ -125,7 +130,7 @@ func (h systemdHost) tasksMaxOf(m move) (uint64, error) {
 		if cgroupfs.IgnoreGone(err) != nil {
 			return 0, err
 		}
-		if limit, ok := parseNumber(content); ok && limit < usual {
+		if limit, ok := kerneltext.ParseUint(bytes.TrimSpace(content)); ok && limit < usual {
 			return 0, wouldEscape("the pids.max of " + u.name)
 		} else if ok {
 			lowest = min(lowest, limit)

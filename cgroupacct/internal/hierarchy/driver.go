@@ -1,0 +1,154 @@
+package hierarchy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"golang.org/x/sys/unix"
+)
+
+// Driver knows which hierarchy does which job. On v2 one does them all.
+type Driver struct {
+	sys    cgroupfs.System
+	cfg    Config
+	claims *cgroupfs.Claims
+	budget *cgroupfs.Budget
+	bootID string
+
+	memory               *tree
+	cpu, freezer, cpuset *tree   // nil where the host has none that we may write
+	joined               []*tree // those that every task is in, memory first
+}
+
+// Open finds the hierarchies, and proves that the prefix can be made in them.
+func Open(ctx context.Context, cfg Config) (*Driver, error) {
+	sys, err := cgroupfs.SystemOf(cfg.FS)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := cgroupfs.SplitPrefix(cfg.Prefix); err != nil {
+		return nil, err
+	}
+	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
+	bootID, _ := sys.ReadFile("/proc/sys/kernel/random/boot_id")
+	d := &Driver{
+		sys: sys, cfg: cfg, claims: cgroupfs.NewClaims(sys),
+		budget: cgroupfs.NewBudget(openFileBudget(cfg)), bootID: strings.TrimSpace(string(bootID)),
+	}
+	mounts, err := cgroupfs.ReadMounts(sys)
+	if err == nil {
+		err = systemd.Obtain(ctx, sys, mounts, cfg.forSystemd())
+	}
+	if err == nil {
+		err = d.chooseTrees(ctx, mounts)
+	}
+	if cannotWrite(err) {
+		err = fmt.Errorf("%w; %w", err, failure.Unsupported("run as root, or in a delegated cgroup such as a systemd unit with Delegate=yes"))
+	}
+	return d, err
+}
+
+func cannotWrite(err error) bool {
+	return errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS)
+}
+
+func openFileBudget(cfg Config) int {
+	var limit unix.Rlimit
+	if cfg.MaxOpenFiles != 0 || unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
+		return cfg.MaxOpenFiles
+	}
+	return int(min(limit.Cur/4, 16384))
+}
+
+func (d *Driver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err error) {
+	v1 := func(controller string) *cgroupfs.Hierarchy { return mounts.V1(d.sys, controller) }
+	unified := mounts.V2(d.sys)
+	memory := cmp.Or(v1("memory"), unified)
+	if memory == nil {
+		return failure.Unsupported("no cgroup hierarchy with the memory controller is mounted")
+	}
+	if d.memory, err = openTree(ctx, d.sys, memory, d.cfg, memory.V2); err != nil {
+		return err
+	}
+	opened := map[*cgroupfs.Hierarchy]*tree{nil: nil, memory: d.memory}
+	firstUsable := func(choices ...*cgroupfs.Hierarchy) *tree {
+		for _, h := range choices {
+			if _, tried := opened[h]; !tried && err == nil {
+				opened[h], err = d.openOptionalTree(ctx, h)
+			}
+			if opened[h] != nil {
+				return opened[h]
+			}
+		}
+		return nil
+	}
+
+	// On a hybrid host the unified tree stands in for two v1 ones, kills without
+	// a race, and keeps tasks out of the cpu controller that shares cpuacct's mount.
+	preferred := unified
+	if !memory.V2 && !d.sys.CanCloneInto() {
+		preferred = nil
+	}
+	d.cpu = firstUsable(preferred, v1("cpuacct"), unified)
+	d.freezer = firstUsable(preferred, v1("freezer"), unified)
+	d.cpuset = firstUsable(v1("cpuset"))
+	if v1("cpuset") == nil && memory.V2 {
+		d.cpuset = d.memory
+	}
+	d.joined = distinctTrees(d.memory, d.cpu, d.freezer)
+	if err != nil {
+		return errors.Join(err, d.Close())
+	}
+	return nil
+}
+
+// openOptionalTree returns nil for a hierarchy that we must do without.
+func (d *Driver) openOptionalTree(ctx context.Context, h *cgroupfs.Hierarchy) (*tree, error) {
+	t, err := openTree(ctx, d.sys, h, d.cfg, false)
+	if cannotWrite(err) || errors.Is(err, errors.ErrUnsupported) {
+		d.cfg.Logger.Info("cgroupacct: doing without a hierarchy", "mount", h.Mount, "reason", err)
+		return nil, nil
+	}
+	return t, err
+}
+
+func distinctTrees(trees ...*tree) []*tree {
+	var distinct []*tree
+	for _, t := range trees {
+		if t != nil && !slices.Contains(distinct, t) {
+			distinct = append(distinct, t)
+		}
+	}
+	return distinct
+}
+
+// allTrees returns every tree that a step may be in, memory first.
+func (d *Driver) allTrees() []*tree { return distinctTrees(d.memory, d.cpu, d.freezer, d.cpuset) }
+
+// Dirs returns the prefix's directory in each tree, that of memory first.
+func (d *Driver) Dirs() []string {
+	var dirs []string
+	for _, t := range d.allTrees() {
+		dirs = append(dirs, t.prefix.Dir)
+	}
+	return dirs
+}
+
+// Close undoes what Open did to the caller's own cgroup.
+func (d *Driver) Close() error {
+	var errs []error
+	for _, t := range d.allTrees() {
+		errs = append(errs, t.close())
+	}
+	return errors.Join(errs...)
+}

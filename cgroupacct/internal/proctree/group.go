@@ -1,0 +1,89 @@
+package proctree
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+// Group makes a [Step] a cgroupacct.Group.
+type Group struct {
+	step     *Step
+	measures bool
+}
+
+// NewGroup returns a group without tasks. One that does not measure has empty samples.
+func (t *Table) NewGroup(measures bool) Group { return Group{t.NewStep(), measures} }
+
+func (g Group) Start(_ context.Context, task int, cmd *exec.Cmd) error {
+	return g.step.Start(task, cmd)
+}
+
+func (g Group) Attach(_ context.Context, task, pid int) error {
+	if err := CheckAdoptable(cgroupfs.Host{}, pid); err != nil {
+		return err
+	}
+	return g.step.Attach(task, pid)
+}
+
+func (g Group) Exited(task int, state *os.ProcessState) { g.step.Exited(task, state) }
+
+func (g Group) Sample(task int, usage *jobstep.Usage) error {
+	if !g.measures {
+		return nil
+	}
+	totals, err := g.step.Measure(task)
+	if err != nil {
+		return err
+	}
+	usage.Set(stat.MemoryCurrent, totals.Resident)
+	usage.Set(stat.MemoryPeak, totals.Peak)
+	usage.Set(stat.MemoryPeakIsSampled, 1)
+	usage.Set(stat.MemoryRSS, totals.Anonymous)
+	usage.Set(stat.MemoryShared, totals.Shared)
+	usage.Set(stat.MemorySwap, totals.Swap)
+	usage.Set(stat.MajorFaults, totals.MajorFaults)
+	usage.Set(stat.CPUUser, uint64(totals.User))
+	usage.Set(stat.CPUSystem, uint64(totals.System))
+	return nil
+}
+
+func (g Group) Signal(_ context.Context, signal syscall.Signal) error {
+	_, err := g.step.Signal(signal)
+	return err
+}
+
+func (g Group) Empty() (bool, error) {
+	pids, err := g.step.Signal(0)
+	if len(pids) > 0 {
+		return false, nil // even one that we may not signal
+	}
+	return err == nil, err
+}
+
+func (g Group) Kill(ctx context.Context) error {
+	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {
+		pids, err := g.step.Kill()
+		if len(pids) == 0 {
+			return err
+		}
+		if waitErr := pause.Wait(ctx); waitErr != nil {
+			return failure.Survivors(pids, os.ReadFile, errors.Join(waitErr, err))
+		}
+	}
+}
+
+func (Group) Remove(context.Context) error { return nil }
+
+func (g Group) Close() error {
+	g.step.Close()
+	return nil
+}
