@@ -3,6 +3,7 @@ package stdio
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"syscall"
 	"time"
@@ -24,25 +25,44 @@ func WithDescriptor(file syscall.Conn, use func(fd int) error) error {
 	return useErr
 }
 
-// interruptWrites makes the end of ctx interrupt a write of file, until stop is called.
-func interruptWrites(ctx context.Context, file *os.File) (stop func() bool) {
-	return context.AfterFunc(ctx, func() { _ = file.SetWriteDeadline(time.Now()) })
+// A DeadlineWriter is a connection, or a file that goes through the poller.
+type DeadlineWriter interface {
+	io.Writer
+	SetWriteDeadline(time.Time) error
 }
 
-// writeAll writes data, unless ctx ends first.
+// Write writes all of data, or returns the context's error with how much was
+// written. It uses w's write deadline, so callers must take turns.
+func Write(ctx context.Context, w DeadlineWriter, data []byte) (int, error) {
+	if err := ctx.Err(); err != nil {
+		return 0, err
+	}
+	_ = w.SetWriteDeadline(time.Time{}) // fails only where Write will
+	defer interruptWrites(ctx, w)()
+	n, err := w.Write(data)
+	if errors.Is(err, os.ErrDeadlineExceeded) && ctx.Err() != nil {
+		return n, ctx.Err()
+	}
+	return n, err
+}
+
 func writeAll(ctx context.Context, file *os.File, data []byte) error {
-	defer interruptWrites(ctx, file)()
-	for {
-		// The deadline may be left over from another caller's context.
-		_ = file.SetWriteDeadline(time.Time{})
-		if err := ctx.Err(); err != nil {
-			return err
+	_, err := Write(ctx, file, data)
+	return err
+}
+
+// interruptWrites makes the end of ctx interrupt a write of w, until stop is called.
+func interruptWrites(ctx context.Context, w DeadlineWriter) (stop func()) {
+	interrupted := make(chan struct{})
+	cancel := context.AfterFunc(ctx, func() {
+		_ = w.SetWriteDeadline(time.Now())
+		close(interrupted)
+	})
+	return func() {
+		inTime := cancel()
+		if !inTime {
+			<-interrupted // or the deadline could hit the next writer
 		}
-		n, err := file.Write(data)
-		if !errors.Is(err, os.ErrDeadlineExceeded) {
-			return err
-		}
-		data = data[n:]
 	}
 }
 
