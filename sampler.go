@@ -7,12 +7,26 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 )
+
+// The sampler's parts are layers. Each uses only those below it in this list:
+//
+//	sampler_attendant.go  the Sampler as a supervisor sees it
+//	sampler_state.go      saving a step, and restoring it after a restart
+//	sampler.go            the table of steps, and a ticker for each source
+//	sampler_source.go     one gatherer: reading it for steps, and its outages
+//	sampler_step.go       one step: its tasks, and a series for each source
+//	sampler_series.go     what one source has measured for one step
+//	sampler_track.go      the same for one task, and the arithmetic
+//	sampler_runner.go     calling a gatherer that may hang or panic
+//	sampler_queue.go      the samples that wait for the sink
+//
+// A reading holds its slot throughout, and may take any other lock. Those guard the
+// fields beneath them, are held briefly, and never while a gatherer or sink
+// runs. They nest only in the order sampledStep.mu, series.mu, sinkQueue.mu.
 
 // Sampler runs gatherers for any number of steps, keeps a [Summary] of each
 // step, and passes every reading to a [Sink]. It is safe for concurrent use.
@@ -21,19 +35,17 @@ import (
 // delays no other. A node-scope source is read once per tick for all steps.
 type Sampler struct {
 	sources []*source
+	runner  *runner
 	queue   *sinkQueue // nil without a sink
-	timeout time.Duration
 	logger  *slog.Logger
 
 	ctx     context.Context // ends at Close
 	stop    context.CancelFunc
 	tickers sync.WaitGroup
-	outages atomic.Uint64
 	close   func() error
 
 	mu    sync.Mutex
 	steps map[StepID]*sampledStep
-	busy  map[*lane]struct{} // lanes with a reading under way
 }
 
 // SamplerStats counts what has gone wrong since a [Sampler] was made.
@@ -42,31 +54,26 @@ type SamplerStats struct {
 	Dropped uint64 // samples that the sink was too slow for, or failed to store
 }
 
-var errSamplerClosed = fmt.Errorf("the sampler is closed: %w", fs.ErrClosed)
-
 // NewSampler checks cfg and starts a Sampler, which reads nothing until a step
 // is added. The caller must Close it.
 func NewSampler(cfg SamplerConfig) (*Sampler, error) {
 	if cfg.Timeout < 0 || cfg.QueueSize < 0 {
 		return nil, errors.New("jobstep: a sampler's Timeout and QueueSize cannot be negative")
 	}
-	s := &Sampler{
-		timeout: cmp.Or(cfg.Timeout, defaultGatherTimeout),
-		logger:  cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
-		steps:   map[StepID]*sampledStep{},
-		busy:    map[*lane]struct{}{},
-	}
-	if err := s.addSources(cfg); err != nil {
-		return nil, fmt.Errorf("jobstep: %w", err)
-	}
+	s := &Sampler{logger: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)), steps: map[StepID]*sampledStep{}}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.runner = &runner{timeout: cmp.Or(cfg.Timeout, defaultGatherTimeout), open: s.ctx, busy: map[*slot]struct{}{}}
+	s.close = sync.OnceValue(s.shutDown)
 	if _, none := cfg.Sink.(noSink); cfg.Sink != nil && !none {
 		s.queue = startSinkQueue(cfg.Sink, cmp.Or(cfg.QueueSize, defaultQueueSize), s.logger)
 	}
-	s.ctx, s.stop = context.WithCancel(context.Background())
-	s.close = sync.OnceValue(s.shutDown)
-	for _, src := range s.sources {
+	if err := s.addSources(cfg); err != nil {
+		_ = s.Close() // nothing was sampled, so nothing was dropped
+		return nil, fmt.Errorf("jobstep: %w", err)
+	}
+	for i, src := range s.sources {
 		if src.interval > 0 {
-			s.tickers.Go(src.tickUntilClosed)
+			s.tickers.Go(func() { s.tickUntilClosed(i) })
 		}
 	}
 	return s, nil
@@ -93,7 +100,10 @@ func (s *Sampler) addSources(cfg SamplerConfig) error {
 			owners[m.Name] = given.Name
 		}
 		if len(metrics) > 0 {
-			s.sources = append(s.sources, newSource(s, given.Name, given.Gatherer, metrics, intervals[i]))
+			s.sources = append(s.sources, &source{
+				schema: newSchema(given.Name, metrics), gatherer: given.Gatherer, interval: intervals[i],
+				runner: s.runner, queue: s.queue, logger: s.logger, failing: map[*slot]struct{}{},
+			})
 		}
 	}
 	return nil
@@ -114,7 +124,7 @@ func (s *Sampler) AddStep(ctx context.Context, id StepID, tasks int) error {
 	}
 	st := newSampledStep(id, time.Now())
 	for _, src := range s.sources {
-		se, err := newSeries(src, st, nil)
+		se, err := src.newSeries(st.stepInfo, nil)
 		if err != nil {
 			return fmt.Errorf("jobstep: sample step %s: %w", id, err)
 		}
@@ -151,7 +161,7 @@ func (s *Sampler) begin(ctx context.Context, st *sampledStep) error {
 		return fmt.Errorf("jobstep: step %s is being sampled already: %w", st.id, fs.ErrExist)
 	}
 	_ = s.readStep(ctx, st, firstReading) // failures are logged, and must not stop a job
-	if err := s.interrupted(ctx); err != nil {
+	if err := s.runner.interrupted(ctx); err != nil {
 		s.forget(st)
 		return fmt.Errorf("jobstep: take the baseline of step %s: %w", st.id, err)
 	}
@@ -172,7 +182,7 @@ func (s *Sampler) Finish(ctx context.Context, id StepID) (Summary, error) {
 	}
 	st.ticking.Store(false)
 	err = s.readStep(ctx, st, lastReading)
-	if cause := s.interrupted(ctx); cause != nil {
+	if cause := s.runner.interrupted(ctx); cause != nil {
 		st.ticking.Store(true)
 		return st.summary(), fmt.Errorf("jobstep: take the last reading of step %s: %w", id, cause)
 	}
@@ -197,7 +207,10 @@ func (s *Sampler) Summary(id StepID) (Summary, error) {
 
 // Stats returns the counts of outages and dropped samples.
 func (s *Sampler) Stats() SamplerStats {
-	stats := SamplerStats{Outages: s.outages.Load()}
+	var stats SamplerStats
+	for _, src := range s.sources {
+		stats.Outages += src.outages.Load()
+	}
 	if s.queue != nil {
 		stats.Dropped = s.queue.dropped.Load()
 	}
@@ -213,25 +226,14 @@ func (s *Sampler) Close() error { return s.close() }
 func (s *Sampler) shutDown() error {
 	s.stop()
 	s.tickers.Wait()
-	s.mu.Lock()
-	busy := slices.Collect(maps.Keys(s.busy))
-	s.mu.Unlock()
-	for _, l := range busy {
-		if l.await(context.Background(), l.free, s.timeout) == nil {
-			l.release()
-		}
+	for _, src := range s.sources {
+		src.workers.Wait()
 	}
+	s.runner.wait()
 	if s.queue == nil {
 		return nil
 	}
-	return s.queue.close(s.timeout)
-}
-
-func (s *Sampler) interrupted(ctx context.Context) error {
-	if s.ctx.Err() != nil {
-		return errSamplerClosed
-	}
-	return ctx.Err()
+	return s.queue.close(s.runner.timeout)
 }
 
 func (s *Sampler) step(id StepID) (*sampledStep, error) {
@@ -253,14 +255,27 @@ func (s *Sampler) forget(st *sampledStep) {
 		delete(s.steps, st.id)
 	}
 	s.mu.Unlock()
-	for _, se := range st.series {
-		se.end()
+	for i, src := range s.sources {
+		src.endSeries(st.series[i])
 	}
 }
 
-// seriesOf returns the source's series of every step that is due for a tick.
-func (s *Sampler) seriesOf(src *source) []*series {
-	i := slices.Index(s.sources, src)
+// tickUntilClosed reads the source at index i at its interval.
+func (s *Sampler) tickUntilClosed(i int) {
+	ticker := time.NewTicker(s.sources[i].interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			s.sources[i].tick(s.ctx, s.dueSeries(i))
+		case <-s.ctx.Done():
+			return
+		}
+	}
+}
+
+// dueSeries returns the series at index i of every step that is due for a tick.
+func (s *Sampler) dueSeries(i int) []*series {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var due []*series

@@ -46,8 +46,8 @@ func BenchmarkSampler(b *testing.B) {
 					require.NoError(b, s.AddStep(b.Context(), MustStepID(fmt.Sprint(job, ".0")), perStep))
 				}
 				for b.Loop() {
-					s.sources[0].tick(b.Context())
-					s.tickers.Wait() // a tick does not wait for a long step
+					s.sources[0].tick(b.Context(), s.dueSeries(0))
+					s.sources[0].workers.Wait() // a tick does not wait for a long step
 					runtime.Gosched()
 				}
 				b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*tasks), "ns/task")

@@ -62,7 +62,7 @@ const (
 	defaultSampleInterval = 30 * time.Second
 	minSampleInterval     = time.Millisecond
 	defaultGatherTimeout  = 5 * time.Second
-	stepPatience          = 25 * time.Millisecond
+	maxStepDelay          = 25 * time.Millisecond
 	defaultQueueSize      = 32 << 10
 	maxStepTasks          = 1 << 20
 )

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 const maxSinkBatch = 1024
@@ -16,13 +18,13 @@ const maxSinkBatch = 1024
 var errSinkTooSlow = errors.New("the sink is too slow")
 
 // sinkQueue stands between the readings and the sink, so that no reading ever
-// waits for it.
+// waits for it. One goroutine delivers, and never holds mu while the sink writes.
 type sinkQueue struct {
 	sink    Sink
 	limit   int
 	logger  *slog.Logger
 	dropped atomic.Uint64
-	wake    chan struct{}
+	wake    syncx.Wakeup
 	done    chan struct{}
 	abort   context.CancelFunc
 
@@ -38,7 +40,7 @@ func startSinkQueue(sink Sink, limit int, logger *slog.Logger) *sinkQueue {
 	ctx, abort := context.WithCancel(context.Background())
 	q := &sinkQueue{
 		sink: sink, limit: limit, logger: logger, abort: abort,
-		wake: make(chan struct{}, 1), done: make(chan struct{}),
+		wake: syncx.NewWakeup(), done: make(chan struct{}),
 	}
 	go q.deliver(ctx)
 	return q
@@ -57,14 +59,7 @@ func (q *sinkQueue) put(sample Sample) {
 		q.lose(1, errSinkTooSlow)
 	}
 	q.waiting = append(q.waiting, sample)
-	q.signal()
-}
-
-func (q *sinkQueue) signal() {
-	select {
-	case q.wake <- struct{}{}:
-	default:
-	}
+	q.wake.Send()
 }
 
 // lose counts dropped samples. The caller holds q.mu.
@@ -127,7 +122,7 @@ func (q *sinkQueue) close(timeout time.Duration) error {
 	q.mu.Lock()
 	q.closed = true
 	q.mu.Unlock()
-	q.signal()
+	q.wake.Send()
 	select {
 	case <-q.done:
 	case <-time.After(timeout):

@@ -4,100 +4,156 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"maps"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"time"
+
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// lane lets readings pass one at a time, so that a gatherer that hangs holds
-// one goroutine and not one for each tick. A node-scope source has one lane,
-// and any other has one for each step.
-type lane struct {
-	free  chan struct{} // holds a token while no reading is under way
-	usage Usage         // scratch, for whoever took the token
+var errSamplerClosed = fmt.Errorf("the sampler is closed: %w", fs.ErrClosed)
+
+// slot admits one reading at a time, so that a gatherer that hangs holds one
+// goroutine and not one for each tick. A node-scope source has one slot, and any
+// other has one for each step.
+type slot struct {
+	taken syncx.Mutex // held for the length of a reading
+	usage Usage       // scratch, for the reading
 
 	mu        sync.Mutex
 	callBegan time.Time // of the Gather under way; zero between readings
 }
 
-func newLane() *lane {
-	l := &lane{free: make(chan struct{}, 1)}
-	l.free <- struct{}{}
-	return l
+func (s *slot) setCallBegan(t time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.callBegan = t
 }
 
-func (l *lane) setCallBegan(t time.Time) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.callBegan = t
-}
-
-func (l *lane) callAge() time.Duration {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.callBegan.IsZero() {
-		return 0
-	}
-	return time.Since(l.callBegan)
-}
-
-func (l *lane) release() {
-	l.setCallBegan(time.Time{})
-	l.free <- struct{}{}
-}
-
-// await receives from ready, unless one Gather in the lane outlasts timeout.
+// timeLeft returns how long the present Gather has until it counts as hung.
 // Timing each call, and not the reading, lets a step have any number of tasks.
-func (l *lane) await(ctx context.Context, ready <-chan struct{}, timeout time.Duration) error {
+func (s *slot) timeLeft(timeout time.Duration) (time.Duration, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.callBegan.IsZero() {
+		return timeout, nil
+	}
+	left := timeout - time.Since(s.callBegan)
+	if left <= 0 {
+		return 0, fmt.Errorf("the gatherer hangs: no answer in %v: %w", timeout, context.DeadlineExceeded)
+	}
+	return left, nil
+}
+
+// take waits for the slot, unless the reading that has it hangs.
+func (s *slot) take(ctx context.Context, timeout time.Duration) error {
+	if locked := s.taken.TryLock(); locked {
+		return nil
+	}
+	for ctx.Err() == nil {
+		left, err := s.timeLeft(timeout)
+		if err != nil {
+			return err
+		}
+		untilHung, cancel := context.WithTimeout(ctx, left)
+		err = s.taken.Lock(untilHung)
+		cancel()
+		if err == nil {
+			return nil
+		}
+	}
+	return ctx.Err()
+}
+
+func (s *slot) release() {
+	s.setCallBegan(time.Time{})
+	s.taken.Unlock()
+}
+
+// await waits for the slot's reading to close done, unless it hangs.
+func (s *slot) await(ctx context.Context, done <-chan struct{}, timeout time.Duration) error {
 	for {
-		age := l.callAge()
-		if age >= timeout {
-			return fmt.Errorf("the gatherer hangs: no answer in %v: %w", timeout, context.DeadlineExceeded)
+		left, err := s.timeLeft(timeout)
+		if err != nil {
+			return err
 		}
 		select {
-		case <-ready:
+		case <-done:
 			return nil
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-time.After(timeout - age):
+		case <-time.After(left):
 		}
 	}
 }
 
-// inLane runs reading in a goroutine that can be left behind if it hangs.
-func (s *Sampler) inLane(ctx context.Context, l *lane, reading func(context.Context) error) error {
-	if err := l.await(ctx, l.free, s.timeout); err != nil {
+// runner runs each reading in a goroutine that can be left behind if it hangs.
+type runner struct {
+	timeout time.Duration
+	open    context.Context // ends when the Sampler is closed
+
+	mu   sync.Mutex
+	busy map[*slot]struct{} // those with a reading under way
+}
+
+// interrupted returns why no further reading may begin, or nil.
+func (r *runner) interrupted(ctx context.Context) error {
+	if r.open.Err() != nil {
+		return errSamplerClosed
+	}
+	return ctx.Err()
+}
+
+// run calls reading once s is free, and waits for it unless it hangs.
+func (r *runner) run(ctx context.Context, s *slot, reading func(context.Context) error) error {
+	if err := s.take(ctx, r.timeout); err != nil {
 		return err
 	}
-	s.mu.Lock()
-	err := s.interrupted(ctx)
+	// Asking under the lock means that wait sees every reading that begins.
+	r.mu.Lock()
+	err := r.interrupted(ctx)
 	if err == nil {
-		s.busy[l] = struct{}{}
+		r.busy[s] = struct{}{}
 	}
-	s.mu.Unlock()
+	r.mu.Unlock()
 	if err != nil {
-		l.release()
+		s.release()
 		return err
 	}
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	done := make(chan struct{})
-	result := errors.New("the gatherer ended its goroutine")
+	result := errors.New("the gatherer ended its goroutine") // stands after runtime.Goexit
 	go func() {
 		defer func() {
-			s.mu.Lock()
-			delete(s.busy, l)
-			s.mu.Unlock()
-			l.release()
+			r.mu.Lock()
+			delete(r.busy, s)
+			r.mu.Unlock()
+			s.release()
 			close(done)
 		}()
 		result = catchPanic(func() error { return reading(ctx) })
 	}()
-	if err := l.await(ctx, done, s.timeout); err != nil {
+	if err := s.await(ctx, done, r.timeout); err != nil {
 		return err
 	}
 	return result
+}
+
+// wait returns when every reading under way has ended or hangs.
+func (r *runner) wait() {
+	r.mu.Lock()
+	busy := slices.Collect(maps.Keys(r.busy))
+	r.mu.Unlock()
+	for _, s := range busy {
+		if err := s.take(context.Background(), r.timeout); err == nil {
+			s.release()
+		}
+	}
 }
 
 // panicError is a panic in a plugin. The stack goes to the log, not the message.

@@ -1,61 +1,71 @@
 package jobstep
 
 import (
-	"fmt"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 )
 
-// sampledStep is a step that a Sampler knows.
-type sampledStep struct {
+// stepInfo is what all the series of a step share.
+type stepInfo struct {
 	id      StepID
 	start   time.Time
-	series  []*series   // one for each of the Sampler's sources, then retired ones
 	ticking atomic.Bool // true between the first reading and the last
-
-	mu    sync.Mutex
-	tasks map[int]struct{}
 }
 
-func newSampledStep(id StepID, start time.Time) *sampledStep {
-	return &sampledStep{id: id, start: start, tasks: map[int]struct{}{}}
+// schema is what all the series of a source share. It never changes.
+type schema struct {
+	name     string // the Source's
+	scope    Scope
+	metrics  []Metric
+	index    map[string]int // into metrics, by name
+	counters int            // how many of the metrics are counters
 }
 
-func (st *sampledStep) addTask(task int) {
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	if _, known := st.tasks[task]; known {
-		return
-	}
-	st.tasks[task] = struct{}{}
-	for _, se := range st.series {
-		if se.source.scope == TaskScope {
-			se.addTrack(task)
+func newSchema(name string, metrics []Metric) *schema {
+	s := &schema{name: name, scope: metrics[0].Scope, metrics: metrics, index: make(map[string]int, len(metrics))}
+	for i, m := range metrics {
+		s.index[m.Name] = i
+		if m.Kind == Counter {
+			s.counters++
 		}
 	}
+	return s
 }
 
-func (st *sampledStep) taskNumbers() []int {
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	return slices.Sorted(maps.Keys(st.tasks))
+// find returns the index of a metric. It tries guess first, because a gatherer
+// usually sets its metrics in the order in which it lists them.
+func (s *schema) find(name string, guess int) (i int, declared bool) {
+	if guess < len(s.metrics) && s.metrics[guess].Name == name {
+		return guess, true
+	}
+	i, declared = s.index[name]
+	return i, declared
 }
+
+// occasion is why a reading is taken.
+type occasion int
+
+const (
+	firstReading occasion = iota
+	tickReading
+	lastReading
+)
 
 // series is what one source has measured for one step.
 type series struct {
-	source *source
-	step   *sampledStep
-	lane   *lane
+	*schema
+	step   *stepInfo
+	slot   *slot
+	queue  *sinkQueue // nil without a sink
 	ended  atomic.Bool
 	inTick atomic.Bool // a tick's reading is under way, so the next tick skips it
 
-	// nextTrack is where a reading begins. Only the holder of the lane uses it.
+	// nextTrack is where a reading begins. Only the holder of the slot uses it.
 	nextTrack int
 
-	// For the node's scope. Only the holder of the lane advances them.
+	// For the node's scope. Only the holder of the slot advances them.
 	baseline    Baseline // nil unless the gatherer is a Baseliner
 	subtraction subtraction
 
@@ -69,53 +79,10 @@ type series struct {
 	stale  bool     // the latest reading failed
 }
 
-// track follows one task, or the whole step.
-type track struct {
-	task    int
-	sampled time.Time
-	cells   []cell // one for each of the source's metrics
-}
-
-type cell struct {
-	last, high uint64
-	measured   bool
-}
-
-func (t *track) started() bool {
-	return slices.ContainsFunc(t.cells, func(c cell) bool { return c.measured })
-}
-
-func (t *track) usage(metrics []Metric, value func(cell) uint64) Usage {
-	var usage Usage
-	for i, c := range t.cells {
-		if c.measured {
-			usage.Set(metrics[i], value(c))
-		}
-	}
-	return usage
-}
-
-func newSeries(src *source, st *sampledStep, savedBaseline []byte) (*series, error) {
-	se := &series{source: src, step: st, lane: src.nodeLane}
-	se.addTrack(WholeStep)
-	if src.scope != NodeScope {
-		se.lane = newLane()
-	} else if baseliner, ok := src.gatherer.(Baseliner); ok {
-		err := catchPanic(func() (err error) {
-			se.baseline, err = baseliner.NewBaseline(savedBaseline)
-			return err
-		})
-		if err != nil {
-			return nil, fmt.Errorf("source %s: %w", src.name, err)
-		}
-	}
-	return se, nil
-}
-
 func (se *series) addTrack(task int) {
 	se.mu.Lock()
 	defer se.mu.Unlock()
-	se.tracks = append(se.tracks, &track{task, se.step.start, make([]cell, len(se.source.metrics))})
+	se.tracks = append(se.tracks, &track{task, se.step.start, make([]cell, len(se.metrics))})
 }
 
 func (se *series) currentTracks() []*track {
@@ -127,21 +94,16 @@ func (se *series) currentTracks() []*track {
 // wants is false for a tick that Finish has overtaken, so that the final sample
 // is the last.
 func (se *series) wants(why occasion) bool {
-	return !se.ended.Load() && (why != tickReading || se.step.ticking.Load())
-}
-
-func (se *series) end() {
-	se.ended.Store(true)
-	if se.source.scope != NodeScope {
-		se.source.excuse(se.lane)
-	}
+	overtaken := why == tickReading && !se.step.ticking.Load()
+	return !se.ended.Load() && !overtaken
 }
 
 func (se *series) noteOutcome(err error, why occasion) {
 	se.mu.Lock()
 	defer se.mu.Unlock()
 	se.stale = err != nil
-	if err != nil && why == firstReading && se.source.scope == NodeScope && !se.resumed {
+	isBaseline := why == firstReading && se.scope == NodeScope && !se.resumed
+	if err != nil && isBaseline {
 		se.lossy = true
 	}
 }
@@ -167,23 +129,23 @@ func (se *series) advance(reading Usage, totals *Usage, why occasion) {
 // The zeros of an opening reading go to the sink but not into the summary: if
 // no later reading succeeds, the step's totals are unknown and not zero.
 func (se *series) record(t *track, reading Usage, why occasion, opening bool) (started bool) {
-	src, now := se.source, time.Now()
-	queue := src.sampler.queue
+	now, queue := time.Now(), se.queue
 	var usage, delta Usage
 	if queue != nil && reading.Len() > 0 {
 		n := reading.Len()
-		entries := make([]usageEntry, n+src.counters)
+		// One allocation serves both.
+		entries := make([]usageEntry, n+se.counters)
 		usage.entries, delta.entries = entries[:0:n], entries[n:n]
 	}
 
 	se.mu.Lock()
 	defer se.mu.Unlock()
-	for _, e := range reading.entries {
-		i, declared := src.index[e.metric.Name]
+	for position, e := range reading.entries {
+		i, declared := se.find(e.metric.Name, position)
 		if !declared {
 			continue
 		}
-		m, c, value := &src.metrics[i], &t.cells[i], e.value
+		m, c, value := &se.metrics[i], &t.cells[i], e.value
 		if m.Kind != Gauge {
 			value = max(value, c.last)
 		}
@@ -199,7 +161,7 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 	}
 	if usage.Len() > 0 && !se.ended.Load() {
 		queue.put(Sample{
-			Time: now.UTC(), Step: se.step.id, Task: t.task, Source: src.name, Scope: src.scope,
+			Time: now.UTC(), Step: se.step.id, Task: t.task, Source: se.name, Scope: se.scope,
 			Usage: usage, Delta: delta, Elapsed: max(now.Sub(t.sampled), 0), Final: why == lastReading,
 		})
 	}
@@ -209,38 +171,26 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 	return t.started()
 }
 
-// subtraction is the baseline of a node-scope gatherer that brings none.
-type subtraction struct {
-	previous, totals Usage
-	started          bool
-}
-
-// advance sets the counters' totals, and the other metrics as they are. exact
-// is false if some growth could not be counted.
-func (b *subtraction) advance(reading Usage, usage *Usage) (exact bool) {
-	exact = true
-	for m, value := range reading.All() {
-		if m.Kind != Counter {
-			usage.Set(m, value)
-			continue
+func (se *series) summarize(summary *Summary, byTask map[int]*Usage) {
+	se.mu.Lock()
+	defer se.mu.Unlock()
+	for _, t := range se.tracks {
+		if usage := byTask[t.task]; usage != nil { // nil for a task added just now
+			usage.Merge(t.usage(se.metrics, func(c cell) uint64 { return c.last }))
 		}
-		previous, known := b.previous.Get(m)
-		b.previous.Set(m, value)
-		total, _ := b.totals.Get(m)
-		switch {
-		case known && value >= previous:
-			total += value - previous
-		case known:
-			// It may have restarted from zero or lost one of its parts. Adding
-			// the new value could charge the step for the node's whole life.
-			exact = false
-		case b.started:
-			exact = false
-			continue
-		}
-		b.totals.Set(m, total)
-		usage.Set(m, total)
 	}
-	b.started = true
-	return exact
+	for i, m := range se.metrics {
+		// The whole step contributes only where no task was measured.
+		stat, ok := statOf(se.tracks[1:], i)
+		if !ok {
+			stat, ok = statOf(se.tracks[:1], i)
+		}
+		if ok {
+			summary.Stats[m.Name] = stat
+		}
+	}
+	mayBeTooLow := se.lossy || se.stale
+	if mayBeTooLow && !slices.Contains(summary.Incomplete, se.name) {
+		summary.Incomplete = append(summary.Incomplete, se.name)
+	}
 }

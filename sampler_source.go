@@ -11,78 +11,59 @@ import (
 	"time"
 )
 
-// occasion is why a reading is taken.
-type occasion int
-
-const (
-	firstReading occasion = iota
-	tickReading
-	lastReading
-)
-
-// source runs one gatherer for all steps.
+// source runs one gatherer for all steps, and reports its outages.
 type source struct {
-	sampler  *Sampler
-	name     string
+	*schema
 	gatherer Gatherer
-	metrics  []Metric
-	index    map[string]int // into metrics, by name
-	counters int            // how many of the metrics are
-	scope    Scope
 	interval time.Duration
-	nodeLane *lane // nil unless the scope is the node
+	runner   *runner
+	queue    *sinkQueue // nil without a sink
+	logger   *slog.Logger
+	nodeSlot slot // used only if the scope is the node
+
+	workers sync.WaitGroup // the goroutines of ticks, which a tick may leave running
+	outages atomic.Uint64
 
 	mu      sync.Mutex
-	failing map[*lane]struct{}
+	failing map[*slot]struct{}
 	down    bool // an outage has been reported and has not ended
 }
 
-func newSource(s *Sampler, name string, g Gatherer, metrics []Metric, interval time.Duration) *source {
-	src := &source{
-		sampler: s, name: name, gatherer: g, metrics: metrics, scope: metrics[0].Scope, interval: interval,
-		index: make(map[string]int, len(metrics)), failing: map[*lane]struct{}{},
-	}
-	for i, m := range metrics {
-		src.index[m.Name] = i
-		if m.Kind == Counter {
-			src.counters++
+// newSeries begins this source's record of a step.
+func (src *source) newSeries(step *stepInfo, savedBaseline []byte) (*series, error) {
+	se := &series{schema: src.schema, step: step, slot: &src.nodeSlot, queue: src.queue}
+	se.addTrack(WholeStep)
+	if src.scope != NodeScope {
+		se.slot = new(slot)
+	} else if baseliner, ok := src.gatherer.(Baseliner); ok {
+		err := catchPanic(func() (err error) {
+			se.baseline, err = baseliner.NewBaseline(savedBaseline)
+			return err
+		})
+		if err != nil {
+			return nil, fmt.Errorf("source %s: %w", src.name, err)
 		}
 	}
-	if src.scope == NodeScope {
-		src.nodeLane = newLane()
-	}
-	return src
+	return se, nil
 }
 
-func (src *source) tickUntilClosed() {
-	ticker := time.NewTicker(src.interval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-			src.tick(src.sampler.ctx)
-		case <-src.sampler.ctx.Done():
-			return
-		}
-	}
-}
-
-// tick reads for every step. It drops the errors, which read has reported.
-func (src *source) tick(ctx context.Context) {
-	due := src.sampler.seriesOf(src)
+// tick reads for the steps that are due. It drops the errors, which read has reported.
+func (src *source) tick(ctx context.Context, due []*series) {
 	if src.scope == NodeScope && len(due) > 0 {
 		_ = src.read(ctx, due, tickReading)
 		return
 	}
-	// One goroutine takes the steps in turn, which disturbs the jobs least. If it
-	// lingers on one, another takes the rest.
+	// One goroutine takes the steps in turn, which disturbs the jobs least. If one
+	// step takes it longer than maxStepDelay, a further goroutine takes the rest.
 	var taken atomic.Int64
 	for taken.Load() < int64(len(due)) {
 		done := make(chan struct{})
-		src.sampler.tickers.Go(func() {
+		src.workers.Go(func() {
 			defer close(done)
 			for n := taken.Add(1); n <= int64(len(due)); n = taken.Add(1) {
-				if se := due[n-1]; se.inTick.CompareAndSwap(false, true) {
+				se := due[n-1]
+				stillInLastTick := se.inTick.Swap(true)
+				if !stillInLastTick {
 					_ = src.read(ctx, due[n-1:n], tickReading)
 					se.inTick.Store(false)
 				}
@@ -92,28 +73,27 @@ func (src *source) tick(ctx context.Context) {
 	}
 }
 
-// waitWhileRising returns when done is closed, or count has stood for stepPatience.
+// waitWhileRising returns when done is closed, or count has stood for maxStepDelay.
 func waitWhileRising(done <-chan struct{}, count *atomic.Int64) {
 	for seen := int64(-1); seen != count.Load(); {
 		seen = count.Load()
 		select {
 		case <-done:
 			return
-		case <-time.After(stepPatience):
+		case <-time.After(maxStepDelay):
 		}
 	}
 }
 
-// read takes one reading for series that share a lane, and reports its outcome.
+// read takes one reading for series that share a slot, and reports its outcome.
 func (src *source) read(ctx context.Context, group []*series, why occasion) error {
-	l := group[0].lane
-	err := src.sampler.inLane(ctx, l, func(ctx context.Context) error {
+	err := src.runner.run(ctx, group[0].slot, func(ctx context.Context) error {
 		if src.scope == NodeScope {
 			return src.readNode(ctx, group, why)
 		}
 		return src.readTasks(ctx, group[0], why)
 	})
-	if src.sampler.interrupted(ctx) != nil {
+	if src.runner.interrupted(ctx) != nil {
 		return err
 	}
 	if err == nil && src.scope != NodeScope && !group[0].wants(why) {
@@ -131,22 +111,24 @@ func (src *source) read(ctx context.Context, group []*series, why occasion) erro
 	return err
 }
 
-func (src *source) gather(ctx context.Context, l *lane, target Target) error {
-	l.usage.Reset()
-	l.setCallBegan(time.Now())
-	return catchPanic(func() error { return src.gatherer.Gather(ctx, target, &l.usage) })
+func (src *source) gather(ctx context.Context, s *slot, target Target) error {
+	s.usage.Reset()
+	s.setCallBegan(time.Now())
+	return catchPanic(func() error { return src.gatherer.Gather(ctx, target, &s.usage) })
 }
 
 func (src *source) readNode(ctx context.Context, group []*series, why occasion) error {
-	err := src.gather(ctx, src.nodeLane, Target{})
-	if _, panicked := errors.AsType[*panicError](err); panicked || err != nil && ctx.Err() != nil {
+	err := src.gather(ctx, &src.nodeSlot, Target{})
+	_, panicked := errors.AsType[*panicError](err)
+	cancelled := err != nil && ctx.Err() != nil
+	if panicked || cancelled {
 		return err // there is no reading for the baselines to take in
 	}
 	var totals Usage
 	for _, se := range group {
 		if se.wants(why) {
 			totals.Reset()
-			se.advance(src.nodeLane.usage, &totals, why)
+			se.advance(src.nodeSlot.usage, &totals, why)
 		}
 	}
 	return err
@@ -165,12 +147,14 @@ func (src *source) readTasks(ctx context.Context, se *series, why occasion) erro
 			return ctx.Err()
 		}
 		t := tracks[at]
-		err := src.gather(ctx, se.lane, Target{se.step.id, t.task})
-		started := se.record(t, se.lane.usage, why, false)
-		if err == nil || !started && errors.Is(err, fs.ErrNotExist) {
+		err := src.gather(ctx, se.slot, Target{se.step.id, t.task})
+		started := se.record(t, se.slot.usage, why, false)
+		yetToStart := !started && errors.Is(err, fs.ErrNotExist)
+		if err == nil || yetToStart {
 			continue
 		}
-		if failures++; first == nil && t.task == WholeStep {
+		failures++
+		if first == nil && t.task == WholeStep {
 			first = fmt.Errorf("step %s: %w", se.step.id, err)
 		} else if first == nil {
 			first = fmt.Errorf("step %s task %d: %w", se.step.id, t.task, err)
@@ -191,31 +175,35 @@ func (src *source) reportOutcome(se *series, err error) {
 	src.mu.Lock()
 	defer src.mu.Unlock()
 	if err == nil {
-		delete(src.failing, se.lane)
+		delete(src.failing, se.slot)
 		if src.down && len(src.failing) == 0 {
 			src.down = false
-			src.sampler.logger.Info("gatherer works again", "source", src.name)
+			src.logger.Info("gatherer works again", "source", src.name)
 		}
 		return
 	}
 	if src.scope == NodeScope || !se.ended.Load() {
-		src.failing[se.lane] = struct{}{}
+		src.failing[se.slot] = struct{}{}
 	}
 	if src.down {
 		return
 	}
 	src.down = true
-	src.sampler.outages.Add(1)
+	src.outages.Add(1)
 	attrs := []slog.Attr{slog.String("source", src.name), slog.Any("error", err)}
 	if p, ok := errors.AsType[*panicError](err); ok {
 		attrs = append(attrs, slog.String("stack", p.stack))
 	}
-	src.sampler.logger.LogAttrs(context.Background(), slog.LevelWarn, "gatherer fails", attrs...)
+	src.logger.LogAttrs(context.Background(), slog.LevelWarn, "gatherer fails", attrs...)
 }
 
-// excuse stops a step that has ended from prolonging an outage.
-func (src *source) excuse(l *lane) {
+// endSeries stops a step's readings, and keeps it from prolonging an outage.
+func (src *source) endSeries(se *series) {
+	se.ended.Store(true)
+	if src.scope == NodeScope {
+		return
+	}
 	src.mu.Lock()
 	defer src.mu.Unlock()
-	delete(src.failing, l)
+	delete(src.failing, se.slot)
 }

@@ -60,7 +60,7 @@ func (s *Sampler) State(id StepID) ([]byte, error) {
 	for _, se := range st.series {
 		series, err := se.save()
 		if err != nil {
-			return nil, fmt.Errorf("jobstep: save step %s: source %s: %w", id, se.source.name, err)
+			return nil, fmt.Errorf("jobstep: save step %s: source %s: %w", id, se.name, err)
 		}
 		saved.Sources = append(saved.Sources, series)
 	}
@@ -69,9 +69,8 @@ func (s *Sampler) State(id StepID) ([]byte, error) {
 }
 
 func (se *series) save() (savedSeries, error) {
-	src := se.source
-	saved := savedSeries{Source: src.name, Scope: src.scope, Baseline: se.savedBaseline}
-	for _, m := range src.metrics {
+	saved := savedSeries{Source: se.name, Scope: se.scope, Baseline: se.savedBaseline}
+	for _, m := range se.metrics {
 		saved.Metrics = append(saved.Metrics, m.Name)
 	}
 	se.mu.Lock()
@@ -80,10 +79,10 @@ func (se *series) save() (savedSeries, error) {
 		if !t.started() {
 			continue
 		}
-		track := savedTrack{Task: t.task, Sampled: t.sampled.UTC(), Last: t.usage(src.metrics, func(c cell) uint64 { return c.last })}
+		track := savedTrack{Task: t.task, Sampled: t.sampled.UTC(), Last: t.usage(se.metrics, func(c cell) uint64 { return c.last })}
 		for i, c := range t.cells {
 			if c.high > c.last {
-				track.High.Set(src.metrics[i], c.high)
+				track.High.Set(se.metrics[i], c.high)
 			}
 		}
 		saved.Tracks = append(saved.Tracks, track)
@@ -143,20 +142,21 @@ func (s *Sampler) rebuild(saved savedSampledStep) (*sampledStep, error) {
 			series = unclaimed[i]
 			unclaimed = slices.Delete(unclaimed, i, i+1)
 		}
-		se, err := newSeries(src, st, series.Baseline)
+		se, err := src.newSeries(st.stepInfo, series.Baseline)
 		if err != nil {
 			return nil, err
 		}
 		se.resumed = se.baseline != nil && series.Baseline != nil
 		se.opened = se.resumed
-		se.lossy = series.Lossy || src.scope == NodeScope && !se.resumed
+		missedDowntime := src.scope == NodeScope && !se.resumed
+		se.lossy = series.Lossy || missedDowntime
 		if se.baseline != nil && !se.resumed {
 			series.Tracks = nil // a new Baseline counts from zero
 		}
 		st.series, claimed = append(st.series, se), append(claimed, series)
 	}
 	for _, series := range unclaimed {
-		st.series, claimed = append(st.series, s.retire(series, st)), append(claimed, series)
+		st.series, claimed = append(st.series, retiredSeries(series, st.stepInfo)), append(claimed, series)
 	}
 	for _, task := range saved.Tasks {
 		st.addTask(task)
@@ -176,14 +176,14 @@ func (src *source) continues(saved savedSeries) bool {
 	})
 }
 
-// retire makes a series that is never read, for a source that is gone.
-func (s *Sampler) retire(saved savedSeries, st *sampledStep) *series {
+// retiredSeries makes a series that is never read, for a source that is gone.
+func retiredSeries(saved savedSeries, step *stepInfo) *series {
 	metrics := make([]Metric, len(saved.Metrics))
 	for i, name := range saved.Metrics {
 		metrics[i] = Metric{Name: name, Scope: saved.Scope}
 	}
 	se := &series{
-		source: newSource(s, saved.Source, nil, metrics, 0), step: st,
+		schema: newSchema(saved.Source, metrics), step: step,
 		savedBaseline: saved.Baseline, lossy: saved.Lossy, stale: true,
 	}
 	se.addTrack(WholeStep)
@@ -201,13 +201,13 @@ func (se *series) load(saved []savedTrack) {
 			continue
 		}
 		t.sampled = savedTrack.Sampled
-		for i, m := range se.source.metrics {
+		for i, m := range se.metrics {
 			last, measured := savedTrack.Last.Get(m)
 			high, _ := savedTrack.High.Get(m)
 			t.cells[i] = cell{last, max(last, high), measured}
 		}
 	}
-	if se.source.scope == NodeScope {
+	if se.scope == NodeScope {
 		se.subtraction.totals = byTask[WholeStep].Last
 	}
 }

@@ -1,10 +1,6 @@
 package jobstep
 
 import (
-	"cmp"
-	"math"
-	"math/bits"
-	"slices"
 	"time"
 )
 
@@ -47,71 +43,14 @@ type Stat struct {
 	Count   int    `json:"count"`   // of contributions
 }
 
-// statOf sums up the metric at index i. ok is false if no track has it.
-func statOf(tracks []*track, i int) (stat Stat, ok bool) {
-	var overflow uint64
-	for _, t := range tracks {
-		c := t.cells[i]
-		if !c.measured {
-			continue
-		}
-		if stat.Count == 0 || c.high > stat.Max || c.high == stat.Max && t.task < stat.MaxTask {
-			stat.Max, stat.MaxTask = c.high, t.task
-		}
-		if stat.Count == 0 || c.high < stat.Min || c.high == stat.Min && t.task < stat.MinTask {
-			stat.Min, stat.MinTask = c.high, t.task
-		}
-		var carry uint64
-		stat.Total, carry = bits.Add64(stat.Total, c.high, 0)
-		overflow += carry
-		stat.Count++
+// widen takes in other's extremes. Of two tasks that tie, the lower is named.
+func (s *Stat) widen(other Stat) {
+	winsMaxTie := other.Max == s.Max && other.MaxTask < s.MaxTask
+	if s.Count == 0 || other.Max > s.Max || winsMaxTie {
+		s.Max, s.MaxTask = other.Max, other.MaxTask
 	}
-	if stat.Count == 0 {
-		return Stat{}, false
-	}
-	stat.Average, _ = bits.Div64(overflow, stat.Total, uint64(stat.Count))
-	if overflow > 0 {
-		stat.Total = math.MaxUint64
-	}
-	return stat, true
-}
-
-func (st *sampledStep) summary() Summary {
-	summary := Summary{Step: st.id, Start: st.start.UTC(), Tasks: []TaskUsage{}, Stats: map[string]Stat{}}
-	byTask := map[int]*Usage{WholeStep: &summary.Usage}
-	for _, task := range st.taskNumbers() {
-		byTask[task] = &Usage{}
-	}
-	for _, se := range st.series {
-		se.summarize(&summary, byTask)
-	}
-	for task, usage := range byTask {
-		if task != WholeStep {
-			summary.Tasks = append(summary.Tasks, TaskUsage{task, *usage})
-		}
-	}
-	slices.SortFunc(summary.Tasks, func(a, b TaskUsage) int { return cmp.Compare(a.Task, b.Task) })
-	return summary
-}
-
-func (se *series) summarize(summary *Summary, byTask map[int]*Usage) {
-	se.mu.Lock()
-	defer se.mu.Unlock()
-	for _, t := range se.tracks {
-		if usage := byTask[t.task]; usage != nil { // nil for a task added just now
-			usage.Merge(t.usage(se.source.metrics, func(c cell) uint64 { return c.last }))
-		}
-	}
-	for i, m := range se.source.metrics {
-		stat, ok := statOf(se.tracks[1:], i)
-		if !ok {
-			stat, ok = statOf(se.tracks[:1], i)
-		}
-		if ok {
-			summary.Stats[m.Name] = stat
-		}
-	}
-	if (se.lossy || se.stale) && !slices.Contains(summary.Incomplete, se.source.name) {
-		summary.Incomplete = append(summary.Incomplete, se.source.name)
+	winsMinTie := other.Min == s.Min && other.MinTask < s.MinTask
+	if s.Count == 0 || other.Min < s.Min || winsMinTie {
+		s.Min, s.MinTask = other.Min, other.MinTask
 	}
 }

@@ -1,0 +1,94 @@
+package jobstep
+
+import (
+	"math"
+	"math/bits"
+	"slices"
+	"time"
+)
+
+// track follows one task, or the whole step.
+type track struct {
+	task    int
+	sampled time.Time
+	cells   []cell // one for each of the source's metrics
+}
+
+type cell struct {
+	last, high uint64
+	measured   bool
+}
+
+func (t *track) started() bool {
+	return slices.ContainsFunc(t.cells, func(c cell) bool { return c.measured })
+}
+
+func (t *track) usage(metrics []Metric, value func(cell) uint64) Usage {
+	var usage Usage
+	for i, c := range t.cells {
+		if c.measured {
+			usage.Set(metrics[i], value(c))
+		}
+	}
+	return usage
+}
+
+// statOf sums up the metric at index i. ok is false if no track has it.
+func statOf(tracks []*track, i int) (stat Stat, ok bool) {
+	var overflow uint64
+	for _, t := range tracks {
+		c := t.cells[i]
+		if !c.measured {
+			continue
+		}
+		stat.widen(Stat{Max: c.high, MaxTask: t.task, Min: c.high, MinTask: t.task})
+		var carry uint64
+		stat.Total, carry = bits.Add64(stat.Total, c.high, 0)
+		overflow += carry
+		stat.Count++
+	}
+	if stat.Count == 0 {
+		return Stat{}, false
+	}
+	stat.Average, _ = bits.Div64(overflow, stat.Total, uint64(stat.Count))
+	if overflow > 0 {
+		stat.Total = math.MaxUint64
+	}
+	return stat, true
+}
+
+// subtraction is the baseline of a node-scope gatherer that brings none.
+type subtraction struct {
+	previous, totals Usage
+	started          bool
+}
+
+// advance sets the counters' totals, and the other metrics as they are. exact
+// is false if some growth could not be counted.
+func (b *subtraction) advance(reading Usage, usage *Usage) (exact bool) {
+	exact = true
+	for m, value := range reading.All() {
+		if m.Kind != Counter {
+			usage.Set(m, value)
+			continue
+		}
+		previous, known := b.previous.Get(m)
+		b.previous.Set(m, value)
+		total, _ := b.totals.Get(m)
+		switch {
+		case known && value >= previous:
+			total += value - previous
+		case known:
+			// It may have restarted from zero or lost one of its parts. Adding
+			// the new value could charge the step for the node's whole life.
+			exact = false
+		case b.started:
+			exact = false
+			continue
+		}
+		b.totals.Set(m, total)
+		usage.Set(m, total)
+	}
+	b.started = true
+	return exact
+}
