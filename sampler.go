@@ -116,24 +116,33 @@ func (s *Sampler) addSources(cfg SamplerConfig) error {
 // A gatherer that fails does not fail AddStep. A step that is being sampled already
 // gives an error that matches [fs.ErrExist].
 func (s *Sampler) AddStep(ctx context.Context, id StepID, tasks int) error {
-	if id.IsZero() {
-		return errors.New("jobstep: sample a step: it has no id")
-	}
 	if tasks < 0 || tasks > maxStepTasks {
 		return fmt.Errorf("jobstep: sample step %s: %d tasks: want 0 to %d", id, tasks, maxStepTasks)
 	}
-	st := newSampledStep(id, time.Now())
-	for _, src := range s.sources {
-		se, err := src.newSeries(st.stepInfo, nil)
-		if err != nil {
-			return fmt.Errorf("jobstep: sample step %s: %w", id, err)
-		}
-		st.series = append(st.series, se)
+	st, err := s.newStep(id, time.Now())
+	if err != nil {
+		return err
 	}
 	for task := range tasks {
 		st.addTask(task)
 	}
 	return s.begin(ctx, st)
+}
+
+// newStep returns a step with an empty series for each source, and no task.
+func (s *Sampler) newStep(id StepID, start time.Time) (*sampledStep, error) {
+	if id.IsZero() {
+		return nil, errors.New("jobstep: sample a step: it has no id")
+	}
+	st := newSampledStep(id, start)
+	for _, src := range s.sources {
+		se, err := src.newSeries(st.stepInfo, nil)
+		if err != nil {
+			return nil, fmt.Errorf("jobstep: sample step %s: %w", id, err)
+		}
+		st.series = append(st.series, se)
+	}
+	return st, nil
 }
 
 // AddTask adds a task to a step, for tasks that come later or whose numbers on
@@ -180,17 +189,21 @@ func (s *Sampler) Finish(ctx context.Context, id StepID) (Summary, error) {
 	if err != nil {
 		return Summary{}, err
 	}
+	return s.finish(ctx, st)
+}
+
+func (s *Sampler) finish(ctx context.Context, st *sampledStep) (Summary, error) {
 	st.ticking.Store(false)
-	err = s.readStep(ctx, st, lastReading)
+	err := s.readStep(ctx, st, lastReading)
 	if cause := s.runner.interrupted(ctx); cause != nil {
 		st.ticking.Store(true)
-		return st.summary(), fmt.Errorf("jobstep: take the last reading of step %s: %w", id, cause)
+		return st.summary(), fmt.Errorf("jobstep: take the last reading of step %s: %w", st.id, cause)
 	}
 	s.forget(st)
 	summary := st.summary()
 	summary.End = time.Now().UTC()
 	if err != nil {
-		err = fmt.Errorf("jobstep: the last reading of step %s is incomplete: %w", id, err)
+		err = fmt.Errorf("jobstep: the last reading of step %s is incomplete: %w", st.id, err)
 	}
 	return summary, err
 }

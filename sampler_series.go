@@ -11,6 +11,8 @@ import (
 type stepInfo struct {
 	id      StepID
 	start   time.Time
+	uid     *uint32 // nil if unknown
+	host    string
 	ticking atomic.Bool // true between the first reading and the last
 }
 
@@ -140,6 +142,8 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 
 	se.mu.Lock()
 	defer se.mu.Unlock()
+	elapsed := max(now.Sub(t.sampled), 0)
+	seconds := elapsed.Seconds()
 	for position, e := range reading.entries {
 		i, declared := se.find(e.metric.Name, position)
 		if !declared {
@@ -148,6 +152,8 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 		m, c, value := &se.metrics[i], &t.cells[i], e.value
 		if m.Kind != Gauge {
 			value = max(value, c.last)
+		} else if c.measured {
+			c.integrate(value, seconds)
 		}
 		if queue != nil {
 			usage.entries = append(usage.entries, usageEntry{*m, value})
@@ -156,13 +162,14 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 			}
 		}
 		if !opening || m.Kind != Counter {
-			*c = cell{last: value, high: max(value, c.high), measured: true}
+			c.last, c.high, c.measured = value, max(value, c.high), true
 		}
 	}
 	if usage.Len() > 0 && !se.ended.Load() {
 		queue.put(Sample{
 			Time: now.UTC(), Step: se.step.id, Task: t.task, Source: se.name, Scope: se.scope,
-			Usage: usage, Delta: delta, Elapsed: max(now.Sub(t.sampled), 0), Final: why == lastReading,
+			Usage: usage, Delta: delta, Elapsed: elapsed, Final: why == lastReading,
+			UID: se.step.uid, Host: se.step.host,
 		})
 	}
 	if reading.Len() > 0 {

@@ -27,6 +27,8 @@ type savedSampledStep struct {
 	Start   time.Time     `json:"start"`
 	Tasks   []int         `json:"tasks"`
 	Sources []savedSeries `json:"sources"`
+	UID     *uint32       `json:"uid,omitempty"`
+	Host    string        `json:"host,omitempty"`
 }
 
 type savedSeries struct {
@@ -43,10 +45,17 @@ type savedTrack struct {
 	Sampled time.Time `json:"sampled"`
 	Last    Usage     `json:"last"`
 	High    Usage     `json:"high"` // only where it is above Last
+
+	Integrals map[string]savedIntegral `json:"integrals,omitempty"` // by the gauge's name
+}
+
+type savedIntegral struct {
+	Area    float64 `json:"area"`
+	Seconds float64 `json:"seconds"`
 }
 
 // State returns what [Sampler.Restore] needs to carry on with a step after the
-// manager restarts: its baselines, and each task's last and highest readings.
+// manager restarts: its baselines, and each task's readings and averages.
 // It is one line of JSON, and taking it reads nothing.
 //
 // Save it after AddStep, and again from time to time: the highest gauge readings
@@ -56,11 +65,15 @@ func (s *Sampler) State(id StepID) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	saved := savedSampledStep{Step: id, Start: st.start.UTC()}
+	return st.save()
+}
+
+func (st *sampledStep) save() ([]byte, error) {
+	saved := savedSampledStep{Step: st.id, Start: st.start.UTC(), UID: st.uid, Host: st.host}
 	for _, se := range st.series {
 		series, err := se.save()
 		if err != nil {
-			return nil, fmt.Errorf("jobstep: save step %s: source %s: %w", id, se.name, err)
+			return nil, fmt.Errorf("jobstep: save step %s: source %s: %w", st.id, se.name, err)
 		}
 		saved.Sources = append(saved.Sources, series)
 	}
@@ -80,7 +93,11 @@ func (se *series) save() (savedSeries, error) {
 			continue
 		}
 		track := savedTrack{Task: t.task, Sampled: t.sampled.UTC(), Last: t.usage(se.metrics, func(c cell) uint64 { return c.last })}
+		track.Integrals = map[string]savedIntegral{}
 		for i, c := range t.cells {
+			if c.seconds > 0 {
+				track.Integrals[se.metrics[i].Name] = savedIntegral{c.area, c.seconds}
+			}
 			if c.high > c.last {
 				track.High.Set(se.metrics[i], c.high)
 			}
@@ -106,18 +123,26 @@ func (se *series) save() (savedSeries, error) {
 // gatherer that is no [Baseliner]. Such a source, and one that the Sampler no
 // longer has, keeps its saved values and is listed in [Summary.Incomplete].
 func (s *Sampler) Restore(ctx context.Context, state []byte) (StepID, error) {
+	st, err := s.decode(state)
+	if err != nil {
+		return StepID{}, err
+	}
+	return st.id, s.begin(ctx, st)
+}
+
+func (s *Sampler) decode(state []byte) (*sampledStep, error) {
 	saved, err := statefile.Decode[savedSampledStep](state, samplerStateKind, samplerStateVersion)
 	if err == nil {
 		err = saved.check()
 	}
 	if err != nil {
-		return StepID{}, fmt.Errorf("jobstep: restore a sampled step: %w", err)
+		return nil, fmt.Errorf("jobstep: restore a sampled step: %w", err)
 	}
 	st, err := s.rebuild(saved)
 	if err != nil {
-		return StepID{}, fmt.Errorf("jobstep: restore step %s: %w", saved.Step, err)
+		return nil, fmt.Errorf("jobstep: restore step %s: %w", saved.Step, err)
 	}
-	return st.id, s.begin(ctx, st)
+	return st, nil
 }
 
 func (saved savedSampledStep) check() error {
@@ -134,6 +159,7 @@ func (saved savedSampledStep) check() error {
 
 func (s *Sampler) rebuild(saved savedSampledStep) (*sampledStep, error) {
 	st := newSampledStep(saved.Step, saved.Start)
+	st.uid, st.host = saved.UID, saved.Host
 	unclaimed := slices.Clone(saved.Sources)
 	var claimed []savedSeries // in step with st.series
 	for _, src := range s.sources {
@@ -204,7 +230,8 @@ func (se *series) load(saved []savedTrack) {
 		for i, m := range se.metrics {
 			last, measured := savedTrack.Last.Get(m)
 			high, _ := savedTrack.High.Get(m)
-			t.cells[i] = cell{last, max(last, high), measured}
+			integral := savedTrack.Integrals[m.Name]
+			t.cells[i] = cell{last, max(last, high), measured, integral.Area, integral.Seconds}
 		}
 	}
 	if se.scope == NodeScope {

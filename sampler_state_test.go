@@ -32,7 +32,7 @@ func savedSources(rss uint64) []jobstep.Source {
 }
 
 func TestSamplerStateIsStable(t *testing.T) {
-	golden, err := os.ReadFile("internal/testdata/golden/sampler-v1.json")
+	golden, err := os.ReadFile("internal/testdata/golden/sampler-v1-integrals.json")
 	require.NoError(t, err)
 	synctest.Test(t, func(t *testing.T) {
 		sampler, _ := startSampler(t, jobstep.SamplerConfig{Sources: savedSources(900)})

@@ -148,7 +148,11 @@ func TestSamplerSummary(t *testing.T) {
 
 		summary := finishStep(t, sampler, firstStep)
 		assert.Equal(t, map[string]jobstep.Stat{
-			"rss_bytes": {Max: 40, MaxTask: 1, Min: 10, MinTask: 0, Average: 30, Total: 90, Count: 3},
+			"rss_bytes": {
+				Max: 40, MaxTask: 1, Min: 10, MinTask: 0, Average: 30, Total: 90, Count: 3,
+				// Task 0 has 5.5 for 30 s and 6 for 15 s, task 1 20.5 and 21.5, task 7 22.5 for 15 s.
+				OverTime: jobstep.TimeAverage{Average: 15, Seconds: 105},
+			},
 			"cpu_nanoseconds": {
 				Max: math.MaxUint64, MaxTask: 0, Min: math.MaxUint64 - 1, MinTask: 7,
 				Average: math.MaxUint64 - 1, Total: math.MaxUint64, Count: 3,

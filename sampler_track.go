@@ -1,7 +1,6 @@
 package jobstep
 
 import (
-	"math"
 	"math/bits"
 	"slices"
 	"time"
@@ -14,9 +13,18 @@ type track struct {
 	cells   []cell // one for each of the source's metrics
 }
 
+// cell follows one metric of one track.
 type cell struct {
 	last, high uint64
 	measured   bool
+	// For a gauge: the integral of its level over time, and that time.
+	area, seconds float64
+}
+
+// integrate adds the interval that ends with a gauge's new reading.
+func (c *cell) integrate(value uint64, seconds float64) {
+	c.area += (float64(c.last) + float64(value)) / 2 * seconds
+	c.seconds += seconds
 }
 
 func (t *track) started() bool {
@@ -36,6 +44,7 @@ func (t *track) usage(metrics []Metric, value func(cell) uint64) Usage {
 // statOf sums up the metric at index i. ok is false if no track has it.
 func statOf(tracks []*track, i int) (stat Stat, ok bool) {
 	var overflow uint64
+	var area, seconds float64
 	for _, t := range tracks {
 		c := t.cells[i]
 		if !c.measured {
@@ -46,14 +55,13 @@ func statOf(tracks []*track, i int) (stat Stat, ok bool) {
 		stat.Total, carry = bits.Add64(stat.Total, c.high, 0)
 		overflow += carry
 		stat.Count++
+		area, seconds = area+c.area, seconds+c.seconds
 	}
 	if stat.Count == 0 {
 		return Stat{}, false
 	}
-	stat.Average, _ = bits.Div64(overflow, stat.Total, uint64(stat.Count))
-	if overflow > 0 {
-		stat.Total = math.MaxUint64
-	}
+	stat.setSum(overflow, stat.Total)
+	stat.OverTime = timeAverage(area, seconds)
 	return stat, true
 }
 

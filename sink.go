@@ -25,6 +25,11 @@ type Sample struct {
 
 	// Final marks the reading that [Sampler.Finish] took.
 	Final bool `json:"final,omitempty"`
+
+	// UID and Host say whose step it is and where it ran. They are known for the
+	// steps that a supervisor gives to [Sampler.Attend], and otherwise nil and "".
+	UID  *uint32 `json:"uid,omitempty"`
+	Host string  `json:"host,omitempty"`
 }
 
 // Sink stores a profile: the time series of what a [Sampler] gathers. It must

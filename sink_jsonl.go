@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"sync"
+	"sync/atomic"
 )
 
 // JSONLConfig configures a [JSONLSink].
@@ -20,9 +21,10 @@ type JSONLConfig struct {
 
 // JSONLSink appends each [Sample] to a file as one line of JSON.
 type JSONLSink struct {
-	file *os.File
+	path string
+	file atomic.Pointer[os.File] // nil after Close, which must not wait for mu
 
-	mu      sync.Mutex
+	mu      sync.Mutex // held for the length of a Write
 	lines   bytes.Buffer
 	midLine bool // a crash or a full disk cut the last line short
 }
@@ -45,12 +47,45 @@ func JSONLPlugin(cfg JSONLConfig) Plugin {
 // OpenJSONL opens the profile for appending, so that a manager that restarts
 // continues it.
 func OpenJSONL(cfg JSONLConfig) (*JSONLSink, error) {
-	file, err := os.OpenFile(cfg.Path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
+	file, err := openForAppending(cfg.Path)
 	if err != nil {
-		return nil, fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+		return nil, jsonlError(err)
 	}
-	return &JSONLSink{file: file, midLine: endsMidLine(file)}, nil
+	s := &JSONLSink{path: cfg.Path, midLine: endsMidLine(file)}
+	s.file.Store(file)
+	return s, nil
 }
+
+// Reopen opens the profile's path again, after the file has been renamed to
+// rotate it. Each line goes whole into the old file or the new one. If the path
+// cannot be opened, the sink keeps the old file.
+func (s *JSONLSink) Reopen() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	old := s.file.Load()
+	if old == nil {
+		return jsonlError(fs.ErrClosed)
+	}
+	file, err := openForAppending(s.path)
+	if err != nil {
+		return jsonlError(err)
+	}
+	stillOpen := s.file.CompareAndSwap(old, file)
+	if !stillOpen {
+		return jsonlError(errors.Join(fs.ErrClosed, file.Close()))
+	}
+	s.midLine = endsMidLine(file)
+	if err := old.Close(); err != nil {
+		return jsonlError(err)
+	}
+	return nil
+}
+
+func openForAppending(path string) (*os.File, error) {
+	return os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
+}
+
+func jsonlError(err error) error { return fmt.Errorf("jobstep: JSON Lines profile: %w", err) }
 
 func endsMidLine(file *os.File) bool {
 	info, err := file.Stat()
@@ -72,6 +107,10 @@ func endsMidLine(file *os.File) bool {
 func (s *JSONLSink) Write(_ context.Context, samples []Sample) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	file := s.file.Load()
+	if file == nil {
+		return jsonlError(fs.ErrClosed)
+	}
 	s.lines.Reset()
 	if s.midLine {
 		s.lines.WriteByte('\n')
@@ -79,23 +118,27 @@ func (s *JSONLSink) Write(_ context.Context, samples []Sample) error {
 	encoder := json.NewEncoder(&s.lines)
 	for i := range samples {
 		if err := encoder.Encode(&samples[i]); err != nil {
-			return fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+			return jsonlError(err)
 		}
 	}
-	n, err := s.file.Write(s.lines.Bytes())
+	n, err := file.Write(s.lines.Bytes())
 	if n > 0 {
 		s.midLine = s.lines.Bytes()[n-1] != '\n'
 	}
 	if err != nil {
-		return fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+		return jsonlError(err)
 	}
 	return nil
 }
 
 // Close closes the file. It does not wait for a Write that is stuck.
 func (s *JSONLSink) Close() error {
-	if err := s.file.Close(); err != nil && !errors.Is(err, fs.ErrClosed) {
-		return fmt.Errorf("jobstep: JSON Lines profile: %w", err)
+	file := s.file.Swap(nil)
+	if file == nil {
+		return nil
+	}
+	if err := file.Close(); err != nil {
+		return jsonlError(err)
 	}
 	return nil
 }

@@ -68,6 +68,29 @@ func TestJSONLContinuesATornProfile(t *testing.T) {
 	assert.Equal(t, lines[1], lines[2])
 }
 
+func TestJSONLReopensForRotation(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "profile.jsonl")
+	sink, err := jobstep.OpenJSONL(jobstep.JSONLConfig{Path: path})
+	require.NoError(t, err)
+	write := func() { require.NoError(t, sink.Write(t.Context(), []jobstep.Sample{{Step: firstStep}})) }
+	write()
+	require.NoError(t, os.Rename(path, path+".1"))
+	require.NoError(t, os.Mkdir(path, 0o755))
+	assert.ErrorContains(t, sink.Reopen(), path)
+	write()
+	require.NoError(t, os.Remove(path))
+	require.NoError(t, sink.Reopen())
+	write()
+	require.NoError(t, sink.Close())
+	assert.ErrorIs(t, sink.Reopen(), fs.ErrClosed)
+
+	for name, lines := range map[string]int{path + ".1": 2, path: 1} {
+		written, err := os.ReadFile(name)
+		require.NoError(t, err)
+		assert.Equal(t, lines, strings.Count(string(written), "}\n"), name)
+	}
+}
+
 func TestSinkChoice(t *testing.T) {
 	registry, err := jobstep.NewRegistry(jobstep.NoSinkPlugin(), jobstep.JSONLPlugin(jobstep.JSONLConfig{}))
 	require.NoError(t, err)

@@ -1,6 +1,8 @@
 package jobstep
 
 import (
+	"math"
+	"math/bits"
 	"time"
 )
 
@@ -20,7 +22,7 @@ type Summary struct {
 
 	// Incomplete lists the Name of each source whose counters may be too low,
 	// because its baseline or its latest reading failed, or the node's counters
-	// were reset or went away.
+	// were reset or went away. After a takeover without saved state, all are.
 	Incomplete []string `json:"incomplete,omitempty"`
 }
 
@@ -41,6 +43,73 @@ type Stat struct {
 	Average uint64 `json:"average"` // rounded down
 	Total   uint64 `json:"total"`   // stops at the largest uint64
 	Count   int    `json:"count"`   // of contributions
+
+	// OverTime is a gauge's mean level. It is zero for other kinds of metric, and
+	// until a task has been read twice.
+	OverTime TimeAverage `json:"over_time,omitzero"`
+}
+
+// TimeAverage is the mean level of a gauge in one task, over all tasks and over
+// the time between each one's first and last readings. The level is taken to
+// change evenly from one reading to the next.
+type TimeAverage struct {
+	Average uint64 `json:"average"` // rounded to the nearest
+	// Seconds is the time that the average covers, added up over the tasks.
+	Seconds float64 `json:"seconds"`
+}
+
+// timeAverage divides the integral of a level by its length.
+func timeAverage(area, seconds float64) TimeAverage {
+	if seconds <= 0 {
+		return TimeAverage{}
+	}
+	average := math.Round(area / seconds)
+	if average >= math.MaxUint64 {
+		return TimeAverage{math.MaxUint64, seconds}
+	}
+	return TimeAverage{uint64(average), seconds}
+}
+
+func (a TimeAverage) area() float64 { return float64(a.Average) * a.Seconds }
+
+// Merge returns the statistics of the tasks of both s and other, such as those of
+// one step on two nodes. The zero Stat has no tasks.
+func (s Stat) Merge(other Stat) Stat {
+	if other.Count <= 0 {
+		return s
+	}
+	if s.Count <= 0 {
+		return other
+	}
+	high, low := s.sum()
+	otherHigh, otherLow := other.sum()
+	low, carry := bits.Add64(low, otherLow, 0)
+	s.widen(other)
+	s.Count += other.Count
+	s.setSum(high+otherHigh+carry, low)
+	s.OverTime = timeAverage(s.OverTime.area()+other.OverTime.area(), s.OverTime.Seconds+other.OverTime.Seconds)
+	return s
+}
+
+// sum returns the total in 128 bits, from the average where Total has stopped.
+func (s Stat) sum() (high, low uint64) {
+	if s.Total < math.MaxUint64 {
+		return 0, s.Total
+	}
+	high, low = bits.Mul64(s.Average, uint64(s.Count))
+	if high == 0 {
+		return 0, s.Total
+	}
+	return high, low
+}
+
+// setSum sets Total and Average from the 128-bit sum of Count contributions.
+func (s *Stat) setSum(high, low uint64) {
+	s.Average, _ = bits.Div64(high, low, uint64(s.Count))
+	s.Total = low
+	if high > 0 {
+		s.Total = math.MaxUint64
+	}
 }
 
 // widen takes in other's extremes. Of two tasks that tie, the lower is named.
