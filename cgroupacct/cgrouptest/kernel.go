@@ -37,7 +37,7 @@ type kernel struct {
 	running     map[*process]bool // those that are real commands
 	signals     map[int][]syscall.Signal
 	faults      []*fault
-	flocks      map[string]*int // by directory; the pointer tells holders apart
+	flocks      map[string]*flock // by directory
 	byteLocks   map[lockedByte]*byteLocks
 	inodes      uint64
 	madeUpPids  int

@@ -11,27 +11,64 @@ func (k *kernel) dropLocks() {
 	for locked := range k.byteLocks {
 		locked.file.notify(cgroupfs.WriterLeft, "")
 	}
-	k.flocks, k.byteLocks = map[string]*int{}, map[lockedByte]*byteLocks{}
+	k.flocks, k.byteLocks = map[string]*flock{}, map[lockedByte]*byteLocks{}
 }
 
-func (k *kernel) TryLock(dir string) (unlock func(), err error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	holder := new(int)
-	err = k.onCgroup(OpLock, dir, func(*cgroup) error {
-		if k.flocks[dir] != nil {
-			return syscall.EWOULDBLOCK
-		}
-		k.flocks[dir] = holder
-		return nil
-	})
+// flock is one holder's lock.
+type flock struct {
+	user int // the pid of an ordinary user's process, or 0 for a manager or agent
+}
+
+// takeLock needs mu.
+func (k *kernel) takeLock(name string, holder *flock) (unlock func(), err error) {
+	if k.flocks[name] != nil {
+		return nil, syscall.EWOULDBLOCK
+	}
+	k.flocks[name] = holder
 	return func() {
 		k.mu.Lock()
 		defer k.mu.Unlock()
-		if k.flocks[dir] == holder {
-			delete(k.flocks, dir)
+		if k.flocks[name] == holder {
+			delete(k.flocks, name)
 		}
-	}, err
+	}, nil
+}
+
+func (k *kernel) flockAs(dir string, holder *flock) (unlock func(), err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	err = k.onCgroup(OpLock, dir, func(*cgroup) (err error) {
+		unlock, err = k.takeLock(dir, holder)
+		return err
+	})
+	return unlock, err
+}
+
+func (k *kernel) TryLock(dir string) (func(), error) { return k.flockAs(dir, &flock{}) }
+
+// TrySharedLock is exclusive too: the fake has no second holder to share with.
+func (k *kernel) TrySharedLock(dir string) (func(), error) { return k.TryLock(dir) }
+
+// TryLockAsUser lets this module's tests act as an ordinary user.
+func (k *kernel) TryLockAsUser(dir string) (func(), error) {
+	return k.flockAs(dir, &flock{user: firstMadeUpPid - 1})
+}
+
+func (k *kernel) TryRootLock(mount string) (func(), error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.takeLock("root's lock for "+mount, &flock{})
+}
+
+// FlockHolders takes a lock that [Tree.Fail] stands in for as root's.
+func (k *kernel) FlockHolders(dir string, _ bool) (cgroupfs.Holders, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	holder := k.flocks[dir]
+	if holder == nil || holder.user == 0 {
+		return cgroupfs.Holders{Trusted: true}, nil
+	}
+	return cgroupfs.Holders{Pids: []int{holder.user}}, nil
 }
 
 type lockedByte struct {

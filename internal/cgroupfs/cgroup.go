@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io/fs"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -67,24 +68,23 @@ func WalkUp(sys System, dir string, visit func(dir string) error) error {
 	return IgnoreGone(visit(dir))
 }
 
-// RemoveTree removes dir and the cgroups below it. It fails with EBUSY at the
-// first one that has a process.
-func RemoveTree(sys System, dir string) error { return WalkUp(sys, dir, sys.Rmdir) }
-
 // Pids returns the processes in dir itself. A process of another pid namespace
 // is listed as 0, which must never be signalled or moved: it means the caller.
 func Pids(sys System, dir string) ([]int, error) {
-	data, err := sys.ReadFile(dir + "/cgroup.procs")
-	if errors.Is(err, syscall.EOPNOTSUPP) {
+	return parsePids(sys.ReadFile(dir + "/cgroup.procs"))
+}
+
+func parsePids(list []byte, readErr error) ([]int, error) {
+	if errors.Is(readErr, syscall.EOPNOTSUPP) {
 		return nil, nil // a threaded cgroup, whose processes its domain lists
-	} else if err != nil {
-		return nil, err
+	} else if readErr != nil {
+		return nil, readErr
 	}
 	var pids []int
-	for word := range bytes.FieldsSeq(data) {
+	for word := range bytes.FieldsSeq(list) {
 		pid, err := strconv.ParseUint(string(word), 10, 31)
 		if err != nil {
-			return nil, fmt.Errorf("%s/cgroup.procs: %w", dir, err)
+			return nil, fmt.Errorf("cgroup.procs: %w", err)
 		}
 		pids = append(pids, int(pid))
 	}
@@ -94,20 +94,33 @@ func Pids(sys System, dir string) ([]int, error) {
 // TreePids is [Pids] for dir and every cgroup below it.
 func TreePids(sys System, dir string) ([]int, error) {
 	var all []int
-	err := WalkUp(sys, dir, func(dir string) error {
-		pids, err := Pids(sys, dir)
+	err := Walk(sys, dir, func(c Cursor) error {
+		pids, err := parsePids(c.ReadFile("cgroup.procs"))
 		all = append(all, pids...)
 		return err
 	})
 	return all, err
 }
 
-// Populated reports whether a process lives in or below c.
-func Populated(sys System, c Cgroup) (bool, error) {
+// Populated reports whether a process lives in or below c. On v1 that takes a
+// walk, so it must not be asked with the [Lock] held.
+func Populated(sys System, c Cgroup) (populated bool, err error) {
 	if c.V2 {
 		events, err := sys.ReadFile(c.File("cgroup.events"))
 		return bytes.Contains(events, []byte("populated 1")), IgnoreGone(err)
 	}
-	pids, err := TreePids(sys, c.Dir)
-	return len(pids) > 0, err
+	err = Walk(sys, c.Dir, func(c Cursor) error {
+		pids, err := parsePids(c.ReadFile("cgroup.procs"))
+		if len(pids) > 0 {
+			populated = true
+			return fs.SkipAll
+		}
+		return err
+	})
+	return populated, err
+}
+
+// ThawTree thaws each cgroup in and below dir, in the v1 freezer hierarchy.
+func ThawTree(sys System, dir string) error {
+	return Walk(sys, dir, func(c Cursor) error { return c.WriteFile("freezer.state", "THAWED") })
 }

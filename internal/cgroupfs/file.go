@@ -11,41 +11,25 @@ import (
 
 const maxFileSize = 1 << 20
 
-// Budget is a number of descriptors that Files may keep open. A nil one has none.
-type Budget struct{ left atomic.Int64 }
-
-// NewBudget returns a budget of n descriptors.
-func NewBudget(n int) *Budget {
-	b := new(Budget)
-	b.left.Store(int64(n))
-	return b
-}
-
-func (b *Budget) take() bool {
-	if b == nil {
-		return false
-	}
-	for left := b.left.Load(); left > 0; left = b.left.Load() {
-		if b.left.CompareAndSwap(left, left-1) {
-			return true
-		}
-	}
-	return false
-}
+const noDescriptor = -1
 
 // File is a control file that is read again and again. On the [Host] a read
-// allocates nothing: the descriptor stays open while the budget lasts, and is
+// allocates nothing: the descriptor stays open while the budget allows, and is
 // opened anew each time otherwise. It is not safe for concurrent use.
 type File struct {
 	sys    System
 	budget *Budget
 	path   string // ends in NUL, ready for the kernel
-	fd     int    // -1 unless it is held
+	// cached is taken out for the length of a read, so that the budget, which may
+	// close it from any goroutine, never closes one that is in use.
+	cached atomic.Int32
 }
 
 // NewFile prepares to read path, which need not exist yet.
 func NewFile(sys System, path string, budget *Budget) *File {
-	return &File{sys, budget, path + "\x00", -1}
+	f := &File{sys: sys, budget: budget, path: path + "\x00"}
+	f.cached.Store(noDescriptor)
+	return f
 }
 
 // Path returns the file's path.
@@ -56,11 +40,11 @@ func (f *File) Read(buffer []byte) ([]byte, error) {
 	if !f.isDirect() {
 		return f.sys.ReadFile(f.Path())
 	}
-	fd, err := f.open()
+	fd, keep, err := f.open()
 	if err != nil {
 		return nil, err
 	}
-	defer f.release(fd)
+	defer f.release(fd, keep)
 	return f.pread(fd, buffer)
 }
 
@@ -70,16 +54,16 @@ func (f *File) HasSubdirs() (bool, error) {
 		info, err := f.sys.Stat(f.Path())
 		return info.HasSubdirs, err
 	}
-	fd, err := f.open()
+	fd, keep, err := f.open()
 	if err != nil {
 		return false, err
 	}
-	defer f.release(fd)
+	defer f.release(fd, keep)
 	var st unix.Stat_t
 	if err := unix.Fstat(fd, &st); err != nil {
 		return false, &fs.PathError{Op: "stat", Path: f.Path(), Err: err}
 	}
-	return st.Nlink != 2, nil
+	return hasSubdirs(&st), nil
 }
 
 func (f *File) isDirect() bool {
@@ -87,26 +71,34 @@ func (f *File) isDirect() bool {
 	return isHost && len(f.path) <= unix.PathMax
 }
 
-func (f *File) open() (int, error) {
-	if f.fd >= 0 {
-		return f.fd, nil
+func (f *File) open() (fd int, keep bool, err error) {
+	fd = int(f.cached.Swap(noDescriptor))
+	if fd != noDescriptor {
+		return fd, true, nil
 	}
-	cwd := unix.AT_FDCWD
-	fd, _, errno := unix.Syscall(unix.SYS_OPENAT, uintptr(cwd), uintptr(unsafe.Pointer(unsafe.StringData(f.path))),
-		unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK)
-	if errno != 0 {
-		return -1, &fs.PathError{Op: "open", Path: f.Path(), Err: errno}
+	err = f.budget.retry(func() error {
+		cwd := unix.AT_FDCWD
+		result, _, errno := unix.Syscall(unix.SYS_OPENAT, uintptr(cwd), uintptr(unsafe.Pointer(unsafe.StringData(f.path))),
+			unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK)
+		if errno != 0 {
+			return &fs.PathError{Op: "open", Path: f.Path(), Err: errno}
+		}
+		fd = int(result)
+		return nil
+	})
+	if err != nil {
+		return noDescriptor, false, err
 	}
-	if f.budget.take() {
-		f.fd = int(fd)
-	}
-	return int(fd), nil
+	return fd, f.budget.admit(f), nil
 }
 
-func (f *File) release(fd int) {
-	if fd != f.fd {
-		_ = unix.Close(fd)
+func (f *File) release(fd int, keep bool) {
+	if keep {
+		f.cached.Store(int32(fd))
+		return
 	}
+	_ = unix.Close(fd)
+	f.budget.refill()
 }
 
 func (f *File) pread(fd int, buffer []byte) ([]byte, error) {
@@ -133,11 +125,12 @@ func (f *File) pread(fd int, buffer []byte) ([]byte, error) {
 
 // Close gives a held descriptor back to the budget.
 func (f *File) Close() {
-	if f.fd >= 0 {
-		_ = unix.Close(f.fd)
-		f.fd = -1
-		f.budget.left.Add(1)
+	if f.budget == nil {
+		return
 	}
+	f.budget.mu.Lock()
+	defer f.budget.mu.Unlock()
+	f.budget.evict(f)
 }
 
 // OnCgroupFS reports whether dir is a real cgroup. Only there is a held

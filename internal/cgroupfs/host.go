@@ -2,10 +2,10 @@ package cgroupfs
 
 import (
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -16,10 +16,21 @@ import (
 )
 
 // Host is the [System] of the running kernel.
-type Host struct{}
+type Host struct {
+	// Budget frees a descriptor when there is none left. It may be nil.
+	Budget *Budget
+}
 
-// at runs a *at system call on path. A job can nest its own cgroups until
-// their paths pass PATH_MAX, so a long path is resolved in pieces.
+func ignoringEINTR(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+// at runs a *at system call on path. The path of a job's own cgroup can pass
+// PATH_MAX, so a long one is resolved in pieces.
 func at(op, path string, call func(dir int, name string) error) error {
 	dir, rest := unix.AT_FDCWD, path
 	var err error
@@ -34,9 +45,7 @@ func at(op, path string, call func(dir int, name string) error) error {
 		rest = rest[cut+1:]
 	}
 	if err == nil {
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			err = call(dir, rest)
-		}
+		err = ignoringEINTR(func() error { return call(dir, rest) })
 		closeDir(dir)
 	}
 	if err != nil {
@@ -51,40 +60,83 @@ func closeDir(dir int) {
 	}
 }
 
-func open(path string, flags int) (*os.File, error) {
-	var fd int
-	err := at("open", path, func(dir int, name string) (err error) {
-		fd, err = unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0)
-		return err
+// openDescriptor may draw on the reserve, so closeDescriptor must follow soon.
+func (h Host) openDescriptor(path string, flags int) (fd int, err error) {
+	err = h.Budget.retry(func() error {
+		return at("open", path, func(dir int, name string) (err error) {
+			fd, err = unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0)
+			return err
+		})
 	})
+	return fd, err
+}
+
+func (h Host) closeDescriptor(fd int) {
+	_ = unix.Close(fd)
+	h.Budget.refill()
+}
+
+// open and close are openDescriptor and closeDescriptor for an [os.File].
+func (h Host) open(path string, flags int) (*os.File, error) {
+	fd, err := h.openDescriptor(path, flags)
 	if err != nil {
 		return nil, err
 	}
 	return os.NewFile(uintptr(fd), path), nil
 }
 
+func (h Host) close(f *os.File) {
+	_ = f.Close()
+	h.Budget.refill()
+}
+
 // ReadFile implements [System].
-func (Host) ReadFile(path string) ([]byte, error) {
-	f, err := open(path, unix.O_RDONLY)
+func (h Host) ReadFile(path string) ([]byte, error) {
+	fd, err := h.openDescriptor(path, unix.O_RDONLY)
 	if err != nil {
 		return nil, err
 	}
-	defer f.Close()
-	return io.ReadAll(f)
+	defer h.closeDescriptor(fd)
+	data, err := readAll(fd)
+	if err != nil {
+		return nil, &fs.PathError{Op: "read", Path: path, Err: err}
+	}
+	return data, nil
+}
+
+func readAll(fd int) ([]byte, error) {
+	var data []byte
+	for {
+		data = slices.Grow(data, 512)
+		n, err := unix.Read(fd, data[len(data):cap(data)])
+		switch {
+		case errors.Is(err, unix.EINTR):
+			continue
+		case err != nil:
+			return nil, err
+		case n == 0:
+			return data, nil
+		}
+		data = data[:len(data)+n]
+	}
 }
 
 // WriteFile implements [System]. It writes to nothing but a cgroup file.
-func (Host) WriteFile(path, data string) error {
-	if len(path) < unix.PathMax {
-		return cgroups.WriteFile(filepath.Dir(path), filepath.Base(path), data)
+func (h Host) WriteFile(path, data string) error {
+	dir, name := filepath.Dir(path), filepath.Base(path)
+	if len(path) >= unix.PathMax {
+		fd, err := h.openDescriptor(dir, unix.O_PATH|unix.O_DIRECTORY)
+		if err != nil {
+			return err
+		}
+		defer h.closeDescriptor(fd)
+		dir = "/proc/self/fd/" + strconv.Itoa(fd)
 	}
-	dir, err := open(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return cgroups.WriteFile("/proc/self/fd/"+strconv.Itoa(int(dir.Fd())), filepath.Base(path), data)
+	return h.Budget.Borrow(func() error { return cgroups.WriteFile(dir, name, data) })
 }
+
+// hasSubdirs goes by the link that each child has to its parent.
+func hasSubdirs(dir *unix.Stat_t) bool { return dir.Nlink != 2 }
 
 // Stat implements [System].
 func (Host) Stat(path string) (Info, error) {
@@ -102,7 +154,7 @@ func (Host) Stat(path string) (Info, error) {
 	switch st.Mode & unix.S_IFMT {
 	case unix.S_IFDIR:
 		info.Mode |= fs.ModeDir
-		info.HasSubdirs = st.Nlink != 2 // one link for each child, where the file system counts them
+		info.HasSubdirs = hasSubdirs(&st)
 	case unix.S_IFLNK:
 		info.Mode |= fs.ModeSymlink
 	}

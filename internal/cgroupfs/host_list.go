@@ -3,31 +3,41 @@ package cgroupfs
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
+	"io/fs"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// Subdirs implements [System]. A cgroup has dozens of files, for each of which
+// Subdirs implements [System].
+func (h Host) Subdirs(dir string) ([]string, error) {
+	fd, err := h.openDescriptor(dir, unix.O_RDONLY|unix.O_DIRECTORY)
+	if err != nil {
+		return nil, err
+	}
+	defer h.closeDescriptor(fd)
+	names, err := listSubdirs(fd)
+	if err != nil {
+		return nil, &fs.PathError{Op: "list", Path: dir, Err: err}
+	}
+	return names, nil
+}
+
+// listSubdirs passes over a cgroup's dozens of files, for each of which
 // os.ReadDir would allocate.
-func (Host) Subdirs(dir string) (names []string, err error) {
-	err = at("list", dir, func(parent int, name string) error {
-		fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-		if err != nil {
-			return err
+func listSubdirs(dir int) (names []string, err error) {
+	var buffer [8 << 10]byte // a cgroup's name may be as long as a path
+	for {
+		n, err := unix.Getdents(dir, buffer[:])
+		if errors.Is(err, unix.EINTR) {
+			continue
 		}
-		defer closeDir(fd)
-		names = nil
-		var buffer [8 << 10]byte // a cgroup's name may be as long as a path
-		for {
-			n, err := unix.Getdents(fd, buffer[:])
-			if n <= 0 {
-				return err
-			}
-			names = appendSubdirs(names, buffer[:n])
+		if n <= 0 {
+			return names, err
 		}
-	})
-	return names, err
+		names = appendSubdirs(names, buffer[:n])
+	}
 }
 
 // appendSubdirs reads a run of struct linux_dirent64.
@@ -42,10 +52,9 @@ func appendSubdirs(names []string, entries []byte) []string {
 		if size <= nameAt || size > len(entries) {
 			break
 		}
-		if entries[typeAt] == unix.DT_DIR {
-			if name, _, _ := bytes.Cut(entries[nameAt:size], []byte{0}); string(name) != "." && string(name) != ".." {
-				names = append(names, string(name))
-			}
+		name, _, _ := bytes.Cut(entries[nameAt:size], []byte{0})
+		if entries[typeAt] == unix.DT_DIR && string(name) != "." && string(name) != ".." {
+			names = append(names, string(name))
 		}
 		entries = entries[size:]
 	}

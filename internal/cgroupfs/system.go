@@ -29,9 +29,9 @@ type System interface {
 	Rmdir(dir string) error
 	Chmod(path string, mode fs.FileMode) error
 	Chown(path string, uid uint32) error
+	OpenCursor(dir string) (Cursor, error)
 
-	// TryLock takes an exclusive flock on dir, or fails with EWOULDBLOCK.
-	TryLock(dir string) (unlock func(), err error)
+	Flocks
 	// OpenByteLocks opens a file for writing, in order to lock bytes of it.
 	OpenByteLocks(path string) (ByteLocks, error)
 	// ProbeByteLocks opens a file for reading, so that closing it does not look
