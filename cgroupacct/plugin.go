@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -58,7 +59,7 @@ func (c Config) with(conf *jobstep.Conf) (Config, error) {
 		if c.Prefix, err = cgroupfs.ExpandPrefix(s.Value); err != nil {
 			return c, s.Wrap(err)
 		}
-		if _, err := cgroupfs.SplitPrefix(c.Prefix); err != nil {
+		if _, err := hierarchy.SplitPrefix(c.Prefix); err != nil {
 			return c, s.Wrap(err)
 		}
 	}

@@ -61,7 +61,7 @@ func TestOOMKillsOutliveTheirCgroup(t *testing.T) {
 		sample(w.T, step, 0)
 		state := marshal(w.T, step)
 		for _, dir := range w.find("task_0") {
-			require.NoError(w, cgroupfs.RemoveTree(w.sys, dir))
+			require.NoError(w, cgroupfs.RemoveTree(w.Context(), w.sys, dir))
 		}
 		w.fake.OOMKill(stepID, 1)
 

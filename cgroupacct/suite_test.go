@@ -545,7 +545,7 @@ func recoverHalfMadeStep(w *world) {
 	left, err := w.sys.Subdirs(prefix)
 	require.NoError(t, err)
 	assert.ElementsMatch(t, []string{"uid_0", "foreign"}, left)
-	require.NoError(t, cgroupfs.RemoveTree(w.sys, prefix+"/foreign"))
+	require.NoError(t, cgroupfs.RemoveTree(w.Context(), w.sys, prefix+"/foreign"))
 }
 
 func manyGoroutines(w *world) {

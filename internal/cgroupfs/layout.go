@@ -19,6 +19,11 @@ const (
 	// ManagerLeaf is where a manager waits on v2 while its own cgroup hands
 	// controllers down. It is a sibling of the prefix.
 	ManagerLeaf = "jobstep.manager"
+
+	// KeepersLeaf is the child of the prefix in which keepers live. It is named
+	// for the uid that means no user, because the first release's managers remove
+	// an empty uid_U when they recover, and would leave any other name for good.
+	KeepersLeaf = UIDPrefix + "4294967295"
 )
 
 // UIDName returns the name of a user's directory.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"path"
 	"strings"
 )
 
@@ -17,16 +18,26 @@ func ExpandPrefix(value string) (string, error) {
 	return strings.ReplaceAll(value, "%n", host), nil
 }
 
-// SplitPrefix returns the names of the directories in a prefix.
+const maxPrefixBytes = 1024
+
+// SplitPrefix returns the names of the directories in a prefix. As in any path,
+// "." and spare slashes mean nothing. An empty prefix is the default.
 func SplitPrefix(prefix string) ([]string, error) {
-	names := strings.FieldsFunc(cmp.Or(prefix, DefaultPrefix), func(r rune) bool { return r == '/' })
-	if len(names) == 0 || len(prefix) > 1024 {
-		return nil, fmt.Errorf("prefix %.80q: want a directory such as jobstep or /slurm, in at most 1,024 bytes", prefix)
-	}
-	for _, name := range names {
-		if name == "." || name == ".." || name == ManagerLeaf || strings.ContainsAny(name, "\n\x00") {
-			return nil, fmt.Errorf("prefix %.80q: %q cannot be part of it", prefix, name)
+	var names []string
+	for name := range strings.SplitSeq(cmp.Or(prefix, DefaultPrefix), "/") {
+		if name == ".." || strings.ContainsAny(name, "\n\x00") {
+			return nil, fmt.Errorf("prefix %.80q: %.80q cannot be part of it", prefix, name)
 		}
+		if name != "" && name != "." {
+			names = append(names, name)
+		}
+	}
+	if len(names) == 0 || len(prefix) > maxPrefixBytes {
+		return nil, fmt.Errorf("prefix %.80q: want a directory such as jobstep or /slurm, in at most 1,024 bytes", prefix)
 	}
 	return names, nil
 }
+
+// IsDefaultPrefix reports whether prefix is the default, however it is spelled.
+// That one is made and removed as needed, by any manager or agent.
+func IsDefaultPrefix(prefix string) bool { return prefix == "" || path.Clean(prefix) == DefaultPrefix }

@@ -3,7 +3,6 @@ package hierarchy
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/jobstep/jobstep"
@@ -31,7 +30,7 @@ func (d *Driver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) 
 
 func (g *Group) create(ctx context.Context, trees []*tree, names []string, cfg StepConfig) error {
 	for _, t := range trees {
-		if err := t.lock.Do(ctx, func() error { return g.createPart(t, t.prefix.Child(names...), cfg) }); err != nil {
+		if err := g.addPart(ctx, t, t.prefix.Child(names...), cfg); err != nil {
 			return err
 		}
 	}
@@ -48,11 +47,49 @@ func (g *Group) create(ctx context.Context, trees []*tree, names []string, cfg S
 	return g.open()
 }
 
-// createPart makes and claims the step in one tree, or leaves that as it was.
+// addPart makes and claims the step in one tree.
+func (g *Group) addPart(ctx context.Context, t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
+	return retryIfGone(func() error {
+		if err := g.driver.clearStale(ctx, t, step); err != nil {
+			return err
+		}
+		err := t.lock.Do(ctx, func() error { return g.createPart(t, step, cfg) })
+		if err != nil || !t.lock.PassedBy() {
+			return err
+		}
+		return t.lock.Do(ctx, g.confirmLastPart)
+	})
+}
+
+// retryIfGone repeats work that fails because a cgroup was removed beneath it. An
+// agent that knows only the flock can do that while the lock passes it by.
+func retryIfGone(work func() error) (err error) {
+	const tries = 5
+	for range tries {
+		err = work()
+		if !cgroupfs.IsGone(err) {
+			break
+		}
+	}
+	return err
+}
+
+// confirmLastPart drops the newest part, and fails, if its cgroup is gone.
+func (g *Group) confirmLastPart() error {
+	last := g.parts[len(g.parts)-1]
+	_, err := g.sys.Stat(last.step.Dir)
+	if cgroupfs.IsGone(err) {
+		last.release()
+		g.parts = g.parts[:len(g.parts)-1]
+	}
+	return err
+}
+
+// createPart needs the lock. If it fails, it leaves the tree as it was.
 func (g *Group) createPart(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
 	err := t.makeJob(step.Parent())
-	if err == nil {
-		err = g.driver.clearStale(step)
+	if err == nil && cgroupfs.Exists(g.sys, step.Dir) {
+		err = inTheWay(step, "was just made by another manager")
 	}
 	if err != nil {
 		return errors.Join(err, t.prune(step.Parent()))
@@ -103,29 +140,4 @@ func (t *tree) makeJob(job cgroupfs.Cgroup) error {
 	}
 	_, err := t.makeInner(job, openMode)
 	return err
-}
-
-// clearStale removes an old cgroup of the step's name, if an agent would.
-func (d *Driver) clearStale(step cgroupfs.Cgroup) error {
-	info, err := d.sys.Stat(step.Dir)
-	if err != nil {
-		return cgroupfs.IgnoreGone(err)
-	}
-	inTheWay := func(reason string) error { return fmt.Errorf("%w: %s %s", failure.ErrStepExists, step.Dir, reason) }
-	release, err := d.claims.Claim(step)
-	if errors.Is(err, cgroupfs.ErrClaimed) {
-		return inTheWay("belongs to a live manager")
-	} else if err != nil {
-		return err
-	}
-	defer release()
-	if info.Mode&cgroupfs.KeepMode != 0 {
-		return inTheWay("is kept for recovery; recover and remove it, or choose another id")
-	}
-	if populated, err := cgroupfs.Populated(d.sys, step); err != nil {
-		return err
-	} else if populated {
-		return inTheWay("still has processes; recover and remove it, or choose another id")
-	}
-	return cgroupfs.RemoveTree(d.sys, step.Dir)
 }

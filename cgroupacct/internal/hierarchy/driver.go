@@ -28,6 +28,7 @@ type Driver struct {
 	memory               *tree
 	cpu, freezer, cpuset *tree   // nil where the host has none that we may write
 	joined               []*tree // those that every task is in, memory first
+	trackers             []*tree // further ones that only keepers are in
 }
 
 // Open finds the hierarchies, and proves that the prefix can be made in them.
@@ -36,21 +37,32 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := cgroupfs.SplitPrefix(cfg.Prefix); err != nil {
+	if _, err := SplitPrefix(cfg.Prefix); err != nil {
 		return nil, err
 	}
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	bootID, _ := sys.ReadFile("/proc/sys/kernel/random/boot_id")
-	d := &Driver{
-		sys: sys, cfg: cfg, claims: cgroupfs.NewClaims(sys),
-		budget: cgroupfs.NewBudget(openFileBudget(cfg)), bootID: strings.TrimSpace(string(bootID)),
+	bootID, err := sys.ReadFile("/proc/sys/kernel/random/boot_id")
+	if cgroupfs.OutOfDescriptors(err) {
+		return nil, err
 	}
+	budget := cgroupfs.NewBudget(openFileBudget(cfg))
+	_, isHost := sys.(cgroupfs.Host)
+	if isHost {
+		sys = cgroupfs.Host{Budget: budget}
+	}
+	d := &Driver{sys: sys, cfg: cfg, claims: cgroupfs.NewClaims(sys), budget: budget, bootID: strings.TrimSpace(string(bootID))}
 	mounts, err := cgroupfs.ReadMounts(sys)
 	if err == nil {
 		err = systemd.Obtain(ctx, sys, mounts, cfg.forSystemd())
 	}
 	if err == nil {
 		err = d.chooseTrees(ctx, mounts)
+	}
+	if err == nil {
+		err = d.findTrackers(mounts)
+	}
+	if err == nil && isHost {
+		budget.OpenReserve()
 	}
 	if cannotWrite(err) {
 		err = fmt.Errorf("%w; %w", err, failure.Unsupported("run as root, or in a delegated cgroup such as a systemd unit with Delegate=yes"))
@@ -138,15 +150,16 @@ func (d *Driver) allTrees() []*tree { return distinctTrees(d.memory, d.cpu, d.fr
 // Dirs returns the prefix's directory in each tree, that of memory first.
 func (d *Driver) Dirs() []string {
 	var dirs []string
-	for _, t := range d.allTrees() {
+	for _, t := range slices.Concat(d.allTrees(), d.trackers) {
 		dirs = append(dirs, t.prefix.Dir)
 	}
 	return dirs
 }
 
-// Close undoes what Open did to the caller's own cgroup.
+// Close removes an empty keepers' cgroup, and undoes what Open did to the caller's own.
 func (d *Driver) Close() error {
-	var errs []error
+	defer d.budget.CloseReserve()
+	errs := []error{d.pruneKeepers(context.Background())}
 	for _, t := range d.allTrees() {
 		errs = append(errs, t.close())
 	}

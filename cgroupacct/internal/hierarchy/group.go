@@ -15,6 +15,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // Group is one step's cgroups.
@@ -129,10 +130,14 @@ func (g *Group) Remove(ctx context.Context) error {
 			return err
 		}
 	}
-	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {
+	pause := syncx.Backoff{Max: 50 * time.Millisecond}
+	for {
 		// v1 stops listing a process a moment before it lets go of the cgroup.
 		err := g.removeParts(ctx)
-		if !errors.Is(err, syscall.EBUSY) {
+		if err == nil {
+			return g.driver.pruneKeepers(ctx)
+		}
+		if !errors.Is(err, syscall.EBUSY) && !cgroupfs.OutOfDescriptors(err) {
 			return err
 		}
 		if waitErr := errors.Join(g.Kill(ctx), pause.Wait(ctx)); waitErr != nil {
@@ -161,9 +166,15 @@ func (g *Group) forceEmpty(ctx context.Context, step cgroupfs.Cgroup) error {
 // removeParts takes the memory cgroup last, since it holds most of the usage.
 func (g *Group) removeParts(ctx context.Context) error {
 	for _, p := range slices.Backward(g.parts) {
+		// The job chose how much there is below, so the lock is not held for that.
+		if !p.removed.Load() {
+			if err := cgroupfs.RemoveBelow(ctx, g.sys, p.step.Dir); err != nil {
+				return err
+			}
+		}
 		err := p.tree.lock.Do(ctx, func() error {
 			if !p.removed.Load() {
-				if err := cgroupfs.RemoveTree(g.sys, p.step.Dir); err != nil {
+				if err := cgroupfs.IgnoreGone(g.sys.Rmdir(p.step.Dir)); err != nil {
 					return err
 				}
 				p.removed.Store(true)

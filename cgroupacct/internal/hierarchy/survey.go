@@ -73,7 +73,7 @@ func SurveyHost(ctx context.Context, cfg Config) (*Survey, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := cgroupfs.SplitPrefix(cfg.Prefix); err != nil {
+	if _, err := SplitPrefix(cfg.Prefix); err != nil {
 		return nil, err
 	}
 	s := &Survey{Sys: sys}

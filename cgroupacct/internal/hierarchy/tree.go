@@ -1,12 +1,12 @@
 package hierarchy
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -31,13 +31,22 @@ type tree struct {
 	ours map[string]bool // the directories down to prefix that we may remove; under lock
 }
 
-// openTree finds the prefix in a hierarchy, and proves that it can be made.
-func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates bool) (*tree, error) {
+// SplitPrefix is [cgroupfs.SplitPrefix] for a prefix that is to be made.
+func SplitPrefix(prefix string) ([]string, error) {
+	names, err := cgroupfs.SplitPrefix(prefix)
+	if slices.Contains(names, cgroupfs.ManagerLeaf) {
+		return nil, fmt.Errorf("prefix %.80q: %q cannot be part of it", prefix, cgroupfs.ManagerLeaf)
+	}
+	return names, err
+}
+
+// newTree finds the prefix in a hierarchy, and changes nothing.
+func newTree(sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates bool) (*tree, error) {
 	t := &tree{
 		Hierarchy: h, sys: sys, lock: cgroupfs.NewLock(sys, h.Mount, cfg.LockTimeout),
 		base: h.Top(), delegates: delegates, ours: map[string]bool{},
 	}
-	names, err := cgroupfs.SplitPrefix(cfg.Prefix)
+	names, err := SplitPrefix(cfg.Prefix)
 	if err != nil {
 		return nil, err
 	}
@@ -47,12 +56,21 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 		}
 	}
 	t.prefix = t.base.Child(names...)
-	t.ours[t.prefix.Dir] = cmp.Or(cfg.Prefix, cgroupfs.DefaultPrefix) == cgroupfs.DefaultPrefix
+	t.ours[t.prefix.Dir] = cgroupfs.IsDefaultPrefix(cfg.Prefix)
+	return t, nil
+}
+
+// openTree is newTree with a proof that the prefix can be made.
+func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates bool) (*tree, error) {
+	t, err := newTree(sys, h, cfg, delegates)
+	if err != nil {
+		return nil, err
+	}
 	if err := t.checkAccess(); err != nil {
 		return nil, err
 	}
 	err = t.lock.Do(ctx, func() error {
-		err := errors.Join(t.makePrefix(), t.prune(t.prefix))
+		err := errors.Join(retryIfGone(t.makePrefix), t.prune(t.prefix))
 		if err != nil {
 			err = errors.Join(err, t.comeHome())
 		}

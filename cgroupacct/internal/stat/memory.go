@@ -17,6 +17,7 @@ type memoryFiles struct {
 
 	highest  uint64 // of current, for a kernel without a peak file
 	oomKills uint64 // as last reported
+	below    oomKillsBelow
 }
 
 func newMemoryFiles(sys cgroupfs.System, c cgroupfs.Cgroup, budget *cgroupfs.Budget) *memoryFiles {
@@ -99,18 +100,7 @@ func (m *memoryFiles) oomKillsBelow() (uint64, error) {
 	if has, err := m.dir.HasSubdirs(); !has {
 		return 0, err
 	}
-	var sum uint64
-	err := cgroupfs.WalkUp(m.sys, m.cgroup.Dir, func(dir string) error {
-		if dir == m.cgroup.Dir {
-			return nil
-		}
-		var s stats
-		var buffer [256]byte
-		err := readStats(cgroupfs.NewFile(m.sys, dir+"/"+oomFile(m.cgroup), nil), buffer[:], &s)
-		sum += s[keyOOMKill].value
-		return err
-	})
-	return sum, err
+	return m.below.read(m.sys, m.cgroup)
 }
 
 func (m *memoryFiles) close() { closeFiles(m.stat, m.current, m.peak, m.oom, m.swap, m.dir) }
