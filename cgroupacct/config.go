@@ -72,6 +72,11 @@ type StepConfig struct {
 
 	// CPUs and MemoryNodes confine the tasks. Empty means all that the prefix has.
 	CPUs, MemoryNodes []int
+
+	// OOMScoreAdjust is the oom_score_adj of the tasks, from -1000 to 1000. With 0
+	// they have the manager's, or 0 if that is negative: the kernel cannot end a
+	// protected task at its limit. A recovered step has 0.
+	OOMScoreAdjust int
 }
 
 const (
@@ -95,6 +100,8 @@ func (c StepConfig) checked() (StepConfig, error) {
 	c.CPUs, c.MemoryNodes = cgroupfs.Union(c.CPUs), cgroupfs.Union(c.MemoryNodes)
 	outOfRange := func(n int) bool { return n < 0 || n > cgroupfs.MaxSetMember }
 	switch {
+	case c.OOMScoreAdjust < -1000 || c.OOMScoreAdjust > 1000:
+		return c, fmt.Errorf("OOMScoreAdjust is %d, not from -1000 to 1000", c.OOMScoreAdjust)
 	case c.UID == math.MaxUint32:
 		return c, fmt.Errorf("UID %d means no user", c.UID)
 	case c.MemoryLimit > 0 && c.MemoryLimit < minMemoryLimit:

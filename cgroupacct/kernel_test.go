@@ -19,6 +19,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -201,7 +202,10 @@ func (w *world) inService(uid uint32, cmds ...*exec.Cmd) {
 	}
 	var last *task
 	for _, cmd := range cmds {
-		last = launch(w.T, cmd, func(cmd *exec.Cmd) error { return w.sys.Start(cmd, in) })
+		last = launchTask(w.T, cmd, func(cmd *exec.Cmd) error {
+			_, err := w.sys.Start(launch.Local(cmd), in, 0)
+			return err
+		})
 	}
 	last.outputEnds()
 	assert.NoError(w, last.Wait())

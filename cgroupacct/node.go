@@ -9,7 +9,6 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -21,8 +20,7 @@ import (
 type Node struct {
 	driver        Driver
 	killTimeout   time.Duration
-	keepsFinished bool         // at Close: only Remove says that the record is safe
-	waits         atomic.Int64 // calls of cmd.Wait under way
+	keepsFinished bool // at Close: only Remove says that the record is safe
 
 	life   sync.RWMutex // read-held by calls that add steps, to keep Close out
 	closed bool

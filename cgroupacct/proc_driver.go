@@ -45,7 +45,7 @@ func (d procDriver) Create(_ context.Context, _ jobstep.StepID, cfg StepConfig) 
 	if cfg.hasCpuset() {
 		return nil, failure.Unsupported(d.Name() + " cannot confine tasks to CPUs or memory nodes; that takes cgroups")
 	}
-	return d.table.NewGroup(d.measures), nil
+	return d.table.NewGroup(d.measures, cfg.OOMScoreAdjust), nil
 }
 
 func (procDriver) Close() error { return nil }

@@ -126,7 +126,7 @@ func TestLinuxKeepsTheTimeOfChildrenThatNobodyReaps(t *testing.T) {
 func TestLinuxAttach(t *testing.T) {
 	t.Parallel()
 	step := create(t, linuxNode(t), stepID, cgroupacct.StepConfig{})
-	task := launch(t, workload.Command("spin=200ms", "print=ready", "sleep"), (*exec.Cmd).Start)
+	task := launchTask(t, workload.Command("spin=200ms", "print=ready", "sleep"), (*exec.Cmd).Start)
 	require.Equal(t, "ready", task.line())
 	require.NoError(t, step.Attach(t.Context(), 0, task.Process.Pid))
 	require.ErrorIs(t, step.Attach(t.Context(), 1, 1<<23), syscall.ESRCH)

@@ -2,6 +2,7 @@ package cgroupacct
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -12,6 +13,10 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // Step is the tasks of one job step on this node. It is safe for concurrent use.
@@ -24,7 +29,10 @@ type Step struct {
 	group Group
 	whole *account
 
-	ending chan struct{} // held for the length of a Finish or Remove
+	alive     context.Context // ends when the step is first killed
+	endStarts context.CancelFunc
+
+	ending syncx.Mutex // held for the length of a Finish, Remove or Close
 
 	mu       sync.RWMutex
 	tasks    map[int]*account
@@ -36,9 +44,10 @@ type Step struct {
 }
 
 func newStep(node *Node, id jobstep.StepID, uid uint32, group Group) *Step {
+	alive, endStarts := context.WithCancel(context.Background())
 	return &Step{
 		node: node, id: id, uid: uid, group: group,
-		whole: newAccount(), ending: make(chan struct{}, 1), tasks: map[int]*account{},
+		whole: newAccount(), alive: alive, endStarts: endStarts, tasks: map[int]*account{},
 	}
 }
 
@@ -55,18 +64,48 @@ func (s *Step) Tasks() []int {
 	return slices.Sorted(maps.Keys(s.tasks))
 }
 
+// Dir returns the step's directory in the memory hierarchy. ok is false without
+// cgroups, on a fake tree, and once the step is removed.
+func (s *Step) Dir() (dir string, ok bool) {
+	if group, isCgroup := s.group.(*hierarchy.Group); isCgroup {
+		return group.Dir()
+	}
+	return "", false
+}
+
 // Start is cmd.Start, with the command accounted to a task from its first
-// instruction. ctx bounds the wait for the lock, not the command's life.
-// Follow it with [Step.Wait].
+// instruction. Follow it with [Step.Wait]. ctx bounds the waits for the lock and
+// for the program's storage, not the command's life.
 //
-// On v1 and hybrid hosts another thread forks, so the command inherits nothing
-// that the caller set on a locked thread, such as a namespace.
+// The command inherits neither the manager's CPU affinity nor its protection
+// from the OOM killer. What this host's way of starting cannot honour in cmd is
+// refused with an error that matches [errors.ErrUnsupported].
 func (s *Step) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
-	err := s.join(task, func() error { return s.group.Start(ctx, task, cmd) })
-	if err == nil {
-		sparePidfd(cmd)
+	err := s.join(task, func() error { return s.start(ctx, task, cmd) })
+	if err == nil && !launch.IsThrough(ctx) {
+		launch.SparePidfd(cmd)
 	}
 	return s.wrapTask("start", task, err)
+}
+
+func (s *Step) start(ctx context.Context, task int, cmd *exec.Cmd) error {
+	switch s.group.(type) {
+	case *hierarchy.Group, proctree.Group:
+	default:
+		if launch.IsThrough(ctx) {
+			return failure.Unsupported(s.node.driver.Name() + " cannot have another process start its tasks")
+		}
+		return s.group.Start(ctx, task, cmd)
+	}
+	// Kill waits for every start, so it must end one that is waiting for storage.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.alive, cancel)()
+	err := s.group.Start(ctx, task, cmd)
+	if errors.Is(err, context.Canceled) && s.alive.Err() != nil {
+		return ErrKilled
+	}
+	return err
 }
 
 // Attach adopts a running process, with its threads and future children, into a
@@ -154,7 +193,8 @@ func (s *Step) account(task int) (*account, error) {
 }
 
 // Signal sends a signal once to every process of the step, forking and
-// daemonised ones included.
+// daemonised ones included, and to each started command that has left its cgroup.
+// A signal that stops first waits for any [Step.Start] that is forking.
 func (s *Step) Signal(ctx context.Context, signal syscall.Signal) error {
 	s.mu.RLock()
 	released := s.released

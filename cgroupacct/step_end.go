@@ -3,6 +3,7 @@ package cgroupacct
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -57,6 +58,7 @@ func (s *Step) Kill(ctx context.Context) error {
 }
 
 func (s *Step) kill(ctx context.Context) error {
+	s.endStarts()
 	for pause := (cgroupfs.Backoff{Max: 10 * time.Millisecond}); ; {
 		s.mu.Lock()
 		s.killed = true
@@ -181,8 +183,8 @@ func (s *Step) release(removed bool) error {
 
 // close is the step's part of [Node.Close].
 func (s *Step) close() error {
-	s.ending <- struct{}{}
-	defer func() { <-s.ending }()
+	_ = s.ending.Lock(context.Background()) // only a context can make it fail
+	defer s.ending.Unlock()
 	s.mu.Lock()
 	spent := s.finished && !s.node.keepsFinished || len(s.tasks) == 0 && s.joining == 0
 	s.killed = true
@@ -200,16 +202,10 @@ func (s *Step) close() error {
 func (s *Step) end(ctx context.Context, work func(context.Context) error) error {
 	ctx, cancel := s.bounded(ctx)
 	defer cancel()
-	select {
-	case s.ending <- struct{}{}:
-	default: // so that an ended context still gets a free turn
-		select {
-		case s.ending <- struct{}{}:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+	if err := s.ending.Lock(ctx); err != nil {
+		return fmt.Errorf("wait for another Finish or Remove: %w", err)
 	}
-	defer func() { <-s.ending }()
+	defer s.ending.Unlock()
 	return work(ctx)
 }
 

@@ -273,7 +273,7 @@ func checkKillEndsAForkingTree(t *testing.T, node *cgroupacct.Node) {
 func attach(w *world) {
 	t := w.T
 	step := create(t, w.open(), stepID, cgroupacct.StepConfig{})
-	task := launch(t, workload.Command("touch=64", "print=ready", "input", "touch=16", "print=ready", "sleep"), (*exec.Cmd).Start)
+	task := launchTask(t, workload.Command("touch=64", "print=ready", "input", "touch=16", "print=ready", "sleep"), (*exec.Cmd).Start)
 	require.Equal(t, "ready", task.line())
 	require.NoError(t, step.Attach(t.Context(), 0, task.Process.Pid))
 	require.NoError(t, step.Attach(t.Context(), 0, task.Process.Pid), "again")
@@ -282,7 +282,7 @@ func attach(w *world) {
 	w.pretend(func(tree *cgrouptest.Tree) { tree.SetMemory(stepID, 0, 16*mib) })
 	between(t, sample(t, step, 0), cgroupacct.MemoryPeak, 16*mib, 24*mib)
 
-	zombie := launch(t, workload.Command(), (*exec.Cmd).Start)
+	zombie := launchTask(t, workload.Command(), (*exec.Cmd).Start)
 	awaitZombie(t, zombie.Process.Pid)
 	require.ErrorIs(t, step.Attach(t.Context(), 1, zombie.Process.Pid), syscall.ESRCH)
 	require.NoError(t, zombie.Wait())

@@ -161,8 +161,8 @@ type task struct {
 	lines *bufio.Scanner
 }
 
-// launch starts cmd through start, and reaps it when the test ends.
-func launch(t *testing.T, cmd *exec.Cmd, start func(*exec.Cmd) error) *task {
+// launchTask starts cmd through start, and reaps it when the test ends.
+func launchTask(t *testing.T, cmd *exec.Cmd, start func(*exec.Cmd) error) *task {
 	t.Helper()
 	stdin, err := cmd.StdinPipe()
 	require.NoError(t, err)
@@ -182,7 +182,7 @@ func launch(t *testing.T, cmd *exec.Cmd, start func(*exec.Cmd) error) *task {
 
 func start(t *testing.T, step *cgroupacct.Step, number int, cmd *exec.Cmd) *task {
 	t.Helper()
-	return launch(t, cmd, func(cmd *exec.Cmd) error { return step.Start(t.Context(), number, cmd) })
+	return launchTask(t, cmd, func(cmd *exec.Cmd) error { return step.Start(t.Context(), number, cmd) })
 }
 
 // run starts a task that does the actions and then waits for its stdin to end.

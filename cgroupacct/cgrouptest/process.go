@@ -3,14 +3,15 @@ package cgrouptest
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
-	"os/exec"
 	"slices"
 	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/prometheus/procfs"
 )
 
@@ -21,6 +22,7 @@ type process struct {
 	pid        int
 	cgroups    []*cgroup      // by hierarchy
 	command    *proctree.Step // a real process with its descendants; nil if made up
+	birth      uint64         // tells two commands of one pid apart
 	unkillable bool
 }
 
@@ -202,7 +204,41 @@ func (k *kernel) shutDown() {
 	}
 }
 
-func (k *kernel) Start(cmd *exec.Cmd, in []cgroupfs.Cgroup) error {
+// Start gives the starter none of the cgroups, which the real host does not have.
+func (k *kernel) Start(start launch.Starter, in []cgroupfs.Cgroup, _ int) (launch.Process, error) {
+	if err := k.admit(in); err != nil {
+		return launch.Process{}, err
+	}
+	command := k.commands.NewStep()
+	pid, err := command.Start(0, start, 0)
+	if err != nil {
+		command.Close()
+		return launch.Process{}, err
+	}
+
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	p := k.processes[pid]
+	if p == nil {
+		p = k.newCommand(pid, command)
+	} else {
+		// It was started earlier, and its descendants go with it to the new record.
+		command.Inherit(p.command)
+		p.command = command
+	}
+	born, _ := launch.Identify(pid)
+	p.birth = born.Birth
+	for _, c := range in {
+		if k.cgroups[c.Dir] == nil {
+			k.end(p)
+			return launch.Process{}, &fs.PathError{Op: string(OpStart), Path: c.Dir, Err: syscall.ENOENT}
+		}
+		p.place(k.cgroups[c.Dir])
+	}
+	return born, nil
+}
+
+func (k *kernel) admit(in []cgroupfs.Cgroup) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, c := range in {
@@ -210,17 +246,27 @@ func (k *kernel) Start(cmd *exec.Cmd, in []cgroupfs.Cgroup) error {
 			return err
 		}
 	}
-	command := k.commands.NewStep()
-	if err := command.Start(0, cmd); err != nil {
-		command.Close()
-		return err
-	}
-	p := k.newCommand(cmd.Process.Pid, command)
-	for _, c := range in {
-		p.place(k.cgroups[c.Dir])
-	}
 	return nil
 }
+
+func (k *kernel) SignalProcess(process launch.Process, signal syscall.Signal) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.reap()
+	p := k.processes[process.Pid]
+	switch {
+	case p == nil || p.birth != process.Birth:
+		return syscall.ESRCH
+	case signal == 0:
+		return nil
+	}
+	return k.signal(p, signal)
+}
+
+// Children has none to name: here a command stands for its descendants too.
+func (k *kernel) Children(launch.Process) []launch.Process { return nil }
+
+func (k *kernel) CheckStart(cgroupfs.Cgroup) error { return nil }
 
 func (k *kernel) Signal(pid int, signal syscall.Signal) error {
 	k.mu.Lock()

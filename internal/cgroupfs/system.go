@@ -9,9 +9,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os/exec"
 	"syscall"
 	"time"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // System is the kernel as far as cgroups go. Paths are absolute, and errors
@@ -45,8 +46,14 @@ type System interface {
 	Freeze(c Cgroup) error
 	Thaw(c Cgroup) error
 
-	// Start starts cmd inside one cgroup of each of some hierarchies.
-	Start(cmd *exec.Cmd, in []Cgroup) error
+	// Start has a command started inside one cgroup of each of some hierarchies.
+	Start(start launch.Starter, in []Cgroup, oomScore int) (launch.Process, error)
+	// CheckStart says why no command could start in c, which need not exist.
+	CheckStart(c Cgroup) error
+	// SignalProcess reaches a process of Start or Children wherever it is, and
+	// fails with ESRCH once that has ended.
+	SignalProcess(p launch.Process, signal syscall.Signal) error
+	Children(p launch.Process) []launch.Process
 	// CanCloneInto reports whether Start can use clone3 for a v2 cgroup.
 	CanCloneInto() bool
 	Signal(pid int, signal syscall.Signal) error

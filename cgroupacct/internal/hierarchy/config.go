@@ -34,6 +34,7 @@ type StepConfig struct {
 	MemoryLimit       jobstep.Size
 	SwapLimit         jobstep.Size
 	CPUs, MemoryNodes []int
+	OOMScoreAdjust    int
 }
 
 func (c StepConfig) hasCpuset() bool { return len(c.CPUs)+len(c.MemoryNodes) > 0 }

@@ -20,6 +20,7 @@ func (d *Driver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) 
 		trees = distinctTrees(append(slices.Clone(trees), d.cpuset)...)
 	}
 	g := newGroup(d, id, cfg.UID)
+	g.oomScore = cfg.OOMScoreAdjust
 	job, step := cgroupfs.StepNames(id, cfg.LeaderJob)
 	err := g.create(ctx, trees, []string{cgroupfs.UIDName(cfg.UID), job, step}, cfg)
 	if err != nil {

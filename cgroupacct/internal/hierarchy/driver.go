@@ -25,6 +25,8 @@ type Driver struct {
 	budget *cgroupfs.Budget
 	bootID string
 
+	commands commands
+
 	memory               *tree
 	cpu, freezer, cpuset *tree   // nil where the host has none that we may write
 	joined               []*tree // those that every task is in, memory first

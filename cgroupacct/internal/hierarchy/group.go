@@ -27,14 +27,14 @@ type Group struct {
 	instance string
 	parts    []*part // memory first
 
-	setup   chan struct{} // held while task directories are made or unmade
-	pending map[int]int   // joins under way for each task; under setup
+	oomScore int
+
+	setup   syncx.Mutex // held while task directories are made or unmade
+	pending map[int]int // joins under way for each task; under setup
 
 	lastLook   sync.Once
-	signalling sync.Mutex
-	// starting is read-held by Start. Freezing a cgroup that a thread of ours is
-	// visiting, or whose child it awaits, could stop this whole process.
-	starting sync.RWMutex
+	starts     startGate
+	signalling sync.Mutex // held from the freeze for a signal until the thaw
 
 	mu      sync.RWMutex
 	readers map[int]*stat.Reader // of each task that has had a process, and the whole step
@@ -51,7 +51,7 @@ type part struct {
 func newGroup(d *Driver, id jobstep.StepID, uid uint32) *Group {
 	return &Group{
 		driver: d, sys: d.sys, id: id, uid: uid,
-		setup: make(chan struct{}, 1), pending: map[int]int{}, readers: map[int]*stat.Reader{},
+		pending: map[int]int{}, readers: map[int]*stat.Reader{},
 	}
 }
 
@@ -117,6 +117,15 @@ func (g *Group) Sample(task int, usage *jobstep.Usage) error {
 func (g *Group) ID() jobstep.StepID { return g.id }
 func (g *Group) UID() uint32        { return g.uid }
 func (g *Group) Instance() string   { return g.instance }
+
+// Dir returns the step's directory in the memory hierarchy, while it has one.
+func (g *Group) Dir() (dir string, ok bool) {
+	step, ok := g.partIn(g.driver.memory)
+	if !ok || g.driver.cfg.FS != nil {
+		return "", false // no directory of the host is that of a fake tree
+	}
+	return step.Dir, true
+}
 
 func (g *Group) Tasks() []int {
 	g.mu.RLock()
@@ -190,6 +199,7 @@ func (g *Group) removeParts(ctx context.Context) error {
 }
 
 func (g *Group) Close() error {
+	g.driver.commands.forgetGroup(g)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, reader := range g.readers {

@@ -10,21 +10,36 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
+// Start starts cmd in a task's cgroups, or has the Starter of ctx do so.
 func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error {
-		g.starting.RLock()
-		defer g.starting.RUnlock()
-		return g.sys.Start(cmd, in)
+		return launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
+			if err := g.starts.begin(ctx); err != nil {
+				return err
+			}
+			defer g.starts.end()
+			process, err := g.sys.Start(start, in, g.oomScore)
+			if err == nil {
+				g.driver.commands.add(g, command{process, task})
+			}
+			return err
+		})
 	})
 }
 
+// Attach moves a running process into a task's cgroups.
 func (g *Group) Attach(ctx context.Context, task, pid int) error {
 	if err := proctree.CheckAdoptable(g.sys, pid); err != nil {
 		return err
 	}
-	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error { return g.move(pid, in) })
+	err := g.join(ctx, task, func(in []cgroupfs.Cgroup) error { return g.move(pid, in) })
+	if err == nil {
+		g.driver.commands.handOver(pid, g, task)
+	}
+	return err
 }
 
 // move puts a process in all the cgroups, or back where it was.
@@ -58,14 +73,12 @@ func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup
 		in[i] = p.step.Child(cgroupfs.TaskName(task))
 	}
 
-	select {
-	case g.setup <- struct{}{}:
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := g.setup.Lock(ctx); err != nil {
+		return err
 	}
 	g.pending[task]++
 	made, err := g.makeTask(ctx, in)
-	<-g.setup
+	g.setup.Unlock()
 
 	if err == nil {
 		err = enter(in)
@@ -74,14 +87,17 @@ func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup
 		g.addReader(task)
 	}
 
-	g.setup <- struct{}{}
-	defer func() { <-g.setup }()
-	if g.pending[task]--; g.pending[task] > 0 {
+	// The last join of a task that never got a process takes its cgroups away.
+	ctx = context.WithoutCancel(ctx)
+	_ = g.setup.Lock(ctx) // only a context can make it fail
+	defer g.setup.Unlock()
+	g.pending[task]--
+	if g.pending[task] > 0 {
 		return err
 	}
 	delete(g.pending, task)
 	if err != nil && g.reader(task) == nil {
-		err = errors.Join(err, g.unmakeTask(context.WithoutCancel(ctx), in[:made]))
+		err = errors.Join(err, g.unmakeTask(ctx, in[:made]))
 	}
 	return err
 }

@@ -1,6 +1,7 @@
 package hierarchy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,31 +12,92 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// Signal freezes the step, so that nothing forks or exits between the listing
-// and the signals. A step that does not freeze is signalled all the same.
-func (g *Group) Signal(_ context.Context, signal syscall.Signal) (err error) {
+// Signal sends a signal once to every process of the step.
+func (g *Group) Signal(ctx context.Context, signal syscall.Signal) error {
+	// A signal that stops must wait for the starts under way. No other does, since
+	// it may be meant to end a start that hangs.
+	if isStop(signal) {
+		if err := g.starts.exclude(ctx); err != nil {
+			return err
+		}
+		defer g.starts.readmit()
+	}
 	g.signalling.Lock()
 	defer g.signalling.Unlock()
-	if step, ok := g.partIn(g.driver.freezer); ok && g.starting.TryLock() {
-		defer g.starting.Unlock()
-		freezeErr := g.sys.Freeze(step)
-		if freezeErr != nil {
-			g.driver.cfg.Logger.Debug("cgroupacct: signalling without freezing", "step", g.id, "reason", freezeErr)
+	if !isStop(signal) {
+		excluded := g.starts.tryExclude()
+		if !excluded {
+			return g.signalAll(signal)
 		}
-		defer func() { err = errors.Join(err, cgroupfs.IgnoreGone(g.sys.Thaw(step))) }()
+		defer g.starts.readmit()
 	}
-	pids, err := g.pids()
-	for _, pid := range pids {
-		if pid == 0 {
-			continue
-		}
-		if signalErr := g.sys.Signal(pid, signal); signalErr != nil && !errors.Is(signalErr, syscall.ESRCH) && err == nil {
-			err = fmt.Errorf("pid %d: %w", pid, signalErr)
+	return g.whileFrozen(func() error { return g.signalAll(signal) })
+}
+
+func isStop(signal syscall.Signal) bool {
+	return slices.Contains([]syscall.Signal{syscall.SIGSTOP, syscall.SIGTSTP, syscall.SIGTTIN, syscall.SIGTTOU}, signal)
+}
+
+// whileFrozen keeps the step from forking or exiting between a listing and the
+// signals. If it does not freeze, work runs all the same. Starts must be excluded.
+func (g *Group) whileFrozen(work func() error) error {
+	step, ok := g.partIn(g.driver.freezer)
+	if !ok {
+		return work()
+	}
+	if err := g.sys.Freeze(step); err != nil {
+		g.driver.cfg.Logger.Debug("cgroupacct: signalling without freezing", "step", g.id, "reason", err)
+	}
+	err := work()
+	return errors.Join(err, cgroupfs.IgnoreGone(g.sys.Thaw(step)))
+}
+
+func (g *Group) signalAll(signal syscall.Signal) error {
+	found, err := g.processes()
+	return cmp.Or(err, g.send(found, signal))
+}
+
+// processes is what a step has running.
+type processes struct {
+	inside  []int // in its cgroups, sorted; 0 stands for those of another pid namespace
+	escaped []command
+}
+
+func (p processes) pids() []int {
+	pids := slices.Clone(p.inside)
+	for _, cmd := range p.escaped {
+		pids = append(pids, cmd.Pid)
+	}
+	return pids
+}
+
+// processes returns what it could find beside an error.
+func (g *Group) processes() (processes, error) {
+	inside, insideErr := g.pids()
+	escaped, escapedErr := g.escapedCommands(inside)
+	return processes{inside, escaped}, errors.Join(insideErr, escapedErr)
+}
+
+// send tries every process, and returns the first failure.
+func (g *Group) send(to processes, signal syscall.Signal) error {
+	var first error
+	note := func(pid int, err error) {
+		if first == nil && err != nil && !errors.Is(err, syscall.ESRCH) {
+			first = fmt.Errorf("pid %d: %w", pid, err)
 		}
 	}
-	return err
+	for _, pid := range to.inside {
+		if pid != 0 {
+			note(pid, g.sys.Signal(pid, signal))
+		}
+	}
+	for _, cmd := range to.escaped {
+		note(cmd.Pid, g.sys.SignalProcess(cmd.Process, signal))
+	}
+	return first
 }
 
 // pids looks in every tree: on v1 a job can leave one and stay in another.
@@ -62,20 +124,22 @@ func (g *Group) Empty() (bool, error) {
 			return false, err
 		}
 	}
-	pids, err := g.pids()
-	return len(pids) == 0 && err == nil, err
+	found, err := g.processes()
+	return len(found.pids()) == 0 && err == nil, err
 }
 
+// Kill returns once no process is left, or names them when ctx ends.
 func (g *Group) Kill(ctx context.Context) error {
 	g.lastLook.Do(g.notePeaks)
-	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {
+	pause := syncx.Backoff{Max: 50 * time.Millisecond}
+	for {
 		populated, err := g.killOnce(ctx)
 		if err != nil || !populated {
 			return err
 		}
 		if err := pause.Wait(ctx); err != nil {
-			pids, _ := g.pids()
-			return failure.Survivors(pids, g.sys.ReadFile, err)
+			found, _ := g.processes()
+			return failure.Survivors(found.pids(), g.sys.ReadFile, err)
 		}
 	}
 }
@@ -97,17 +161,30 @@ func (g *Group) killOnce(ctx context.Context) (populated bool, err error) {
 		if !p.step.V2 {
 			continue
 		}
-		if populated, err = cgroupfs.Populated(g.sys, p.step); err != nil || !populated && len(parts) == 1 {
+		populated, err = cgroupfs.Populated(g.sys, p.step)
+		if err != nil {
 			return false, err
 		}
-		if populated && g.sys.WriteFile(p.step.File("cgroup.kill"), "1") == nil { // Linux 5.14
+		if !populated && len(parts) == 1 {
+			return g.killEscaped()
+		}
+		// Linux 5.14 has this file, which misses no process that is forking.
+		if populated && g.sys.WriteFile(p.step.File("cgroup.kill"), "1") == nil {
+			_, _ = g.killEscaped() // the round that finds the cgroups empty reports any failure
 			return true, nil
 		}
 	}
-	if pids, err := g.pids(); len(pids) == 0 {
+	if found, err := g.processes(); len(found.pids()) == 0 {
 		return populated, err
 	}
 	return true, errors.Join(g.Signal(ctx, syscall.SIGKILL), g.thawBelow())
+}
+
+// killEscaped is for cgroups that are empty or have been killed. It does not list
+// them, since a second SIGKILL does no harm to a command that is inside.
+func (g *Group) killEscaped() (found bool, err error) {
+	escaped, err := g.escapedCommands(nil)
+	return len(escaped) > 0, cmp.Or(err, g.send(processes{escaped: escaped}, syscall.SIGKILL))
 }
 
 // thawBelow frees what the job froze itself: on v1 that outlasts SIGKILL.

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/errkind"
 )
@@ -68,6 +69,12 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 	}
 	if err := t.checkAccess(); err != nil {
 		return nil, err
+	}
+	if err := sys.CheckStart(t.prefix); err != nil {
+		return nil, failure.Mendable{
+			Problem: "no task could start: " + err.Error(),
+			Remedy:  "allow clone3 or ptrace: see the seccomp filter and kernel.yama.ptrace_scope",
+		}
 	}
 	err = t.lock.Do(ctx, func() error {
 		err := errors.Join(retryIfGone(t.makePrefix), t.prune(t.prefix))

@@ -12,19 +12,31 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // Group makes a [Step] a cgroupacct.Group.
 type Group struct {
 	step     *Step
 	measures bool
+	oomScore int
 }
 
 // NewGroup returns a group without tasks. One that does not measure has empty samples.
-func (t *Table) NewGroup(measures bool) Group { return Group{t.NewStep(), measures} }
+func (t *Table) NewGroup(measures bool, oomScore int) Group {
+	return Group{t.NewStep(), measures, oomScore}
+}
 
-func (g Group) Start(_ context.Context, task int, cmd *exec.Cmd) error {
-	return g.step.Start(task, cmd)
+func (g Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
+	err := launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
+		_, err := g.step.Start(task, start, g.oomScore)
+		return err
+	})
+	if errors.Is(err, errCannotFollow) && !launch.IsThrough(ctx) {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+	}
+	return err
 }
 
 func (g Group) Attach(_ context.Context, task, pid int) error {

@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
-	"os/exec"
 	"slices"
 	"syscall"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // Step is a set of tasks in a [Table].
@@ -19,6 +21,7 @@ type Step struct {
 }
 
 type task struct {
+	step      *Step
 	token     string
 	processes map[int]*process // alive or zombies, by pid
 	started   map[int]*process // given to Start and not yet to Exited
@@ -70,14 +73,17 @@ func (t *Table) NewStep() *Step { return &Step{table: t, tasks: map[int]*task{}}
 
 func (s *Step) task(number int) *task {
 	if s.tasks[number] == nil {
-		s.tasks[number] = &task{token: rand.Text(), processes: map[int]*process{}, started: map[int]*process{}}
+		s.tasks[number] = &task{step: s, token: rand.Text(), processes: map[int]*process{}, started: map[int]*process{}}
 		s.table.tokens[s.tasks[number].token] = s.tasks[number]
 	}
 	return s.tasks[number]
 }
 
-// Start starts cmd as part of a task.
-func (s *Step) Start(number int, cmd *exec.Cmd) error {
+var errCannotFollow = errors.New("the command cannot be followed in /proc")
+
+// Start has a command started as part of a task. The process may also be one that
+// an earlier manager started, and then all that it has used since birth counts.
+func (s *Step) Start(number int, start launch.Starter, oomScore int) (pid int, err error) {
 	t := s.table
 	t.mu.Lock()
 	owner := s.task(number)
@@ -87,24 +93,42 @@ func (s *Step) Start(number int, cmd *exec.Cmd) error {
 	if outer := os.Getenv(trackVariable); outer != "" {
 		tokens += "," + outer // this manager is itself somebody's task
 	}
-	cmd.Env = append(slices.Clip(cmd.Environ()), trackVariable+"="+tokens)
-	if err := cmd.Start(); err != nil {
-		return err
+	pid, err = start(launch.Placement{OOMScore: oomScore, Env: []string{trackVariable + "=" + tokens}})
+	if err != nil {
+		return 0, err
 	}
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	stat, err := t.stat(cmd.Process.Pid)
+	stat, err := t.stat(pid)
 	if err != nil { // hidepid hides a set-user-id child
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-		return fmt.Errorf("the command cannot be followed in /proc: %w", err)
+		return 0, fmt.Errorf("%w: %w", errCannotFollow, err)
 	}
+	t.honourEarlierToken(owner, stat)
 	p := t.add(owner, stat)
 	p.managerPeak = t.memoryOf(os.Getpid()).Peak
 	owner.started[p.pid] = p
 	owner.peak = max(owner.peak, t.memoryOf(p.pid).Peak)
-	return nil
+	return pid, nil
+}
+
+// Inherit takes over the processes of another step into task 0, and closes it.
+func (s *Step) Inherit(other *Step) {
+	t := s.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	heir := s.task(0)
+	for _, owner := range other.tasks {
+		for pid, p := range owner.processes {
+			p.task, heir.processes[pid] = heir, p
+		}
+		for token, holder := range t.tokens {
+			if holder == owner {
+				t.tokens[token] = heir
+			}
+		}
+	}
+	clear(other.tasks)
 }
 
 // Attach makes a running process part of a task, with its present children.
@@ -204,8 +228,8 @@ func (s *Step) Close() {
 	t := s.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	maps.DeleteFunc(t.tokens, func(_ string, holder *task) bool { return holder.step == s })
 	for _, owner := range s.tasks {
-		delete(t.tokens, owner.token)
 		for _, p := range owner.processes {
 			t.retire(p)
 		}

@@ -27,7 +27,7 @@ type Table struct {
 	members   map[int]*process // by pid
 	tokens    map[string]*task // by value of trackVariable
 	strangers map[int]uint64   // start times of pids whose environment was read in vain
-	born      uint64           // this process's start time; no task's child is older
+	born      uint64           // a start time; no task's process is older
 	staleAt   time.Time        // of the last scan
 }
 
@@ -92,10 +92,23 @@ func (t *Table) scan() error {
 	return nil
 }
 
+// ownerByEnvironment reports in sure whether a later look would find the same.
 func (t *Table) ownerByEnvironment(stat procfs.ProcStat) (owner *task, sure bool) {
-	if start, known := t.strangers[stat.PID]; known && start == stat.Starttime || stat.Starttime < t.born {
+	start, seen := t.strangers[stat.PID]
+	isStranger := seen && start == stat.Starttime
+	if isStranger || stat.Starttime < t.born {
 		return nil, true
 	}
+	tokens, sure := t.tokensOf(stat)
+	for _, token := range tokens {
+		owner = cmp.Or(owner, t.tokens[token])
+	}
+	// Until its exec, a child of ours shows our environment.
+	return owner, sure && stat.PPID != os.Getpid()
+}
+
+// tokensOf returns those in a process's environment, its own task's first.
+func (t *Table) tokensOf(stat procfs.ProcStat) (tokens []string, sure bool) {
 	if stat.State == "D" {
 		return nil, false // reading its environment could hang with it
 	}
@@ -105,14 +118,26 @@ func (t *Table) ownerByEnvironment(stat procfs.ProcStat) (owner *task, sure bool
 	}
 	environment, err := p.Environ()
 	for _, entry := range environment {
-		if tokens, ok := strings.CutPrefix(entry, trackVariable+"="); ok {
-			for token := range strings.SplitSeq(tokens, ",") {
-				owner = cmp.Or(owner, t.tokens[token])
-			}
+		if list, ok := strings.CutPrefix(entry, trackVariable+"="); ok {
+			tokens = append(tokens, strings.Split(list, ",")...)
 		}
 	}
-	// Around exec the environment is still ours, or reads as empty.
-	return owner, stat.PPID != os.Getpid() && (err != nil || len(environment) > 0)
+	// During exec the environment reads as empty.
+	return tokens, err != nil || len(environment) > 0
+}
+
+// honourEarlierToken lets a task find the orphans of a process that an earlier
+// manager started, which carry that manager's token.
+func (t *Table) honourEarlierToken(owner *task, stat procfs.ProcStat) {
+	tokens, _ := t.tokensOf(stat)
+	if len(tokens) == 0 || t.tokens[tokens[0]] != nil {
+		return
+	}
+	if strings.Contains(os.Getenv(trackVariable), tokens[0]) {
+		return // it is that of this manager itself
+	}
+	t.tokens[tokens[0]] = owner
+	t.born, t.strangers, t.staleAt = min(t.born, stat.Starttime), nil, time.Time{}
 }
 
 func (t *Table) add(owner *task, stat procfs.ProcStat) *process {

@@ -1,4 +1,4 @@
-package cgroupfs
+package launch
 
 import (
 	"os"
@@ -28,6 +28,6 @@ func TestProbingForClone3DoesNotFork(t *testing.T) {
 	}
 
 	faultsOfWriting()
-	Host{}.CanCloneInto()
+	CanCloneInto()
 	assert.Less(t, faultsOfWriting(), pages/2)
 }
