@@ -3,8 +3,10 @@ package jobstep
 import (
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/jobstep/jobstep/internal/slurmconf"
 )
@@ -46,7 +48,8 @@ func (r Record) Lookup(key string) (Setting, bool) {
 // from many goroutines, but not while Set runs.
 type Conf struct {
 	lines    []Record
-	settings map[string][]Setting // by lower-case key
+	settings map[string][]Setting    // by lower-case key
+	read     map[string]*atomic.Bool // whether that key was asked for since it was last set
 }
 
 // LoadConf reads files in order into one Conf, such as a site's slurm.conf,
@@ -101,10 +104,15 @@ func (c *Conf) add(line Record) {
 	c.lines = append(c.lines, line)
 	if c.settings == nil {
 		c.settings = make(map[string][]Setting)
+		c.read = make(map[string]*atomic.Bool)
 	}
 	for i, s := range line {
 		key := strings.ToLower(s.Key)
 		c.settings[key] = append(c.settings[key], s)
+		if c.read[key] == nil {
+			c.read[key] = new(atomic.Bool)
+		}
+		c.read[key].Store(false)
 		if slices.Contains(recordKeys, key) {
 			if i > 0 {
 				c.lines = append(c.lines, line[i:]) // or no call could reach the further pairs
@@ -125,26 +133,44 @@ func (c *Conf) Get(key string) string {
 }
 
 // Lookup returns the last setting of key.
-func (c *Conf) Lookup(key string) (Setting, bool) {
-	if c == nil {
-		return Setting{}, false
-	}
-	return Record(c.settings[strings.ToLower(key)]).Lookup(key)
-}
+func (c *Conf) Lookup(key string) (Setting, bool) { return Record(c.use(key)).Lookup(key) }
 
 // All returns every setting of a key that repeats, such as SlurmctldHost, in order.
-func (c *Conf) All(key string) []Setting {
+func (c *Conf) All(key string) []Setting { return slices.Clone(c.use(key)) }
+
+// use returns a key's settings, and notes that they were asked for.
+func (c *Conf) use(key string) []Setting {
 	if c == nil {
 		return nil
 	}
-	return slices.Clone(c.settings[strings.ToLower(key)])
+	key = strings.ToLower(key)
+	if read := c.read[key]; read != nil {
+		read.Store(true)
+	}
+	return c.settings[key]
+}
+
+// Unread returns the last setting of each key that no Get, Lookup, All or Records
+// has asked for, in order of key. Once everything that takes this Conf is open,
+// those are the keys without effect, such as a misspelt one.
+func (c *Conf) Unread() []Setting {
+	if c == nil {
+		return nil
+	}
+	var unread []Setting
+	for _, key := range slices.Sorted(maps.Keys(c.settings)) {
+		if settings := c.settings[key]; !c.read[key].Load() {
+			unread = append(unread, settings[len(settings)-1])
+		}
+	}
+	return unread
 }
 
 // Records returns, in order, the lines that start with key. On a line that
 // starts with NodeName, PartitionName, NodeSet, DownNodes, FrontendName,
 // SwitchName, BlockName or Name, this is the only way to the further pairs.
 func (c *Conf) Records(key string) []Record {
-	if c == nil {
+	if len(c.use(key)) == 0 {
 		return nil
 	}
 	var records []Record

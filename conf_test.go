@@ -95,3 +95,15 @@ func TestConfLayoutNeverChangesValues(t *testing.T) {
 		}
 	})
 }
+
+func TestConfUnread(t *testing.T) {
+	conf, err := jobstep.ParseConf("slurm.conf", strings.NewReader("A=1\nB=1\nB=2\nHost=x\nNodeName=n1 Port=7\nLate=1"))
+	require.NoError(t, err)
+	conf.Get("a")
+	conf.All("HOST")
+	conf.Records("NodeName")
+	conf.Get("Late")
+	conf.Set("Late", "2")
+	assert.Equal(t, []jobstep.Setting{{Key: "B", Value: "2", File: "slurm.conf", Line: 3}, {Key: "Late", Value: "2"}}, conf.Unread())
+	assert.Empty(t, (*jobstep.Conf)(nil).Unread())
+}
