@@ -11,6 +11,7 @@ type account struct {
 	mu      sync.Mutex
 	latest  jobstep.Usage // counters and peaks in it never fall
 	scratch jobstep.Usage
+	details jobstep.Usage // as last read; apart from latest, so that no sample repeats them stale
 	status  int
 	sealed  bool // latest is the last reading
 	closed  bool
@@ -75,6 +76,7 @@ func (a *account) snapshot() (usage jobstep.Usage, status int) {
 func (a *account) seal() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.latest.Merge(a.details)
 	a.sealed = true
 }
 

@@ -42,6 +42,10 @@ type Config struct {
 	// has no deadline. The default is one minute.
 	KillTimeout time.Duration
 
+	// Details gives each step the pids, io and hugetlb controllers where the host
+	// has them, and has [Node.Gather] read what [Step.SampleDetails] does.
+	Details bool
+
 	// MaxOpenFiles is how many descriptors may stay open to make samples
 	// cheaper. Tasks beyond it open their files for each sample. The default is
 	// a quarter of the process's limit, at most 16,384; negative means none.

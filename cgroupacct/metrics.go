@@ -36,10 +36,10 @@ var (
 )
 
 func allMetrics() []jobstep.Metric {
-	return []jobstep.Metric{
+	return append([]jobstep.Metric{
 		MemoryCurrent, MemoryPeak, MemoryPeakIsSampled, MemoryRSS, MemoryCache, MemoryShared,
 		MemorySwap, MemoryWorkingSet, MajorFaults, OOMKills, CPUUser, CPUSystem,
-	}
+	}, detailMetrics()...)
 }
 
 // raise sets m to value unless it is that high already.

@@ -20,6 +20,7 @@ import (
 type Node struct {
 	driver        Driver
 	killTimeout   time.Duration
+	details       bool // Gather reads them
 	keepsFinished bool // at Close: only Remove says that the record is safe
 
 	life   sync.RWMutex // read-held by calls that add steps, to keep Close out
@@ -36,7 +37,7 @@ func NewNode(driver Driver, cfg Config) *Node {
 		cfg.KillTimeout = defaultKillTimeout
 	}
 	_, recovers := driver.(Recoverer)
-	return &Node{driver: driver, killTimeout: cfg.KillTimeout, keepsFinished: cfg.KeepForRecovery && recovers, steps: map[jobstep.StepID]*Step{}}
+	return &Node{driver: driver, killTimeout: cfg.KillTimeout, details: cfg.Details, keepsFinished: cfg.KeepForRecovery && recovers, steps: map[jobstep.StepID]*Step{}}
 }
 
 // Create makes an empty step. A failed call leaves nothing behind.
@@ -178,6 +179,9 @@ func (n *Node) Gather(_ context.Context, target jobstep.Target, usage *jobstep.U
 	step, ok := n.Step(target.Step)
 	if !ok {
 		return fmt.Errorf("cgroupacct: step %s: %w", target.Step, errNoStep)
+	}
+	if n.details {
+		return step.gatherDetails(target.Task, usage)
 	}
 	return step.gather(target.Task, usage)
 }

@@ -118,6 +118,8 @@ func (s *Step) sampleAll() error {
 	for _, task := range append(s.Tasks(), jobstep.WholeStep) {
 		account, err := s.account(task)
 		if err == nil {
+			// A detail that cannot be read is absent, and no reason to withhold the report.
+			_ = account.sampleDetails(s.group, task, &usage)
 			err = account.sample(s.group, task, &usage)
 		}
 		if first == nil {

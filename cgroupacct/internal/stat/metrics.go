@@ -1,4 +1,4 @@
-// Package stat reads the memory and CPU figures of one cgroup, on v1 or v2.
+// Package stat reads the figures of one cgroup, on v1 or v2.
 package stat
 
 import "github.com/jobstep/jobstep"
@@ -17,6 +17,18 @@ var (
 	OOMKills            = metric("memory_oom_kills", jobstep.Count, jobstep.Counter)
 	CPUUser             = metric("cpu_user_nanoseconds", jobstep.Nanoseconds, jobstep.Counter)
 	CPUSystem           = metric("cpu_system_nanoseconds", jobstep.Nanoseconds, jobstep.Counter)
+
+	HugePages           = metric("memory_huge_pages_bytes", jobstep.Bytes, jobstep.Gauge)
+	PidsPeak            = metric("pids_peak", jobstep.Count, jobstep.Peak)
+	BlockReads          = metric("block_reads", jobstep.Count, jobstep.Counter)
+	BlockReadBytes      = metric("block_read_bytes", jobstep.Bytes, jobstep.Counter)
+	BlockWrites         = metric("block_writes", jobstep.Count, jobstep.Counter)
+	BlockWriteBytes     = metric("block_write_bytes", jobstep.Bytes, jobstep.Counter)
+	CPUThrottled        = metric("cpu_throttled_nanoseconds", jobstep.Nanoseconds, jobstep.Counter)
+	CPUThrottledPeriods = metric("cpu_throttled_periods", jobstep.Count, jobstep.Counter)
+	MemoryPressure      = metric("memory_pressure_nanoseconds", jobstep.Nanoseconds, jobstep.Counter)
+	CPUPressure         = metric("cpu_pressure_nanoseconds", jobstep.Nanoseconds, jobstep.Counter)
+	IOPressure          = metric("io_pressure_nanoseconds", jobstep.Nanoseconds, jobstep.Counter)
 )
 
 func metric(name string, unit jobstep.Unit, kind jobstep.Kind) jobstep.Metric {

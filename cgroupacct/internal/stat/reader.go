@@ -2,15 +2,10 @@ package stat
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
-	"path/filepath"
-	"slices"
-	"strings"
 	"sync"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -19,6 +14,7 @@ type Reader struct {
 	mu     sync.Mutex
 	memory *memoryFiles
 	cpu    *cpuFiles
+	opened []cgroupfs.Cgroup // by Open, for the details
 	closed bool
 }
 
@@ -33,47 +29,6 @@ func NewReader(sys cgroupfs.System, memory, cpu *cgroupfs.Cgroup, budget *cgroup
 		r.cpu = newCPUFiles(sys, *cpu, budget)
 	}
 	return r
-}
-
-// Open points a zero Reader at directories of the host, and tells v1 from v2 by the files in them.
-func (r *Reader) Open(dirs ...string) error {
-	sys := cgroupfs.Host{}
-	for _, dir := range dirs {
-		dir, err := filepath.Abs(dir)
-		if err == nil {
-			_, err = sys.Stat(dir + "/.")
-		}
-		if err != nil {
-			return err
-		}
-		var budget *cgroupfs.Budget // none for plain files, which may be replaced by rename
-		if cgroupfs.OnCgroupFS(dir) {
-			budget = cgroupfs.NewBudget(filesPerReader)
-		}
-		has := func(names ...string) bool {
-			return slices.ContainsFunc(names, func(name string) bool { return cgroupfs.Exists(sys, dir+"/"+name) })
-		}
-		isV1 := has("memory.usage_in_bytes", "memory.max_usage_in_bytes", "memory.oom_control", "cpuacct.stat", "tasks") ||
-			!has("memory.current") && hasV1Stat(sys, dir)
-		cgroup := cgroupfs.Cgroup{Hierarchy: &cgroupfs.Hierarchy{V2: !isV1}, Dir: dir}
-		if r.memory == nil && has("memory.stat", "memory.current", "memory.usage_in_bytes") {
-			r.memory = newMemoryFiles(sys, cgroup, budget)
-		}
-		if r.cpu == nil && (has("cpuacct.stat") || !isV1 && has("cpu.stat")) {
-			r.cpu = newCPUFiles(sys, cgroup, budget)
-		}
-	}
-	if r.memory == nil && r.cpu == nil {
-		return failure.Unsupported(fmt.Sprintf("no memory.stat, cpu.stat or cpuacct.stat in %q", strings.Join(dirs, ", ")))
-	}
-	return nil
-}
-
-const filesPerReader = 7
-
-func hasV1Stat(sys cgroupfs.System, dir string) bool {
-	stat, _ := cgroupfs.NewFile(sys, dir+"/memory.stat", nil).Read(make([]byte, readBufferSize))
-	return strings.Contains(string(stat), "rss ")
 }
 
 // readBufferSize holds memory.stat with room to grow; a longer file still works.
