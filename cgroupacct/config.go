@@ -55,6 +55,8 @@ type Config struct {
 	FS fs.FS
 	// Logger is told of fallbacks; nil means silent.
 	Logger *slog.Logger
+
+	site site // what a plugin found in its Conf
 }
 
 // StepConfig configures a [Step]. The zero value is root's step, without limits.

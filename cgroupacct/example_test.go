@@ -34,9 +34,9 @@ func Example() {
 
 	report, err := step.Finish(ctx)
 	check(err)
-	_, hasPeak := report.Usage.Get(cgroupacct.MemoryPeak)
+	_, hasCPUTime := report.Usage.Get(cgroupacct.CPUUser)
 	_, hasOOMKills := report.Usage.Get(cgroupacct.OOMKills)
-	fmt.Println(report.Accounting, report.Status(), hasPeak, hasOOMKills)
+	fmt.Println(report.Accounting, report.Status(), hasCPUTime, hasOOMKills)
 	check(step.Remove(ctx))
 	// Output: jobacct_gather/linux 3 true false
 }

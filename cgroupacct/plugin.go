@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -19,13 +20,14 @@ var PluginType = jobstep.PluginType[*Node]{Name: "jobacct_gather", Key: "JobAcct
 // CgroupPlugin is jobacct_gather/cgroup: [Open], which declines where cgroups
 // cannot be written. Where cfg has no Prefix it takes the key CgroupPrefix, in
 // which %n is the short host name, and where it has no KillTimeout the key
-// UnkillableStepTimeout, in seconds.
+// UnkillableStepTimeout, in seconds. It honours the Constrain and Allowed keys of
+// cgroup.conf; see [Allocation].
 func CgroupPlugin(cfg Config) jobstep.Plugin {
 	return newPlugin("cgroup", "a cgroup for each task", 100, cfg, open)
 }
 
 // LinuxPlugin is jobacct_gather/linux: [OpenLinux], the automatic choice where
-// the cgroup plugin declines.
+// the cgroup plugin declines. It honours UsePss and NoShared in JobAcctGatherParams.
 func LinuxPlugin(cfg Config) jobstep.Plugin {
 	return newPlugin("linux", "/proc and rusage, without privilege", 50, cfg,
 		func(_ context.Context, cfg Config) (*Node, error) { return OpenLinux(cfg) })
@@ -64,11 +66,23 @@ func (c Config) with(conf *jobstep.Conf) (Config, error) {
 		}
 	}
 	if s, ok := conf.Lookup("UnkillableStepTimeout"); ok && s.Value != "" && c.KillTimeout == 0 {
-		seconds, err := strconv.ParseUint(s.Value, 10, 16)
-		if err != nil {
-			return c, s.Wrap(fmt.Errorf("want 0 to 65535 seconds, found %.40q", s.Value))
+		var err error
+		if c.KillTimeout, err = parseKillTimeout(s.Value); err != nil {
+			return c, s.Wrap(err)
 		}
-		c.KillTimeout = time.Duration(seconds) * time.Second
 	}
-	return c, nil
+	var err error
+	c.site, err = readSite(conf)
+	return c, err
+}
+
+func parseKillTimeout(text string) (time.Duration, error) {
+	if strings.EqualFold(text, "INFINITE") || strings.EqualFold(text, "UNLIMITED") {
+		return 100 * 365 * 24 * time.Hour, nil
+	}
+	seconds, err := strconv.ParseUint(text, 10, 16)
+	if err != nil {
+		return 0, fmt.Errorf("want 0 to 65535 seconds or INFINITE, found %.40q", text)
+	}
+	return time.Duration(seconds) * time.Second, nil
 }

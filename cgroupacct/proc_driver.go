@@ -23,6 +23,7 @@ func openProcNode(cfg Config, measures bool) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: %w: %w", failure.Unsupported("/proc cannot be read"), err)
 	}
+	table.Sharing = cfg.site.sharing
 	return NewNode(procDriver{table, measures}, cfg), nil
 }
 

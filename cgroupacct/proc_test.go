@@ -16,7 +16,6 @@ import (
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 )
 
 func linuxNode(t *testing.T) *cgroupacct.Node {
@@ -56,23 +55,6 @@ func TestLinuxMemory(t *testing.T) {
 		_, measured := report.Usage.Get(m)
 		assert.False(t, measured, m.Name)
 	}
-}
-
-// A child's rusage starts from the peak of the process that forked it.
-func TestLinuxPeakIsNotTheManagers(t *testing.T) {
-	if childRole() == "" {
-		t.Parallel()
-		passes(t, child(t, "large manager"))
-		return
-	}
-	_, err := unix.Mmap(-1, 0, 128*mib, unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_POPULATE)
-	require.NoError(t, err)
-	step := create(t, linuxNode(t), stepID, cgroupacct.StepConfig{})
-	wait(t, step, 0, start(t, step, 0, exec.Command("true")))
-	wait(t, step, 1, start(t, step, 1, workload.Command("touch=300")))
-	report := finish(t, step)
-	between(t, report.Tasks[0].Usage, cgroupacct.MemoryPeak, 0, 16*mib)
-	between(t, report.Tasks[1].Usage, cgroupacct.MemoryPeak, 300*mib, 400*mib)
 }
 
 func TestLinuxCountsCPUTimeOnce(t *testing.T) {

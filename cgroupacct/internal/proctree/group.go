@@ -57,8 +57,10 @@ func (g Group) Sample(task int, usage *jobstep.Usage) error {
 		return err
 	}
 	usage.Set(stat.MemoryCurrent, totals.Resident)
-	usage.Set(stat.MemoryPeak, totals.Peak)
-	usage.Set(stat.MemoryPeakIsSampled, 1)
+	if totals.Peak > 0 {
+		usage.Set(stat.MemoryPeak, totals.Peak)
+		usage.Set(stat.MemoryPeakIsSampled, 1)
+	}
 	usage.Set(stat.MemoryRSS, totals.Anonymous)
 	usage.Set(stat.MemoryShared, totals.Shared)
 	usage.Set(stat.MemorySwap, totals.Swap)

@@ -36,10 +36,11 @@ func (c Counters) minus(d Counters) Counters {
 	return Counters{max(c.User-d.User, 0), max(c.System-d.System, 0), c.MajorFaults - min(c.MajorFaults, d.MajorFaults)}
 }
 
-// Memory is in bytes. A page counts once for each process that maps it.
+// Memory is in bytes.
 type Memory struct {
 	Resident, Anonymous, Shared, Swap uint64
-	// Peak is the highest sum that was seen, or one process's own peak.
+	// Peak is the highest sum that was seen, or one process's own peak. It is 0
+	// if neither is known.
 	Peak uint64
 }
 
@@ -83,7 +84,7 @@ func (s *Step) measure() Totals {
 func (t *Table) measure(owner *task) Totals {
 	sum := Totals{Memory: Memory{Peak: owner.peak}}
 	for _, p := range t.refresh(owner) {
-		sum = Totals{sum.Counters.plus(p.used()), sum.Memory.plus(t.memoryOf(p.pid))}
+		sum = Totals{sum.Counters.plus(p.used()), sum.Memory.plus(t.countedMemory(p))}
 	}
 	owner.peak = sum.Peak
 	sum.Counters = sum.Counters.plus(owner.retired)
@@ -112,14 +113,4 @@ func (t *Table) refresh(owner *task) []*process {
 		}
 	}
 	return slices.DeleteFunc(processes, func(p *process) bool { return p.gone })
-}
-
-// memoryOf is zero for a process that has exited.
-func (t *Table) memoryOf(pid int) Memory {
-	p, err := t.fs.Proc(pid)
-	if err != nil {
-		return Memory{}
-	}
-	status, _ := p.NewStatus()
-	return Memory{status.VmRSS, status.RssAnon, status.RssShmem, status.VmSwap, status.VmHWM}
 }

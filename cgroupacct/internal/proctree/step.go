@@ -40,6 +40,8 @@ type process struct {
 	before      Counters // what it had used when it was attached
 	bequeathed  Counters // how much of its use has gone to its heir or task
 
+	proportional Memory // as last read, under CountInProportion
+
 	heir         *process // its parent, if that is in the same task
 	exited, gone bool
 
@@ -108,7 +110,6 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int) (pid int, e
 	p := t.add(owner, stat)
 	p.managerPeak = t.memoryOf(os.Getpid()).Peak
 	owner.started[p.pid] = p
-	owner.peak = max(owner.peak, t.memoryOf(p.pid).Peak)
 	return pid, nil
 }
 
@@ -170,7 +171,7 @@ func (s *Step) Exited(number int, state *os.ProcessState) {
 	p.final = Counters{state.UserTime(), state.SystemTime(), uint64(rusage.Majflt)}
 	p.bequeath()
 	// The kernel's per-CPU sums are loose, so the two readings can differ a little.
-	if peak := uint64(rusage.Maxrss) << 10; peak > p.managerPeak+p.managerPeak/16 {
+	if peak := uint64(rusage.Maxrss) << 10; t.Sharing == CountForEach && peak > p.managerPeak+p.managerPeak/16 {
 		owner.peak = max(owner.peak, peak)
 	}
 }

@@ -21,7 +21,8 @@ const scanLifetime = 100 * time.Millisecond
 
 // Table knows which process belongs to which task. One lock guards it all.
 type Table struct {
-	fs procfs.FS
+	Sharing Sharing // set before the first step
+	fs      procfs.FS
 
 	mu        sync.Mutex
 	members   map[int]*process // by pid

@@ -22,6 +22,8 @@ const marker = "-jobstep-workload"
 // Command returns a command that does the actions in order:
 //
 //	touch=MIB        keep that much anonymous memory
+//	share=MIB:PATH   map a file of that size, and touch it all
+//	huge=MIB         keep that much in explicit huge pages
 //	write=MIB:PATH   write a file
 //	spin=DURATION    use that much CPU time, in user mode
 //	daemon=A+B       do actions in a grandchild of another session, whose parent exits
@@ -64,6 +66,12 @@ func do(name, argument string) error {
 	case "touch":
 		_, err := unix.Mmap(-1, 0, number<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_POPULATE)
 		return err
+	case "huge":
+		_, err := unix.Mmap(-1, 0, number<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_POPULATE|unix.MAP_HUGETLB)
+		return err
+	case "share":
+		_, path, _ := strings.Cut(argument, ":")
+		return mapFile(path, number)
 	case "write":
 		_, path, _ := strings.Cut(argument, ":")
 		return writeFile(path, number)
@@ -122,6 +130,16 @@ func writeFile(path string, mebibytes int) error {
 	for ; mebibytes > 0 && err == nil; mebibytes-- {
 		_, err = f.Write(block)
 	}
+	return err
+}
+
+func mapFile(path string, mebibytes int) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	_, err = unix.Mmap(int(f.Fd()), 0, mebibytes<<20, unix.PROT_READ, unix.MAP_SHARED|unix.MAP_POPULATE)
 	return err
 }
 

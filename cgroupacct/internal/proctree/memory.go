@@ -1,0 +1,92 @@
+package proctree
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/prometheus/procfs"
+)
+
+// Sharing says how a page counts that several processes map.
+type Sharing int
+
+// The ways to count a shared page.
+const (
+	CountForEach      Sharing = iota // in full for each process: RSS
+	CountInProportion                // divided among them: PSS
+	CountNoShared                    // only anonymous memory counts
+)
+
+// memoryOf is zero for a process that has exited.
+func (t *Table) memoryOf(pid int) Memory {
+	_, status := t.liveThread(pid)
+	return memoryIn(status)
+}
+
+func memoryIn(status procfs.ProcStatus) Memory {
+	return Memory{status.VmRSS, status.RssAnon, status.RssShmem, status.VmSwap, status.VmHWM}
+}
+
+// liveThread finds a thread that shows the process's memory. The main thread does
+// not once it has exited, though the others run on.
+func (t *Table) liveThread(pid int) (tid int, status procfs.ProcStatus) {
+	main, err := t.fs.Proc(pid)
+	if err != nil {
+		return pid, status
+	}
+	status, err = main.NewStatus()
+	if err != nil || status.VmSize > 0 {
+		return pid, status
+	}
+	threads, _ := t.fs.AllThreads(pid)
+	for _, thread := range threads {
+		if other, err := thread.NewStatus(); err == nil && other.VmSize > 0 {
+			return thread.PID, other
+		}
+	}
+	return pid, status
+}
+
+// countedMemory is memoryOf with shared pages counted as the table's user asked.
+// The kernel keeps a peak only of RSS.
+func (t *Table) countedMemory(p *process) Memory {
+	tid, status := t.liveThread(p.pid)
+	memory := memoryIn(status)
+	switch {
+	case t.Sharing == CountForEach || memory.Resident == 0:
+		return memory
+	case t.Sharing == CountNoShared:
+		memory.Resident, memory.Peak = memory.Anonymous, 0
+		return memory
+	}
+	// Adding up PSS waits for the process's memory map, which storage may hold up.
+	if stat, err := t.stat(tid); err != nil || stat.State == "D" {
+		return p.proportional
+	}
+	rollup, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%d/smaps_rollup", p.pid, tid))
+	if os.IsPermission(err) {
+		memory.Peak = 0
+		return memory // a set-user-id program shows only its RSS
+	}
+	p.proportional = parseRollup(string(rollup))
+	return p.proportional
+}
+
+// parseRollup reads the lines "Pss:  12 kB" and their kin.
+func parseRollup(text string) Memory {
+	sizes := map[string]uint64{}
+	for line := range strings.Lines(text) {
+		name, size, _ := strings.Cut(strings.TrimSuffix(line, " kB\n"), ":")
+		if kibibytes, err := strconv.ParseUint(strings.TrimSpace(size), 10, 54); err == nil {
+			sizes[name] = kibibytes << 10
+		}
+	}
+	memory := Memory{Resident: sizes["Pss"], Anonymous: sizes["Pss_Anon"], Shared: sizes["Pss_Shmem"], Swap: sizes["SwapPss"]}
+	// Linux before 5.3 does not divide PSS by kind. Slurm, too, reports it all as RSS.
+	if _, divided := sizes["Pss_Anon"]; !divided {
+		memory.Anonymous = memory.Resident
+	}
+	return memory
+}
