@@ -98,7 +98,7 @@ func (c *collector) sample(dir string, unseen map[string]heldReader) (usage jobs
 		}
 		reader = heldReader{opened, info}
 	}
-	if err = reader.Sample(&usage); isGone(err) {
+	if err = reader.SampleDetails(&usage); isGone(err) {
 		return jobstep.Usage{}, reader.Close()
 	}
 	c.readers[dir] = reader

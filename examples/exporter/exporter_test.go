@@ -163,7 +163,7 @@ func TestJobsVanishBetweenSearchAndReading(t *testing.T) {
 		}
 		out := make(chan prometheus.Metric, 100)
 		assert.Empty(t, c.collectJobs(out, jobs))
-		assert.Len(t, out, len(jobFamilies))
+		assert.Len(t, out, len(wholeJob("", "", "", "")))
 		assert.Len(t, c.readers, 1)
 		closeReaders(c.readers)
 	}

@@ -47,18 +47,18 @@ func findJobs(opts options) ([]job, []error) {
 	return s.jobs, s.problems
 }
 
-// mounts returns the hierarchies that may account for memory or CPU time.
+// mounts returns the hierarchies that may have figures, each under one of its names.
 func mounts(root string) (found []string) {
-	exists := func(name string) bool {
-		_, err := os.Stat(filepath.Join(root, name))
-		return err == nil
-	}
-	for _, names := range [][]string{{"memory"}, {"cpuacct", "cpu,cpuacct"}, {"unified"}} {
-		if i := slices.IndexFunc(names, exists); i >= 0 {
-			found = append(found, filepath.Join(root, names[i]))
+	var seen []fs.FileInfo
+	for _, name := range []string{"memory", "cpuacct", "cpu,cpuacct", "unified", "cpu", "pids", "blkio", "hugetlb"} {
+		info, err := os.Stat(filepath.Join(root, name))
+		isSame := func(other fs.FileInfo) bool { return os.SameFile(info, other) }
+		if err == nil && !slices.ContainsFunc(seen, isSame) {
+			seen = append(seen, info)
+			found = append(found, filepath.Join(root, name))
 		}
 	}
-	if found == nil || exists("cgroup.controllers") {
+	if _, err := os.Stat(filepath.Join(root, "cgroup.controllers")); err == nil || found == nil {
 		return []string{root} // v2
 	}
 	return found

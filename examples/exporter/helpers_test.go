@@ -127,8 +127,7 @@ func startWith(t *testing.T, opts options) *exporter {
 	return e
 }
 
-// scrape also holds every answer to Prometheus's lint.
-func (e *exporter) scrape() samples {
+func (e *exporter) fetch() []byte {
 	e.t.Helper()
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	response, err := client.Get(e.url)
@@ -137,6 +136,13 @@ func (e *exporter) scrape() samples {
 	body, err := io.ReadAll(response.Body)
 	require.NoError(e.t, err)
 	require.Equal(e.t, http.StatusOK, response.StatusCode, "%s", body)
+	return body
+}
+
+// scrape also holds every answer to Prometheus's lint.
+func (e *exporter) scrape() samples {
+	e.t.Helper()
+	body := e.fetch()
 	problems, err := promlint.New(bytes.NewReader(body)).Lint()
 	require.NoError(e.t, err)
 	require.Empty(e.t, problems)

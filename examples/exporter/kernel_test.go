@@ -20,7 +20,7 @@ func TestKernelScrapeOfARealStep(t *testing.T) {
 		t.Skip("needs internal/lab/kernel-test")
 	}
 	ctx, e := t.Context(), start(t)
-	node, err := cgroupacct.Open(cgroupacct.Config{})
+	node, err := cgroupacct.Open(cgroupacct.Config{Details: true})
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, node.Close()) }()
 	step, err := node.Create(ctx, jobstep.MustStepID("42.0"), cgroupacct.StepConfig{UID: 1000})
@@ -42,7 +42,14 @@ func TestKernelScrapeOfARealStep(t *testing.T) {
 
 	got := e.jobs()
 	of := func(name string) string { return series(name, "42", "1000", "/jobstep") }
-	assert.Len(t, got, len(jobFamilies))
+	for name := range wholeJob("42", "1000", "/jobstep", "/jobstep") {
+		assert.Contains(t, got, name)
+	}
+	assert.Contains(t, got, of("memory_huge_pages_bytes"))
+	assert.Positive(t, got[of("pids_peak")])
+	for name := range got {
+		assert.Contains(t, name, `job_id="42"`)
+	}
 	assert.InDelta(t, 80<<20, got[of("memory_rss_bytes")], 17<<20)
 	assert.GreaterOrEqual(t, got[of("memory_peak_bytes")], float64(64<<20))
 	var usage jobstep.Usage

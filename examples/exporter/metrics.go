@@ -25,6 +25,17 @@ var jobFamilies = []family{
 	perJob(cgroupacct.OOMKills, "memory_oom_kills_total", "Processes killed for lack of memory."),
 	perJob(cgroupacct.CPUUser, "cpu_user_seconds_total", "CPU time in user mode."),
 	perJob(cgroupacct.CPUSystem, "cpu_system_seconds_total", "CPU time in the kernel."),
+	perJob(cgroupacct.HugePages, "memory_huge_pages_bytes", "Explicit huge pages, which no other memory metric includes."),
+	perJob(cgroupacct.PidsPeak, "pids_peak", "Most processes and threads at once."),
+	perJob(cgroupacct.BlockReads, "block_reads_total", "Read requests to local disks."),
+	perJob(cgroupacct.BlockReadBytes, "block_read_bytes_total", "Bytes read from local disks."),
+	perJob(cgroupacct.BlockWrites, "block_writes_total", "Write requests to local disks."),
+	perJob(cgroupacct.BlockWriteBytes, "block_write_bytes_total", "Bytes written to local disks."),
+	perJob(cgroupacct.CPUThrottled, "cpu_throttled_seconds_total", "Time for which the job's CPU quota held it back."),
+	perJob(cgroupacct.CPUThrottledPeriods, "cpu_throttled_periods_total", "Periods in which the job's CPU quota held it back."),
+	perJob(cgroupacct.MemoryPressure, "memory_pressure_seconds_total", "Time in which some process stalled for memory."),
+	perJob(cgroupacct.CPUPressure, "cpu_pressure_seconds_total", "Time in which some process waited for a CPU."),
+	perJob(cgroupacct.IOPressure, "io_pressure_seconds_total", "Time in which some process waited for I/O."),
 }
 
 var (

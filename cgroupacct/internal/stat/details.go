@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"strings"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -102,23 +102,25 @@ func (d details) pressure() error {
 	return errors.Join(errs...)
 }
 
-// hugePages adds up the sizes of page that the host has.
+// hugePageSizes returns the sizes that Linux may have, as control files name them.
+func hugePageSizes() []string {
+	if runtime.GOARCH == "amd64" {
+		return []string{"2MB", "1GB"}
+	}
+	return []string{"64KB", "1MB", "2MB", "4MB", "16MB", "32MB", "512MB", "1GB", "2GB", "16GB"}
+}
+
+func hugePageFile(c cgroupfs.Cgroup, size string) string {
+	if c.V2 {
+		return "hugetlb." + size + ".current"
+	}
+	return "hugetlb." + size + ".usage_in_bytes"
+}
+
 func (d details) hugePages() error {
-	pools, err := d.sys.Subdirs("/sys/kernel/mm/hugepages")
-	if err != nil {
-		return cgroupfs.IgnoreGone(err)
-	}
-	suffix := ".usage_in_bytes"
-	if d.cgroup.V2 {
-		suffix = ".current"
-	}
 	var sum reading
-	for _, pool := range pools {
-		pageSize, err := jobstep.ParseSize(strings.TrimPrefix(pool, "hugepages-"))
-		if err != nil {
-			return err
-		}
-		used, err := d.number("hugetlb." + hugePageName(pageSize) + suffix)
+	for _, size := range hugePageSizes() {
+		used, err := d.number(hugePageFile(d.cgroup, size))
 		if err != nil {
 			return err
 		}
@@ -128,17 +130,6 @@ func (d details) hugePages() error {
 	}
 	sum.setIn(d.usage, HugePages)
 	return nil
-}
-
-// hugePageName is a size of page as the names of control files have it.
-func hugePageName(size jobstep.Size) string {
-	switch {
-	case size >= 1<<30:
-		return fmt.Sprintf("%dGB", size>>30)
-	case size >= 1<<20:
-		return fmt.Sprintf("%dMB", size>>20)
-	}
-	return fmt.Sprintf("%dKB", size>>10)
 }
 
 // throttling is measured only for a cgroup that has had a quota of its own. The

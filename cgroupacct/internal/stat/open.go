@@ -109,7 +109,7 @@ func (d directory) detailControllers() []string {
 			controllers = append(controllers, controller)
 		}
 	}
-	if d.hasAny("hugetlb.2MB.usage_in_bytes", "hugetlb.16MB.usage_in_bytes", "hugetlb.1MB.usage_in_bytes") {
+	if slices.ContainsFunc(hugePageSizes(), func(size string) bool { return d.hasAny(hugePageFile(d.Cgroup, size)) }) {
 		controllers = append(controllers, "hugetlb")
 	}
 	return controllers
