@@ -30,3 +30,7 @@ go_tool() {
 	[[ -x $bin/${package##*/} ]] || GOBIN=$bin locked "${package##*/}" go install "$1" >&2 || return
 	echo "$bin/${package##*/}"
 }
+
+# packages_with PREFIX DIRECTORY... prints the packages beneath those directories
+# that have a test whose name begins so. A guest is not booted for the others.
+packages_with() { grep -rl --include '*_test.go' "^func $1" "${@:2}" | xargs dirname | sort -u; }
