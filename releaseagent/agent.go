@@ -38,8 +38,8 @@ type Config struct {
 	// a controller that the mount table lacks; the default is /cgroup.
 	Conf *jobstep.Conf
 
-	// LockTimeout bounds each wait for the lock on a mount, which any user can
-	// take. The default is 30 seconds.
+	// LockTimeout bounds each wait for a manager, an agent or one of Slurm's tools
+	// to give up the lock on a mount. The default is 30 seconds.
 	LockTimeout time.Duration
 
 	// FS is a fake tree from package cgrouptest; nil means the host's.

@@ -17,7 +17,9 @@ const (
 )
 
 // ownsCpuset reports whether c is a user's v1 cpuset, which follows their jobs.
-func (c place) ownsCpuset() bool { return c.role == userRole && c.inJobs && c.Has("cpuset") }
+func (c place) ownsCpuset() bool {
+	return c.role == userRole && c.name != cgroupfs.KeepersLeaf && c.inJobs && c.Has("cpuset")
+}
 
 // syncCpuset fits a user's cpuset to the jobs that are left. It does nothing to
 // any other cgroup.
@@ -25,10 +27,16 @@ func (p *pass) syncCpuset(c place) (ok bool) {
 	if !c.ownsCpuset() || p.cfg.DryRun {
 		return true
 	}
-	return p.hold(c) && p.failUnlessGone(c, p.fitUser(c.Cgroup))
+	mayGoOn := p.secure(c)
+	if !mayGoOn {
+		return false
+	}
+	if err := p.fitUser(c.Cgroup); err != nil {
+		gone := p.fail(c, err)
+		return gone
+	}
+	return true
 }
-
-func (p *pass) failUnlessGone(c place, err error) (ok bool) { return err == nil || p.fail(c, err) }
 
 func (p *pass) fitUser(user cgroupfs.Cgroup) error {
 	names, err := p.sys.Subdirs(user.Dir)
@@ -39,7 +47,8 @@ func (p *pass) fitUser(user cgroupfs.Cgroup) error {
 	for _, name := range names {
 		sources = append(sources, user.Child(name))
 	}
-	if !slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, cgroupfs.JobPrefix) }) {
+	isJob := func(name string) bool { return strings.HasPrefix(name, cgroupfs.JobPrefix) }
+	if !slices.ContainsFunc(names, isJob) {
 		if err := p.moveStrays(user); err != nil {
 			return err
 		}

@@ -57,6 +57,10 @@ func (a *Agent) install(ctx context.Context, hook Hook) error {
 		if err := a.locks[h].Do(ctx, func() error { return a.installIn(h, hook) }); err != nil {
 			return err
 		}
+		// Jobs choose how many cgroups there are, so the lock is not held for this.
+		if err := a.notifyBelow(place{Cgroup: h.Top()}); err != nil {
+			return err
+		}
 	}
 	return nil
 }
@@ -77,24 +81,30 @@ func (a *Agent) installIn(h *cgroupfs.Hierarchy, hook Hook) error {
 			return err
 		}
 	}
-	return a.notifyBelow(place{Cgroup: h.Top()})
+	return nil
 }
 
-// notifyBelow sets notify_on_release in each job hierarchy and on its parent.
+// notifyBelow sets notify_on_release in each job hierarchy and on its parent. It
+// sets it before it lists, so a cgroup that is made meanwhile inherits it.
 func (a *Agent) notifyBelow(c place) error {
-	names, err := a.sys.Subdirs(c.Dir)
-	wanted := c.inJobs
-	for _, name := range names {
-		child := a.prefix.child(c, name)
-		wanted = wanted || child.inJobs
-		if child.depth <= maxSearchDepth {
-			err = errors.Join(cgroupfs.IgnoreGone(err), a.notifyBelow(child))
+	if c.inJobs {
+		if err := a.sys.WriteFile(c.File(notifyFile), "1"); err != nil {
+			return cgroupfs.IgnoreGone(err)
 		}
 	}
-	if err == nil && wanted {
-		err = a.sys.WriteFile(c.File(notifyFile), "1")
+	if c.depth >= maxSearchDepth || c.isTooDeep() {
+		return nil
 	}
-	return cgroupfs.IgnoreGone(err)
+	names, err := a.sys.Subdirs(c.Dir)
+	errs := []error{cgroupfs.IgnoreGone(err)}
+	for _, name := range names {
+		child := a.prefix.child(c, name)
+		if child.inJobs && !c.inJobs {
+			errs = append(errs, cgroupfs.IgnoreGone(a.sys.WriteFile(c.File(notifyFile), "1")))
+		}
+		errs = append(errs, a.notifyBelow(child))
+	}
+	return errors.Join(errs...)
 }
 
 // Uninstall takes a hook out of the hierarchies that have it, and leaves any
@@ -103,7 +113,8 @@ func (a *Agent) Uninstall(ctx context.Context, hook Hook) error {
 	hierarchies, err := a.hierarchiesOf(hook)
 	for _, h := range hierarchies {
 		err = errors.Join(err, a.locks[h].Do(ctx, func() error {
-			if installed, err := a.installedHook(h); err != nil || installed != hook.Program {
+			installed, err := a.installedHook(h)
+			if err != nil || installed != hook.Program {
 				return err
 			}
 			return a.sys.WriteFile(h.Top().File(hookFile), "\n") // an empty write changes nothing
@@ -128,7 +139,8 @@ func (a *Agent) hierarchiesOf(hook Hook) ([]*cgroupfs.Hierarchy, error) {
 			missing = err
 			continue
 		}
-		if served, _ := a.hierarchyOf(own); named && served != h {
+		served, _ := a.hierarchyOf(own)
+		if named && served != h {
 			return nil, fmt.Errorf("under that name it serves %s, not %s", own, controller)
 		}
 		if !slices.Contains(hierarchies, h) {

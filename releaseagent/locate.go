@@ -12,6 +12,12 @@ import (
 
 const hookPrefix = "release_"
 
+// Limits on a path that a caller gives.
+const (
+	maxArgumentDepth = 4096
+	maxArgumentBytes = 64 << 10
+)
+
 // Locate turns the kernel's call of a hook into directories for [Agent.Release].
 // program is the hook's path, and cgroup its argument: a path below the mount
 // point, or else a whole one.
@@ -37,12 +43,14 @@ func (a *Agent) locate(program, cgroup string) ([]string, error) {
 	}
 	var dirs []string
 	for _, h := range served {
-		if names, ok := cgroupfs.Below(h.Root, path); ok {
+		names, ok := cgroupfs.Below(h.Root, path)
+		if ok {
 			dirs = append(dirs, h.Top().Child(names...).Dir)
 		}
 	}
 	// A whole path that leads elsewhere must not pass for a cgroup that has gone.
-	if len(dirs) == 0 || a.exists(path) && !slices.ContainsFunc(dirs, a.exists) {
+	leadsElsewhere := a.exists(path) && !slices.ContainsFunc(dirs, a.exists)
+	if len(dirs) == 0 || leadsElsewhere {
 		return nil, errNoCgroup
 	}
 	return dirs, nil
@@ -50,10 +58,7 @@ func (a *Agent) locate(program, cgroup string) ([]string, error) {
 
 var errNoCgroup = fmt.Errorf("%w: it is not in a mounted cgroup hierarchy (symbolic links are not followed)", ErrRefused)
 
-func (a *Agent) exists(path string) bool {
-	_, err := a.sys.Stat(path)
-	return err == nil
-}
+func (a *Agent) exists(path string) bool { return cgroupfs.Exists(a.sys, path) }
 
 // controllerOf returns the controller in a name such as release_net_cls.
 func controllerOf(program string) (controller string, ok bool) {
@@ -62,7 +67,8 @@ func controllerOf(program string) (controller string, ok bool) {
 }
 
 func (a *Agent) servedBy(program string) (cgroupfs.Mounts, error) {
-	if controller, ok := controllerOf(program); ok {
+	controller, named := controllerOf(program)
+	if named {
 		h, err := a.hierarchyOf(controller)
 		return cgroupfs.Mounts{h}, err
 	}
@@ -80,7 +86,9 @@ func (a *Agent) servedBy(program string) (cgroupfs.Mounts, error) {
 func (a *Agent) hierarchyOf(controller string) (*cgroupfs.Hierarchy, error) {
 	var widest *cgroupfs.Hierarchy
 	for _, h := range a.mounts {
-		if (h.Has(controller) || h.Has("name="+controller)) && (widest == nil || len(h.Root) < len(widest.Root)) {
+		matches := h.Has(controller) || h.Has("name="+controller)
+		isWider := widest == nil || len(h.Root) < len(widest.Root)
+		if matches && isWider {
 			widest = h
 		}
 	}
@@ -88,7 +96,8 @@ func (a *Agent) hierarchyOf(controller string) (*cgroupfs.Hierarchy, error) {
 		return widest, nil
 	}
 	fallback := filepath.Join(a.mountpoint, controller)
-	if h := a.mountOf(fallback); h != nil && h.Mount == fallback {
+	h := a.mountOf(fallback)
+	if h != nil && h.Mount == fallback {
 		return h, nil
 	}
 	return nil, fmt.Errorf("no cgroup v1 hierarchy of %.40q is in the mount table or at %q (CgroupMountpoint); on v2, watch or sweep instead: %w",
@@ -129,8 +138,9 @@ func (a *Agent) cgroupsAt(dir string) ([]cgroupfs.Cgroup, error) {
 	if err != nil {
 		return nil, err
 	}
-	if h := a.mountOf(path); h != nil {
-		return []cgroupfs.Cgroup{{Hierarchy: h, Dir: path}}, nil
+	mount := a.mountOf(path)
+	if mount != nil {
+		return []cgroupfs.Cgroup{{Hierarchy: mount, Dir: path}}, nil
 	}
 	var tops []cgroupfs.Cgroup
 	for _, h := range a.mounts {
@@ -149,8 +159,8 @@ func cleanPath(path string) (string, error) {
 	switch {
 	case !filepath.IsAbs(path):
 		return "", fmt.Errorf("%w: the path must start with /", ErrRefused)
-	case len(path) > maxPathBytes || strings.Count(path, "/") > maxDepth:
-		return "", fmt.Errorf("%w: %w", ErrRefused, errTooDeep)
+	case len(path) > maxArgumentBytes || strings.Count(path, "/") > maxArgumentDepth:
+		return "", fmt.Errorf("%w: nested past %d levels or %d bytes", ErrRefused, maxArgumentDepth, maxArgumentBytes)
 	case strings.Contains(path+"/", "/../") || strings.Contains(path, "\x00"):
 		return "", fmt.Errorf(`%w: the path must have no ".." or NUL`, ErrRefused)
 	}

@@ -10,12 +10,14 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/internal/testkit/testbed"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/jobstep/jobstep/releaseagent"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 )
 
 func TestMain(m *testing.M) {
+	workload.Main()
 	if dir := os.Getenv(managerVariable); dir != "" {
 		runManager(dir)
 	}
@@ -30,7 +32,7 @@ func (s scenario) name() string {
 	return name[strings.LastIndexByte(name, '.')+1:]
 }
 
-var scenarios = slices.Concat(sweepScenarios, releaseScenarios, watchScenarios)
+var scenarios = slices.Concat(sweepScenarios, releaseScenarios, watchScenarios, isolationScenarios)
 
 func TestFakes(t *testing.T) {
 	for _, layout := range []cgrouptest.Layout{cgrouptest.V1, cgrouptest.V2, cgrouptest.Hybrid} {

@@ -1,7 +1,6 @@
 package releaseagent
 
 import (
-	"fmt"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -10,11 +9,13 @@ import (
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-// Limits on the trees that a job's user can build.
 const (
-	maxDepth       = 4096
-	maxPathBytes   = 64 << 10
-	maxSearchDepth = 32 // below the mount point, for the start of a job hierarchy
+	// A pass goes by path, and judges each cgroup, down to these limits. No manager
+	// makes a step past them.
+	maxDepth     = 128
+	maxPathBytes = 4096
+	// maxSearchDepth is how far below the mount point a job hierarchy may start.
+	maxSearchDepth = 32
 )
 
 // slurmstepdLeaf is where Slurm on v2 keeps the daemon that manages a step.
@@ -22,8 +23,6 @@ const slurmstepdLeaf = "slurm"
 
 // opaqueJobName is what Slurm 26.05 calls a job's directory, in place of job_J.
 var opaqueJobName = regexp.MustCompile(`^s[0-9A-Z]{13}$`)
-
-var errTooDeep = fmt.Errorf("nested past %d levels or %d bytes", maxDepth, maxPathBytes)
 
 // prefixRule knows where job hierarchies start. The zero value is the default.
 type prefixRule struct {
@@ -35,21 +34,24 @@ func newPrefixRule(prefix string) (prefixRule, error) {
 	if prefix == "" {
 		return prefixRule{}, nil
 	}
-	path, err := cleanPath("/" + prefix)
-	if err != nil || path == "/" || len(prefix) > 1024 {
-		return prefixRule{}, fmt.Errorf(`prefix %.80q: want a directory such as jobstep or /slurm, without "..", in at most 1,024 bytes`, prefix)
+	names, err := cgroupfs.SplitPrefix(prefix)
+	if err != nil {
+		return prefixRule{}, err
 	}
-	return prefixRule{path, filepath.IsAbs(prefix)}, nil
+	return prefixRule{path: "/" + strings.Join(names, "/"), anchored: filepath.IsAbs(prefix)}, nil
 }
 
 func (r prefixRule) matches(parent place, name string) bool {
 	if r.path == "" {
-		// A step's own "slurm" is its slurmstepdLeaf.
-		node, perNode := strings.CutPrefix(name, "slurm_")
-		return name == cgroupfs.DefaultPrefix || name == "slurm" && parent.role != stepRole || perNode && node != ""
+		isSlurms := name == "slurm" && parent.role != stepRole // a step's is its slurmstepdLeaf
+		isPerNode := strings.HasPrefix(name, "slurm_") && name != "slurm_"
+		return name == cgroupfs.DefaultPrefix || isSlurms || isPerNode
 	}
 	path := parent.File(name)[len(parent.Mount):]
-	return path == r.path || !r.anchored && strings.HasSuffix(path, r.path)
+	if r.anchored {
+		return path == r.path
+	}
+	return strings.HasSuffix(path, r.path)
 }
 
 // removable reports whether the prefix is one that managers make as they need it.
@@ -86,11 +88,12 @@ type place struct {
 	depth int
 	role  role
 
-	inJobs    bool            // it is in a job hierarchy, so it may be removed
-	user      cgroupfs.Cgroup // the nearest uid_U at or above it
-	step      jobstep.StepID  // of the nearest step at or above it
-	belowStep bool
-	task      taskState // of the nearest task at or above it
+	inJobs  bool            // it is in a job hierarchy, so it may be removed
+	user    cgroupfs.Cgroup // the nearest uid_U at or above it
+	step    jobstep.StepID  // of the nearest step at or above it
+	task    taskState       // of the nearest task at or above it
+	jobsOwn bool            // a job made it inside its task, without the lock
+	entered *enteredStep    // the nearest step at or above it that the pass is in
 }
 
 type taskState uint8
@@ -100,6 +103,8 @@ const (
 	endedTask
 	runningTask // what is below it is the job's own, except for a nested hierarchy
 )
+
+func (c place) isTooDeep() bool { return c.depth > maxDepth || len(c.Dir) > maxPathBytes }
 
 // claimable reports whether c is a step with a uid_U two levels up.
 func (c place) claimable() bool { return c.role == stepRole && c.user.Dir == c.Parent().Parent().Dir }
@@ -111,19 +116,28 @@ func (c place) isSlurmV2Step() bool { return c.role == stepRole && c.inJobs && c
 func (r prefixRule) child(parent place, name string) place {
 	c := parent
 	c.Cgroup, c.name, c.depth, c.role = parent.Child(name), name, parent.depth+1, noRole
-	c.inJobs = parent.inJobs && (parent.role != taskRole || parent.task != runningTask)
-	c.belowStep = !parent.step.IsZero()
-	if r.matches(parent, name) && (!c.inJobs || !c.belowStep) {
+	inRunningTask := parent.role == taskRole && parent.task == runningTask
+	c.inJobs = parent.inJobs && !inRunningTask
+
+	// In a step that is being removed, a prefix's name is only a name.
+	inStaleStep := c.inJobs && !parent.step.IsZero()
+	_, isUser := cgroupfs.ParseUIDName(name)
+	step, isStep := stepOf(parent.name, name)
+	switch {
+	case r.matches(parent, name) && !inStaleStep:
 		c.role, c.inJobs = prefixRole, true
-	} else if parent.role == stepRole && strings.HasPrefix(name, cgroupfs.TaskPrefix) {
+	case parent.role == stepRole && strings.HasPrefix(name, cgroupfs.TaskPrefix):
 		c.role, c.task = taskRole, endedTask
-	} else if _, ok := cgroupfs.ParseUIDName(name); ok {
+	case isUser:
 		c.role, c.user = userRole, c.Cgroup
-	} else if id, ok := stepOf(parent.name, name); ok {
-		c.role, c.step = stepRole, id
-	} else if c.V2 && name == cgroupfs.ManagerLeaf {
+	case isStep:
+		c.role, c.step = stepRole, step
+	case c.V2 && name == cgroupfs.ManagerLeaf:
 		c.inJobs = true // a manager that was killed leaves it behind
 	}
+	// A cgroup with a role may be that of a manager that runs inside the job.
+	isManagers := c.role != noRole || name == cgroupfs.ManagerLeaf
+	c.jobsOwn = (parent.jobsOwn || parent.role == taskRole) && !isManagers
 	return c
 }
 

@@ -20,7 +20,8 @@ func (a *Agent) checkProgram(program string) error {
 	if !filepath.IsAbs(program) || program != strings.TrimSpace(program) || strings.ContainsAny(program, "\n\x00") {
 		return errors.New("want the absolute path of a program")
 	}
-	if _, isHost := a.sys.(cgroupfs.Host); !isHost {
+	_, isHost := a.sys.(cgroupfs.Host)
+	if !isHost {
 		return nil
 	}
 	if err := checkRootsPath(program); errors.Is(err, fs.ErrNotExist) {
@@ -60,7 +61,8 @@ func checkRootsPath(path string) error {
 		if err != nil {
 			return err
 		}
-		if links++; links > maxLinks {
+		links++
+		if links > maxLinks {
 			return syscall.ELOOP
 		}
 		if filepath.IsAbs(target) {
@@ -75,5 +77,10 @@ func checkRootsPath(path string) error {
 func onlyRootCanChange(info fs.FileInfo) bool {
 	mode := info.Mode()
 	stat, ok := info.Sys().(*syscall.Stat_t)
-	return ok && stat.Uid == 0 && (mode&0o022 == 0 || mode&fs.ModeSymlink != 0 || mode.IsDir() && mode&fs.ModeSticky != 0)
+	if !ok || stat.Uid != 0 {
+		return false
+	}
+	othersCanWrite := mode&0o022 != 0 && mode&fs.ModeSymlink == 0 // a link's mode means nothing
+	isStickyDir := mode.IsDir() && mode&fs.ModeSticky != 0
+	return !othersCanWrite || isStickyDir
 }

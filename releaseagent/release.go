@@ -36,16 +36,20 @@ func (a *Agent) release(ctx context.Context, dir string, sync bool) (report Repo
 		return report, err
 	}
 	target := targets[0]
-	if named := a.prefix.route(target); !named[len(named)-1].inJobs {
+	named := a.prefix.route(target)
+	if !named[len(named)-1].inJobs {
 		return report, fmt.Errorf("%w: it is not in a job hierarchy, which starts at %s", ErrRefused, a.prefix)
 	}
-	if seen, settled := a.glance(ctx, target); settled {
+	seen, settled := a.precheck(ctx, target)
+	if settled {
 		return seen, nil
 	}
 	p := a.newPass(ctx, SweepConfig{}, &report)
-	if p.lockless = sync; sync {
+	p.lockless = sync
+	if sync {
 		// A caller that forgot the lock is covered too.
-		if unlock, err := a.sys.TryLock(target.Mount); err == nil {
+		unlock, err := a.sys.TryLock(target.Mount)
+		if err == nil {
 			defer unlock()
 		} else if !errors.Is(err, syscall.EWOULDBLOCK) {
 			return report, err
@@ -69,18 +73,21 @@ func (a *Agent) release(ctx context.Context, dir string, sync bool) (report Repo
 	return report, err
 }
 
-// glance settles, without the lock, the calls that have nothing to do. Those are
+// precheck settles, without the lock, the calls that have nothing to do. Those are
 // nearly all: the kernel calls for every task of a live manager in every
 // hierarchy, and a queue of hooks at the lock would hold up the next start.
-func (a *Agent) glance(ctx context.Context, target cgroupfs.Cgroup) (report Report, settled bool) {
+func (a *Agent) precheck(ctx context.Context, target cgroupfs.Cgroup) (report Report, settled bool) {
 	p := a.newPass(ctx, SweepConfig{DryRun: true}, &report)
 	p.lockless = true
 	_, arrived := p.reach(target)
 	if err := p.finish(); err != nil || arrived {
 		return report, false
 	}
-	// Of a cgroup that is gone, v1 tells the parent by itself.
-	return report, len(report.Kept) > 0 || !target.V2 && !target.Has("cpuset")
+	if len(report.Kept) > 0 {
+		return report, true
+	}
+	// The cgroup is gone. v1 tells its parent by itself, but fits no cpuset.
+	return report, !target.V2 && !target.Has("cpuset")
 }
 
 // release goes into nothing above a task: an empty job may be between two steps.
@@ -100,16 +107,22 @@ func (p *pass) releaseParents(route []place) {
 	}
 	last := route[len(route)-1]
 	ours := p.madeByManager(last)
+	isUsersStep := func(c place) bool { return c.claimable() && c.user == last.user }
+	stepAt := slices.IndexFunc(route, isUsersStep)
 	// The kernel will not call again for tasks that ended while they were claimed.
-	if i := slices.IndexFunc(route, func(c place) bool { return c.claimable() && c.user == last.user }); ours && i >= 0 && route[i].inJobs {
-		if populated, err := p.populated(route[i].Cgroup, maxDepth); err != nil {
-			p.fail(route[i], err)
+	if ours && stepAt >= 0 && route[stepAt].inJobs {
+		step := route[stepAt]
+		populated, err := p.populated(step.Cgroup)
+		if err != nil {
+			p.fail(step, err)
 			return
-		} else if !populated {
-			if !p.clear(route[i]) {
+		}
+		if !populated {
+			gone := p.clear(step)
+			if !gone {
 				return
 			}
-			route = route[:i]
+			route = route[:stepAt]
 		}
 	}
 	p.prune(route, func(c place) bool { return ours || c.V2 || p.notifies(c) })

@@ -18,8 +18,8 @@ type SweepConfig struct {
 	// dates it from when it last entered the inode cache, so it can seem younger.
 	MinAge time.Duration
 	// Keep protects a cgroup and all below it by returning true. step is zero
-	// above the level of steps. It runs with the lock held, so it must be quick
-	// and must not create, start or remove anything.
+	// above the level of steps. It may run with the lock held, so it must be
+	// quick and must not create, start or remove anything.
 	Keep func(dir string, step jobstep.StepID) bool
 	// IgnoreRecovery also removes the empty steps that are kept for recovery, and
 	// with them their usage. It is for a manager that will never come back. The
@@ -39,7 +39,8 @@ func (a *Agent) Sweep(ctx context.Context, dir string, cfg SweepConfig) (Report,
 	targets, err := a.cgroupsAt(dir)
 	for _, target := range targets {
 		p := a.newPass(ctx, cfg, &report)
-		if route, arrived := p.reach(target); arrived {
+		route, arrived := p.reach(target)
+		if arrived {
 			p.clear(route[len(route)-1])
 		}
 		err = errors.Join(err, p.finish())

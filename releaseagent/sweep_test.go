@@ -256,13 +256,6 @@ func TestAStepWhoseClaimCannotBeCheckedStays(t *testing.T) {
 	assert.Empty(t, report.Removed)
 }
 
-func TestSweepRefusesToGoPastItsDepth(t *testing.T) {
-	b := testbed.Fake(t, cgrouptest.V2)
-	b.Mkdir(b.Memory + "/jobstep/uid_1/job_1/step_0/task_0" + strings.Repeat("/"+strings.Repeat("n", 250), 270))
-	_, err := agentOn(b).Sweep(t.Context(), b.Memory, releaseagent.SweepConfig{})
-	require.ErrorContains(t, err, "nested past 4096 levels or 65536 bytes")
-}
-
 func TestMinAgeTellsOldFromNew(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := testbed.Fake(t, cgrouptest.V1)

@@ -59,18 +59,20 @@ func (a *Agent) watch(ctx context.Context, dir string, cfg WatchConfig) error {
 	if i < 0 {
 		return fmt.Errorf("cgroup v1 has no cgroup.events; install the hook instead: %w", errors.ErrUnsupported)
 	}
-	w := &watcher{Agent: a, root: roots[i], grace: cmp.Or(cfg.Grace, defaultGrace), due: map[errand]time.Time{}}
+	w := &watcher{Agent: a, root: roots[i], grace: cmp.Or(cfg.Grace, defaultGrace), due: map[plannedPass]time.Time{}}
 	if w.watches, err = newWatches(a.sys); err != nil {
 		return err
 	}
 	defer func() { w.watches.close() }()
-	// A job can make a sweep fail, which must not leave the node without a watcher.
-	first := errand{dir: w.root.Dir, eager: true}
-	if err := w.run(ctx, first); ctx.Err() != nil {
+	first := plannedPass{dir: w.root.Dir, eager: true}
+	err = w.run(ctx, first)
+	switch {
+	case ctx.Err() != nil:
 		return ctx.Err()
-	} else if errors.Is(err, ErrRefused) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS) {
+	case errors.Is(err, ErrRefused), errors.Is(err, fs.ErrPermission), errors.Is(err, syscall.EROFS):
 		return err
-	} else if err != nil {
+	case err != nil:
+		// A failure that may pass must not leave the node without a watcher.
 		w.retry(first, err)
 	}
 	a.logger.Info("releaseagent: watching", "dir", w.root.Dir)
@@ -88,12 +90,12 @@ type watcher struct {
 	root    cgroupfs.Cgroup
 	grace   time.Duration
 	watches *watches
-	due     map[errand]time.Time
-	current errand
+	due     map[plannedPass]time.Time
+	current plannedPass
 }
 
-// errand is a pass that the watcher has to make.
-type errand struct {
+// plannedPass is a pass that the watcher has to make.
+type plannedPass struct {
 	dir       string
 	pruneOnly bool          // a child went: only dir and its parents may follow
 	eager     bool          // no grace is given
@@ -101,20 +103,21 @@ type errand struct {
 	pause     time.Duration // it has failed: how long this try was put off
 }
 
-// schedule confines an errand to the watched directory.
-func (w *watcher) schedule(e errand, delay time.Duration) {
+// schedule confines a pass to the watched directory.
+func (w *watcher) schedule(e plannedPass, delay time.Duration) {
 	if cgroupfs.IsWithin(e.dir, w.root.Dir) {
 		e.dir = w.root.Dir
 	} else if !cgroupfs.IsWithin(w.root.Dir, e.dir) {
 		return
 	}
 	when := time.Now().Add(delay)
-	if earlier, ok := w.due[e]; !ok || when.Before(earlier) {
+	earlier, isDue := w.due[e]
+	if !isDue || when.Before(earlier) {
 		w.due[e] = when
 	}
 }
 
-// await sleeps until there are events or an errand is due.
+// await sleeps until there are events or a pass is due.
 func (w *watcher) await(ctx context.Context) error {
 	waitCtx := ctx
 	if len(w.due) > 0 {
@@ -142,7 +145,7 @@ func (w *watcher) startOver() error {
 	fresh, err := newWatches(w.sys)
 	if err == nil {
 		w.watches = fresh
-		w.schedule(errand{dir: w.root.Dir}, 0)
+		w.schedule(plannedPass{dir: w.root.Dir}, 0)
 	}
 	return err
 }
@@ -152,18 +155,20 @@ func (w *watcher) handle(event cgroupfs.Event) {
 	if node == nil {
 		return
 	}
-	e := errand{dir: node.dir}
+	e := plannedPass{dir: node.dir}
 	switch event.Change {
 	case cgroupfs.Created:
 		e.dir += "/" + event.Name
 	case cgroupfs.Deleted:
 		w.watches.forget(node.dir + "/" + event.Name)
-		if e.pruneOnly = true; !cgroupfs.IsWithin(w.root.Dir, e.dir) {
+		e.pruneOnly = true
+		if !cgroupfs.IsWithin(w.root.Dir, e.dir) {
 			return
 		}
 	case cgroupfs.Modified:
 		node.used = true
-		if populated, _ := cgroupfs.Populated(w.sys, w.cgroup(node.dir)); populated {
+		populated, _ := cgroupfs.Populated(w.sys, w.cgroup(node.dir)) // the pass reports a failure
+		if populated {
 			return
 		}
 	case cgroupfs.WriterLeft:
@@ -183,31 +188,35 @@ func (w *watcher) runDue(ctx context.Context) {
 			continue
 		}
 		delete(w.due, e)
-		if err := w.run(ctx, e); ctx.Err() != nil {
+		err := w.run(ctx, e)
+		if ctx.Err() != nil {
 			return
-		} else if err != nil {
+		}
+		if err != nil {
 			w.retry(e, err)
 		}
 	}
 }
 
-// retry gives grace even after an eager errand, since new cgroups come meanwhile.
-func (w *watcher) retry(e errand, err error) {
+// retry gives grace even after an eager pass, since new cgroups come meanwhile.
+func (w *watcher) retry(e plannedPass, err error) {
 	e.eager, e.pause = false, min(max(2*e.pause, firstRetry), lastRetry)
 	w.logger.Error("releaseagent: will try again", "dir", e.dir, "after", e.pause, "error", err)
 	w.schedule(e, e.pause)
 }
 
-func (w *watcher) run(ctx context.Context, e errand) error {
+func (w *watcher) run(ctx context.Context, e plannedPass) error {
 	var report Report
 	p := w.newPass(ctx, SweepConfig{}, &report)
 	p.watcher, w.current = w, e
-	if route, arrived := p.reach(w.cgroup(e.dir)); arrived {
+	route, arrived := p.reach(w.cgroup(e.dir))
+	inRoot := func(c place) bool { return cgroupfs.IsWithin(w.root.Dir, c.Dir) }
+	if arrived && e.pruneOnly {
+		p.prune(route, inRoot)
+	} else if arrived {
 		last := len(route) - 1
-		inRoot := func(c place) bool { return cgroupfs.IsWithin(w.root.Dir, c.Dir) }
-		if e.pruneOnly {
-			p.prune(route, inRoot)
-		} else if p.clear(route[last]) {
+		gone := p.clear(route[last])
+		if gone {
 			p.prune(route[:last], inRoot)
 		}
 	}
@@ -218,7 +227,7 @@ func (w *watcher) run(ctx context.Context, e errand) error {
 	}
 	claimed := slices.ContainsFunc(report.Kept, func(k Kept) bool { return k.Reason == Claimed })
 	if claimed && 0 < e.recheck && e.recheck < lastRecheck {
-		w.schedule(errand{dir: e.dir, eager: e.eager, recheck: 4 * e.recheck}, e.recheck)
+		w.schedule(plannedPass{dir: e.dir, eager: e.eager, recheck: 4 * e.recheck}, e.recheck)
 	}
 	return err
 }
@@ -228,18 +237,21 @@ func (w *watcher) run(ctx context.Context, e errand) error {
 func (w *watcher) watch(c place) error {
 	onTheWay := cgroupfs.IsWithin(c.Dir, w.root.Dir)
 	parent := w.watches.byDir[filepath.Dir(c.Dir)]
-	if !onTheWay && (parent == nil || parent.ids[dirWatch] == 0 || len(c.Dir) > maxWatchedPath) {
+	parentIsWatched := parent != nil && parent.ids[dirWatch] != 0
+	if !onTheWay && (!parentIsWatched || len(c.Dir) > maxWatchedPath) {
 		return nil
 	}
 	if c.role == userRole && w.watches.byDir[c.Dir] == nil {
 		// Its claim file may have been closed just before the watch.
-		w.schedule(errand{dir: c.Dir}, time.Second)
+		w.schedule(plannedPass{dir: c.Dir}, time.Second)
 	}
 	var errs []error
-	if onTheWay || c.role != taskRole && c.depth < maxSearchDepth {
+	childrenMatter := c.role != taskRole && c.depth < maxSearchDepth
+	if onTheWay || childrenMatter {
 		errs = append(errs, w.watches.add(c.Dir, dirWatch, c.Dir, cgroupfs.Created|cgroupfs.Deleted))
 	}
-	if c.role == taskRole || c.inJobs && cgroupfs.IsWithin(w.root.Dir, c.Dir) {
+	removable := c.inJobs && cgroupfs.IsWithin(w.root.Dir, c.Dir)
+	if c.role == taskRole || removable {
 		errs = append(errs, w.watches.add(c.Dir, eventsWatch, c.File("cgroup.events"), cgroupfs.Modified))
 	}
 	if c.role == userRole {
@@ -252,7 +264,10 @@ func (w *watcher) watch(c place) error {
 // arranges to come back to it.
 func (w *watcher) inGrace(c place) bool {
 	node := w.watches.byDir[c.Dir]
-	if node == nil || node.used || w.current.eager && (c.Dir != w.root.Dir || c.role != prefixRole) {
+	// The prefix that the caller named may have been made for a job that is to come.
+	isWatchedPrefix := c.Dir == w.root.Dir && c.role == prefixRole
+	getsNoGrace := w.current.eager && !isWatchedPrefix
+	if node == nil || node.used || getsNoGrace {
 		return false
 	}
 	left := w.grace - time.Since(node.since)
@@ -260,10 +275,11 @@ func (w *watcher) inGrace(c place) bool {
 		return false
 	}
 	// A process may have come and gone before the watch was there.
-	if stat, err := w.sys.ReadFile(c.File("cpu.stat")); err == nil && !bytes.HasPrefix(stat, []byte("usage_usec 0\n")) {
+	stat, err := w.sys.ReadFile(c.File("cpu.stat"))
+	if err == nil && !bytes.HasPrefix(stat, []byte("usage_usec 0\n")) {
 		node.used = true
 		return false
 	}
-	w.schedule(errand{dir: c.Dir}, left)
+	w.schedule(plannedPass{dir: c.Dir}, left)
 	return true
 }

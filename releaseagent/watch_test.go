@@ -42,7 +42,7 @@ func watch(b *testbed.Bed, dir string, grace time.Duration) *testbuf.Buffer {
 
 // catchUp returns once the watcher has dealt with what happened before.
 func catchUp(b *testbed.Bed, prefix string) {
-	for range 2 { // errands of one batch run in any order
+	for range 2 { // passes of one batch run in any order
 		runTask(b, prefix+"/uid_9/job_9/step_0/task_0")()
 		b.AwaitGone(prefix + "/uid_9")
 	}
@@ -176,17 +176,17 @@ func TestWatchTriesAgainAfterAFailure(t *testing.T) {
 	})
 }
 
-// Any user can hold the lock, and a job can build a tree that no pass removes.
-func TestAUserCannotKeepTheWatcherFromStarting(t *testing.T) {
+func TestTheWatcherOutlastsFailuresAndTriesLessOften(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := testbed.Fake(t, cgrouptest.V2)
-		b.Mkdir(b.Memory + "/jobstep/uid_1/job_1/step_0/task_0" + strings.Repeat("/"+strings.Repeat("n", 250), 270))
+		b.Mkdir(b.Memory + "/jobstep/uid_1/job_1")
+		b.Tree.Fail(cgrouptest.OpRead, "job_1", syscall.EIO)
 		exit := b.Occupy(b.Memory + "/jobstep/uid_2/job_2")
 		unlock := b.Lock(b.Memory)
 		time.AfterFunc(40*time.Second, unlock)
 		log := watch(b, b.Memory, time.Hour)
 		assert.Contains(t, log.String(), "wait for the lock")
-		b.Eventually(func() bool { return log.Count("nested past") > 0 })
+		b.Eventually(func() bool { return log.Count("input/output error") > 0 })
 		exit()
 		b.AwaitGone(b.Memory + "/jobstep/uid_2")
 

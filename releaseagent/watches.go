@@ -57,7 +57,8 @@ func (ws *watches) add(dir string, kind watchKind, path string, changes cgroupfs
 	if node == nil {
 		node = &watched{dir: dir, children: map[string]bool{}, since: time.Now()}
 		ws.byDir[dir] = node
-		if parent := ws.byDir[filepath.Dir(dir)]; parent != nil {
+		parent := ws.byDir[filepath.Dir(dir)]
+		if parent != nil {
 			parent.children[dir] = true
 		}
 	}
@@ -81,7 +82,8 @@ func (ws *watches) forget(dir string) {
 		}
 	}
 	delete(ws.byDir, dir)
-	if parent := ws.byDir[filepath.Dir(dir)]; parent != nil {
+	parent := ws.byDir[filepath.Dir(dir)]
+	if parent != nil {
 		delete(parent.children, dir)
 	}
 }

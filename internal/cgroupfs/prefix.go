@@ -26,7 +26,7 @@ func SplitPrefix(prefix string) ([]string, error) {
 	var names []string
 	for name := range strings.SplitSeq(cmp.Or(prefix, DefaultPrefix), "/") {
 		if name == ".." || strings.ContainsAny(name, "\n\x00") {
-			return nil, fmt.Errorf("prefix %.80q: %.80q cannot be part of it", prefix, name)
+			return nil, fmt.Errorf("prefix %.80q: want a directory such as jobstep or /slurm; %.80q cannot be part of it", prefix, name)
 		}
 		if name != "" && name != "." {
 			names = append(names, name)

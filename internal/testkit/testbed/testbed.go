@@ -19,6 +19,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -73,7 +74,8 @@ func (b *Bed) open() *Bed {
 	require.NoError(b, err)
 	b.Mounts, err = cgroupfs.ReadMounts(b.Sys)
 	require.NoError(b, err)
-	if b.Memory = Root + "/memory"; b.Layout == cgrouptest.V2 {
+	b.Memory = Root + "/memory"
+	if b.Layout == cgrouptest.V2 {
 		b.Memory = Root
 	}
 	b.before = b.Cgroups()
@@ -158,13 +160,18 @@ func (b *Bed) Process() (pid int, exit func()) {
 		return pid, func() { b.Tree.ExitProcess(pid) }
 	}
 	cmd := exec.Command("sleep", "3600")
+	exit = b.start(cmd)
+	return cmd.Process.Pid, exit
+}
+
+func (b *Bed) start(cmd *exec.Cmd) (exit func()) {
 	require.NoError(b, cmd.Start())
 	exit = sync.OnceFunc(func() {
 		_ = cmd.Process.Kill()
 		_ = cmd.Wait()
 	})
 	b.Cleanup(exit)
-	return cmd.Process.Pid, exit
+	return exit
 }
 
 // Occupy puts a new process in a cgroup, which it makes if need be.
@@ -206,6 +213,67 @@ func (b *Bed) Lock(mount string) (unlock func()) {
 	unlock = sync.OnceFunc(unlock)
 	b.Cleanup(unlock)
 	return unlock
+}
+
+// LockAsUser has an ordinary user take a flock on a mount. kind is unix.LOCK_EX or
+// LOCK_SH. The test binary must call [workload.Main].
+func (b *Bed) LockAsUser(mount string, kind int) (unlock func()) {
+	b.Helper()
+	if b.Tree != nil {
+		fake := b.Sys.(interface{ TryLockAsUser(string) (func(), error) })
+		unlock, err := fake.TryLockAsUser(mount)
+		require.NoError(b, err)
+		return unlock
+	}
+	dir, err := os.Open(mount)
+	require.NoError(b, err)
+	defer dir.Close()
+	return b.RunAsUser(dir, "flock="+strconv.Itoa(kind))
+}
+
+// RunAsUser has an ordinary user's process do a workload's actions, with file as
+// its descriptor 3, and then stay until exit is called.
+func (b *Bed) RunAsUser(file *os.File, actions ...string) (exit func()) {
+	b.Helper()
+	cmd := workload.Command(append(actions, "print=ready", "sleep")...)
+	cmd.ExtraFiles = []*os.File{file}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 1001, Gid: 1001}}
+	output, err := cmd.StdoutPipe()
+	require.NoError(b, err)
+	exit = b.start(cmd)
+	_, err = output.Read(make([]byte, 1))
+	require.NoError(b, err)
+	return exit
+}
+
+// Nest makes a chain of cgroups below dir, as far as the kernel allows, and
+// returns how many it made.
+func (b *Bed) Nest(dir, name string, levels int) (made int) {
+	b.Helper()
+	if b.Tree != nil {
+		for ; made < levels; made++ {
+			dir += "/" + name
+			if err := b.Sys.Mkdir(dir, 0o755); err != nil {
+				require.ErrorIs(b, err, syscall.EAGAIN)
+				break
+			}
+		}
+		return made
+	}
+	fd, err := syscall.Open(dir, syscall.O_CLOEXEC, 0)
+	require.NoError(b, err)
+	defer func() { _ = syscall.Close(fd) }()
+	for ; made < levels; made++ {
+		if err := syscall.Mkdirat(fd, name, 0o755); err != nil {
+			require.ErrorIs(b, err, syscall.EAGAIN)
+			break
+		}
+		parent := fd
+		fd, err = syscall.Openat(parent, name, syscall.O_CLOEXEC, 0)
+		require.NoError(b, err)
+		require.NoError(b, syscall.Close(parent))
+	}
+	return made
 }
 
 // Eventually waits for a condition, and fails the test if it never holds.

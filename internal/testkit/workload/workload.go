@@ -32,6 +32,7 @@ const marker = "-jobstep-workload"
 //	print=TEXT       print a line; "ready" by custom
 //	trap             print the number of each SIGUSR1 or SIGTERM instead of dying
 //	until-usr1       print the pid, and wait for SIGUSR1
+//	flock=N          take a flock of kind N on descriptor 3
 //	input            read stdin to its end
 //	sleep[=DURATION] by default for an hour
 //	exit=STATUS
@@ -98,6 +99,8 @@ func do(name, argument string) error {
 		signal.Notify(signals, syscall.SIGUSR1)
 		fmt.Println(os.Getpid())
 		<-signals
+	case "flock":
+		return unix.Flock(3, number)
 	case "input":
 		_, err := io.Copy(io.Discard, os.Stdin)
 		return err

@@ -37,7 +37,8 @@ func parseCommandLine(args []string) (*commandLine, error) {
 	if err := flags.Parse(args); err != nil {
 		return nil, err
 	}
-	if args = flags.Args(); len(args) == 0 {
+	args = flags.Args()
+	if len(args) == 0 {
 		return nil, errors.New("no cgroup or command is given")
 	}
 	if !strings.HasPrefix(args[0], "/") {
@@ -56,7 +57,8 @@ func parseCommandLine(args []string) (*commandLine, error) {
 		}
 		line.operands, args = append(line.operands, flags.Arg(0)), flags.Args()[1:]
 	}
-	if takesList := strings.HasSuffix(line.verb, "install"); !takesList && len(line.operands) != 1 {
+	takesList := line.verb == "install" || line.verb == "uninstall"
+	if !takesList && len(line.operands) != 1 {
 		return nil, fmt.Errorf("want one path, found %d", len(line.operands))
 	}
 	if slices.Contains(line.operands, "") {
@@ -91,7 +93,8 @@ func (line *commandLine) addFlags(flags *flag.FlagSet) error {
 
 func setDuration(d *time.Duration) func(string) error {
 	return func(text string) (err error) {
-		if *d, err = time.ParseDuration(text); err != nil || *d < 0 {
+		*d, err = time.ParseDuration(text)
+		if err != nil || *d < 0 {
 			return errors.New("want a duration with a unit, such as 90s, 15m or 48h")
 		}
 		return nil

@@ -76,7 +76,8 @@ func (p process) release(ctx context.Context, agent *releaseagent.Agent, release
 	var inUse error
 	for _, dir := range dirs {
 		report, releaseErr := release(ctx, dir)
-		if err = errors.Join(err, releaseErr); errors.Is(releaseErr, releaseagent.ErrRefused) {
+		err = errors.Join(err, releaseErr)
+		if errors.Is(releaseErr, releaseagent.ErrRefused) {
 			break // it is the same in every hierarchy
 		}
 		for _, kept := range report.Kept {

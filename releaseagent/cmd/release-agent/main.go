@@ -78,7 +78,8 @@ func main() {
 	if term.IsTerminal(int(os.Stderr.Fd())) {
 		p.systemLog = func(syslog.Priority, string) {} // a person is the caller
 	}
-	if slurmConf := os.Getenv("SLURM_CONF"); slurmConf != "" {
+	slurmConf := os.Getenv("SLURM_CONF")
+	if slurmConf != "" {
 		p.defaultConf = filepath.Join(filepath.Dir(slurmConf), "cgroup.conf")
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
@@ -96,7 +97,8 @@ func (p process) run(ctx context.Context, args []string) int {
 		fmt.Fprintf(p.stderr, "release-agent: %s\n\n%s", printable.String(err.Error()), usage)
 		return exitFailure
 	}
-	if err = p.execute(ctx, line); err == nil {
+	err = p.execute(ctx, line)
+	if err == nil {
 		return 0
 	}
 	status, priority := exitFailure, syslog.LOG_ERR
