@@ -81,11 +81,29 @@ func (s *Step) Dir() (dir string, ok bool) {
 // from the OOM killer. What this host's way of starting cannot honour in cmd is
 // refused with an error that matches [errors.ErrUnsupported].
 func (s *Step) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
+	if launch.IsForKeeper(ctx) {
+		return s.wrap("start the keeper of", s.startKeeper(ctx, cmd))
+	}
 	err := s.join(task, func() error { return s.start(ctx, task, cmd) })
 	if err == nil && !launch.IsThrough(ctx) {
 		launch.SparePidfd(cmd)
 	}
 	return s.wrapTask("start", task, err)
+}
+
+// startKeeper serves a step that has been killed too, but not one that is gone.
+func (s *Step) startKeeper(ctx context.Context, cmd *exec.Cmd) error {
+	s.mu.RLock()
+	released := s.released
+	s.mu.RUnlock()
+	if released {
+		return errRemoved
+	}
+	group, isCgroup := s.group.(*hierarchy.Group)
+	if !isCgroup {
+		return cmd.Start()
+	}
+	return group.StartKeeper(ctx, cmd)
 }
 
 func (s *Step) start(ctx context.Context, task int, cmd *exec.Cmd) error {

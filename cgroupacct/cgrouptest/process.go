@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"slices"
 	"syscall"
 	"time"
@@ -20,9 +21,10 @@ const firstMadeUpPid = 5_000_000
 
 type process struct {
 	pid        int
-	cgroups    []*cgroup      // by hierarchy
-	command    *proctree.Step // a real process with its descendants; nil if made up
-	birth      uint64         // tells two commands of one pid apart
+	cgroups    []*cgroup       // by hierarchy
+	command    *proctree.Step  // a real process with its descendants; nil if made up
+	birth      uint64          // tells two commands of one pid apart
+	keeper     *launch.Process // a real process without its descendants, in place of command
 	unkillable bool
 }
 
@@ -86,11 +88,17 @@ func (c *cgroup) admits() error {
 }
 
 func (k *kernel) move(p *process, c *cgroup) error {
-	err := c.admits()
-	if err == nil {
-		p.place(c)
+	if err := c.admits(); err != nil {
+		return err
 	}
-	return err
+	p.place(c)
+	if path.Base(c.dir) == cgroupfs.KeepersLeaf && p.command != nil {
+		// What a keeper starts belongs to the tasks.
+		keeper, _ := launch.Identify(p.pid) // one that has ended is reaped all the same
+		p.command.Close()
+		p.command, p.keeper = nil, &keeper
+	}
+	return nil
 }
 
 // find also adopts a real child of the test. It will touch no other real process.
@@ -136,7 +144,11 @@ func (k *kernel) reap() {
 		if _, err := realStat(p.pid); err == nil {
 			continue
 		}
-		if left, _ := p.command.Signal(0); len(left) == 0 {
+		var left []int
+		if p.command != nil {
+			left, _ = p.command.Signal(0)
+		}
+		if len(left) == 0 {
 			k.forget(p)
 		}
 	}
@@ -144,7 +156,8 @@ func (k *kernel) reap() {
 
 func (k *kernel) forget(p *process) {
 	for _, c := range p.cgroups {
-		if c.populate(p, -1); len(c.processes) == 0 {
+		c.populate(p, -1)
+		if len(c.processes) == 0 {
 			c.set(anon, 0)
 			c.set(swap, 0)
 		}
@@ -161,8 +174,12 @@ func (k *kernel) end(p *process) {
 	if p.pid == os.Getpid() {
 		return
 	}
+	if p.keeper != nil {
+		_ = p.keeper.Signal(syscall.SIGKILL)
+	}
 	for try := 0; p.command != nil && try < 1000; try++ {
-		if left, _ := p.command.Kill(); len(left) == 0 {
+		left, _ := p.command.Kill()
+		if len(left) == 0 {
 			break
 		}
 		pause := syscall.NsecToTimespec(int64(time.Millisecond)) // real time, even under synctest

@@ -11,17 +11,22 @@ func (c Cgroup) forLaunch() launch.Cgroup {
 }
 
 // Start implements [System].
-func (Host) Start(start launch.Starter, in []Cgroup, oomScore int) (launch.Process, error) {
+func (h Host) Start(start launch.Starter, in []Cgroup, oomScore int) (launch.Process, error) {
 	placement := launch.Placement{OOMScore: oomScore}
 	for _, c := range in {
 		placement.Cgroups = append(placement.Cgroups, c.forLaunch())
 	}
+	h.Budget.MakeRoom()
 	pid, err := start(placement)
 	if err != nil {
 		return launch.Process{}, err
 	}
 	// One that has ended already, or that /proc hides, has no birth to match later.
-	process, _ := launch.Identify(pid)
+	var process launch.Process
+	_ = h.Budget.Borrow(func() (err error) {
+		process, err = launch.Identify(pid)
+		return err
+	})
 	return process, nil
 }
 
@@ -32,7 +37,9 @@ func (Host) CheckStart(c Cgroup) error { return launch.Check(c.forLaunch()) }
 func (Host) CanCloneInto() bool { return launch.CanCloneInto() }
 
 // SignalProcess implements [System].
-func (Host) SignalProcess(p launch.Process, signal syscall.Signal) error { return p.Signal(signal) }
+func (h Host) SignalProcess(p launch.Process, signal syscall.Signal) error {
+	return h.Budget.Borrow(func() error { return p.Signal(signal) })
+}
 
 // Children implements [System].
 func (Host) Children(p launch.Process) []launch.Process { return p.Children() }

@@ -134,6 +134,13 @@ func (g *Group) Kill(ctx context.Context) error {
 	pause := syncx.Backoff{Max: 50 * time.Millisecond}
 	for {
 		populated, err := g.killOnce(ctx)
+		if cgroupfs.OutOfDescriptors(err) {
+			// Others have borrowed the whole reserve, and will give it back.
+			if waitErr := pause.Wait(ctx); waitErr != nil {
+				return errors.Join(err, waitErr)
+			}
+			continue
+		}
 		if err != nil || !populated {
 			return err
 		}
@@ -193,7 +200,5 @@ func (g *Group) thawBelow() error {
 	if !ok || step.V2 {
 		return nil
 	}
-	return cgroupfs.WalkUp(g.sys, step.Dir, func(dir string) error {
-		return g.sys.Thaw(cgroupfs.Cgroup{Hierarchy: step.Hierarchy, Dir: dir})
-	})
+	return cgroupfs.ThawTree(g.sys, step.Dir)
 }

@@ -44,3 +44,16 @@ func Dispatch(ctx context.Context, cmd *exec.Cmd, place func(Starter) error) err
 	}
 	return start(cmd)
 }
+
+type keeperKey struct{}
+
+// ForKeeper returns a context that makes Step.Start start its command as a
+// keeper: outside the step, whose limits, signals and usage leave it out. On
+// cgroups it is in the keepers' place once Start has returned, and must start no
+// child before that. The caller waits for it with cmd.Wait.
+func ForKeeper(ctx context.Context) context.Context {
+	return context.WithValue(ctx, keeperKey{}, true)
+}
+
+// IsForKeeper reports whether ctx comes from [ForKeeper].
+func IsForKeeper(ctx context.Context) bool { return ctx.Value(keeperKey{}) != nil }
