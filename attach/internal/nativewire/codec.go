@@ -1,93 +1,74 @@
 package nativewire
 
-import "encoding/binary"
+import (
+	"encoding/binary"
 
-// An encoder appends one frame. Its methods chain.
-type encoder struct {
-	out   []byte
-	start int
-}
+	"github.com/jobstep/jobstep/attach/internal/pack"
+)
 
-func begin(out []byte, t Type) encoder { return encoder{append(out, byte(t), 0, 0, 0), len(out)} }
+// begin appends a frame's header to out. Once the payload follows, finish fills in its size.
+func begin(out []byte, t Type) pack.Buffer { return pack.Buffer(out).U32(uint32(t) << 24) }
 
-func (e encoder) u8(v uint8) encoder { return encoder{append(e.out, v), e.start} }
-func (e encoder) u16(v uint16) encoder {
-	return encoder{binary.BigEndian.AppendUint16(e.out, v), e.start}
-}
-func (e encoder) u32(v uint32) encoder {
-	return encoder{binary.BigEndian.AppendUint32(e.out, v), e.start}
-}
-func (e encoder) u64(v uint64) encoder {
-	return encoder{binary.BigEndian.AppendUint64(e.out, v), e.start}
-}
-func (e encoder) raw(v []byte) encoder { return encoder{append(e.out, v...), e.start} }
-
-func (e encoder) text(v string) encoder {
-	v = v[:min(len(v), MaxText)]
-	return e.u16(uint16(len(v))).raw([]byte(v))
+// finish completes the frame that begin appended to out, and that ends frames.
+func finish(out []byte, frames pack.Buffer) []byte {
+	frame := frames[len(out):]
+	binary.BigEndian.PutUint32(frame, uint32(frame[0])<<24|uint32(len(frame)-HeaderSize))
+	return frames
 }
 
 // flags packs its arguments into a byte, the first as the lowest bit.
-func (e encoder) flags(bits ...bool) encoder {
+func flags(bits ...bool) uint8 {
 	var packed uint8
 	for i, set := range bits {
 		if set {
 			packed |= 1 << i
 		}
 	}
-	return e.u8(packed)
+	return packed
 }
 
-func (e encoder) stream(id StreamID) encoder { return e.u16(id.Task).u8(id.FD) }
+func appendText(b pack.Buffer, text string) pack.Buffer {
+	text = text[:min(len(text), MaxText)]
+	return append(b.U16(uint16(len(text))), text...)
+}
 
-func (e encoder) tasks(indexes []uint16) encoder {
-	e = e.u16(uint16(len(indexes)))
+func appendStream(b pack.Buffer, id StreamID) pack.Buffer { return b.U16(id.Task).U8(id.FD) }
+
+func appendTasks(b pack.Buffer, indexes []uint16) pack.Buffer {
+	b = b.U16(uint16(len(indexes)))
 	for _, index := range indexes {
-		e = e.u16(index)
+		b = b.U16(index)
 	}
-	return e
+	return b
 }
 
-func (e encoder) end() []byte {
-	size := len(e.out) - e.start - HeaderSize
-	binary.BigEndian.PutUint32(e.out[e.start:], uint32(e.out[e.start])<<24|uint32(size))
-	return e.out
-}
+// A decoder reads this protocol's forms from a payload. Bytes that are left over
+// belong to a later revision and are ignored.
+type decoder struct{ pack.Reader }
 
-// A decoder reads a payload. After a fault it yields zeros, and check tells.
-// Bytes that are left over belong to a later revision and are ignored.
-type decoder struct {
-	rest []byte
-	bad  bool
-}
+func newDecoder(payload []byte) decoder { return decoder{*pack.NewReader(payload)} }
 
-func (d *decoder) raw(n int) []byte {
-	if n > len(d.rest) {
-		d.rest, d.bad = nil, true
-		return make([]byte, n)
+func (d *decoder) require(ok bool) {
+	if !ok {
+		d.Fail("a field is out of range")
 	}
-	taken := d.rest[:n]
-	d.rest = d.rest[n:]
-	return taken
 }
-
-func (d *decoder) u8() uint8   { return d.raw(1)[0] }
-func (d *decoder) u16() uint16 { return binary.BigEndian.Uint16(d.raw(2)) }
-func (d *decoder) u32() uint32 { return binary.BigEndian.Uint32(d.raw(4)) }
-func (d *decoder) u64() uint64 { return binary.BigEndian.Uint64(d.raw(8)) }
-
-func (d *decoder) require(ok bool) { d.bad = d.bad || !ok }
 
 func (d *decoder) count(limit int) int {
-	n := int(d.u16())
+	n := int(d.U16())
 	d.require(n <= limit)
 	return min(n, limit)
 }
 
-func (d *decoder) text() string { return string(d.raw(d.count(MaxText))) }
+func (d *decoder) text() string { return string(d.Take(d.count(MaxText))) }
+
+func (d *decoder) token() (token Token) {
+	copy(token[:], d.Take(len(token)))
+	return token
+}
 
 func (d *decoder) flags(bits ...*bool) {
-	packed := d.u8()
+	packed := d.U8()
 	for i, bit := range bits {
 		*bit = packed&(1<<i) != 0
 	}
@@ -96,26 +77,26 @@ func (d *decoder) flags(bits ...*bool) {
 func (d *decoder) tasks() []uint16 {
 	indexes := make([]uint16, d.count(MaxTasks))
 	for i := range indexes {
-		indexes[i] = d.u16()
+		indexes[i] = d.U16()
 	}
 	return indexes
 }
 
 func (d *decoder) stream() StreamID {
-	id := StreamID{d.u16(), d.u8()}
+	id := StreamID{d.U16(), d.U8()}
 	d.require(id.FD == 1 || id.FD == 2)
 	return id
 }
 
 // offset reads a position or size in a stream, which must fit an int64.
 func (d *decoder) offset() int64 {
-	v := int64(d.u64())
+	v := int64(d.U64())
 	d.require(v >= 0)
 	return v
 }
 
 func (d *decoder) check(name string) error {
-	if d.bad {
+	if d.Err() != nil {
 		return Violation("malformed %s frame", name)
 	}
 	return nil

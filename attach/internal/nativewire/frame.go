@@ -41,6 +41,13 @@ func Violation(format string, args ...any) error {
 type Type uint8
 
 // The types of frame. A receiver skips those it does not know.
+//
+// A viewer sends Hello. The server answers with a Refusal, or with Welcome and a
+// Task for each task. The viewer sends a Subscribe for each stream that it wants,
+// and Start. The server then sends Output, Gap and at last Exit for each task,
+// while the viewer may send Input, Resize and Signal. Both send Heartbeats. A
+// viewer that leaves says Goodbye; a server that leaves the step to its successor
+// says Handover, if its last InputAck covers all input that the tasks were given.
 const (
 	TypeHello Type = iota + 1
 	TypeWelcome
@@ -57,6 +64,7 @@ const (
 	TypeSignal
 	TypeHeartbeat
 	TypeGoodbye
+	TypeHandover
 )
 
 // A Frame is one undecoded message.
@@ -104,7 +112,8 @@ func (r *Reader) fill(need int) error {
 		return nil
 	}
 	buf := r.buf
-	if wasFilled := r.end == len(buf); need > len(buf) || wasFilled && len(buf) < maxBuffer {
+	isBusy := r.end == len(buf) && len(buf) < maxBuffer // the last read filled it
+	if need > len(buf) || isBusy {
 		buf = make([]byte, min(2*max(need, len(buf)), maxBuffer))
 	}
 	copy(buf, r.buf[r.start:r.end])

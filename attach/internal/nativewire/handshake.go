@@ -13,6 +13,8 @@ type Hello struct {
 	// Describe asks only for the tasks. InputPending says that a resuming
 	// viewer has input that was not acknowledged.
 	Describe, ReadOnly, Lossless, Resume, InputPending bool
+	// AwaitsTakeover says that a resuming viewer knows the reason TakingOver.
+	AwaitsTakeover bool
 	// HeartbeatMillis is how often the sender wants to hear from its peer.
 	HeartbeatMillis uint32
 	Viewer          Token
@@ -23,22 +25,23 @@ type Hello struct {
 
 // Append appends the frame to out.
 func (m Hello) Append(out []byte) []byte {
-	return begin(out, TypeHello).raw([]byte(magic)).u8(m.MinVersion).u8(m.MaxVersion).
-		flags(m.Describe, m.ReadOnly, m.Lossless, m.Resume, m.InputPending).u32(m.HeartbeatMillis).
-		raw(m.Viewer[:]).raw(m.Instance[:]).u64(m.InputSent).text(m.Step).end()
+	b := begin(out, TypeHello).Raw([]byte(magic)).U8(m.MinVersion).U8(m.MaxVersion)
+	b = b.U8(flags(m.Describe, m.ReadOnly, m.Lossless, m.Resume, m.InputPending, m.AwaitsTakeover))
+	b = b.U32(m.HeartbeatMillis).Raw(m.Viewer[:]).Raw(m.Instance[:]).U64(m.InputSent)
+	return finish(out, appendText(b, m.Step))
 }
 
 // Decode reads a payload. If the sender does not speak this version, it reads
 // no further than the versions.
 func (m *Hello) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	d.require(string(d.raw(len(magic))) == magic)
-	*m = Hello{MinVersion: d.u8(), MaxVersion: d.u8()}
+	d := newDecoder(payload)
+	d.require(string(d.Take(len(magic))) == magic)
+	*m = Hello{MinVersion: d.U8(), MaxVersion: d.U8()}
 	if m.Compatible() {
-		d.flags(&m.Describe, &m.ReadOnly, &m.Lossless, &m.Resume, &m.InputPending)
-		m.HeartbeatMillis = d.u32()
-		m.Viewer, m.Instance = Token(d.raw(len(Token{}))), Token(d.raw(len(Token{})))
-		m.InputSent, m.Step = d.u64(), d.text()
+		d.flags(&m.Describe, &m.ReadOnly, &m.Lossless, &m.Resume, &m.InputPending, &m.AwaitsTakeover)
+		m.HeartbeatMillis = d.U32()
+		m.Viewer, m.Instance = d.token(), d.token()
+		m.InputSent, m.Step = d.U64(), d.text()
 	}
 	return d.check("hello")
 }
@@ -59,17 +62,18 @@ type Welcome struct {
 
 // Append appends the frame to out.
 func (m Welcome) Append(out []byte) []byte {
-	return begin(out, TypeWelcome).u8(m.Version).flags(m.Control).u32(m.HeartbeatMillis).
-		raw(m.Instance[:]).u64(m.InputReceived).u16(m.Tasks).text(m.Node).end()
+	b := begin(out, TypeWelcome).U8(m.Version).U8(flags(m.Control)).U32(m.HeartbeatMillis)
+	b = b.Raw(m.Instance[:]).U64(m.InputReceived).U16(m.Tasks)
+	return finish(out, appendText(b, m.Node))
 }
 
 // Decode reads a payload.
 func (m *Welcome) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	m.Version = d.u8()
+	d := newDecoder(payload)
+	m.Version = d.U8()
 	d.flags(&m.Control)
-	m.HeartbeatMillis, m.Instance = d.u32(), Token(d.raw(len(Token{})))
-	m.InputReceived, m.Tasks, m.Node = d.u64(), uint16(d.count(MaxTasks)), d.text()
+	m.HeartbeatMillis, m.Instance = d.U32(), d.token()
+	m.InputReceived, m.Tasks, m.Node = d.U64(), uint16(d.count(MaxTasks)), d.text()
 	return d.check("welcome")
 }
 
@@ -84,6 +88,7 @@ const (
 	Busy
 	StepClosed
 	CannotResume
+	TakingOver
 )
 
 // Refusal is the last frame of a connection that the server will not serve.
@@ -94,13 +99,14 @@ type Refusal struct {
 
 // Append appends the frame to out.
 func (m Refusal) Append(out []byte) []byte {
-	return begin(out, TypeRefusal).u8(uint8(m.Reason)).text(m.Text).end()
+	b := begin(out, TypeRefusal).U8(uint8(m.Reason))
+	return finish(out, appendText(b, m.Text))
 }
 
 // Decode reads a payload.
 func (m *Refusal) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	*m = Refusal{Reason(d.u8()), d.text()}
+	d := newDecoder(payload)
+	*m = Refusal{Reason(d.U8()), d.text()}
 	return d.check("refusal")
 }
 
@@ -115,14 +121,15 @@ type Task struct {
 
 // Append appends the frame to out.
 func (m Task) Append(out []byte) []byte {
-	return begin(out, TypeTask).u16(m.Index).u32(m.ID).u32(m.PID).flags(m.Terminal).
-		u64(uint64(m.Replay[0])).u64(uint64(m.Replay[1])).text(m.Executable).end()
+	b := begin(out, TypeTask).U16(m.Index).U32(m.ID).U32(m.PID).U8(flags(m.Terminal))
+	b = b.U64(uint64(m.Replay[0])).U64(uint64(m.Replay[1]))
+	return finish(out, appendText(b, m.Executable))
 }
 
 // Decode reads a payload.
 func (m *Task) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	m.Index, m.ID, m.PID = d.u16(), d.u32(), d.u32()
+	d := newDecoder(payload)
+	m.Index, m.ID, m.PID = d.U16(), d.U32(), d.U32()
 	d.require(m.ID <= math.MaxInt32 && m.PID <= math.MaxInt32)
 	d.flags(&m.Terminal)
 	m.Replay, m.Executable = [2]int64{d.offset(), d.offset()}, d.text()
@@ -137,15 +144,16 @@ type Subscribe struct {
 
 // Append appends the frame to out.
 func (m Subscribe) Append(out []byte) []byte {
-	return begin(out, TypeSubscribe).stream(m.Stream).u64(uint64(m.Offset)).end()
+	b := appendStream(begin(out, TypeSubscribe), m.Stream)
+	return finish(out, b.U64(uint64(m.Offset)))
 }
 
 // Decode reads a payload.
 func (m *Subscribe) Decode(payload []byte) error {
-	d := decoder{rest: payload}
+	d := newDecoder(payload)
 	*m = Subscribe{d.stream(), d.offset()}
 	return d.check("subscribe")
 }
 
-// AppendEmpty appends a frame without a payload: Start, Heartbeat or Goodbye.
-func AppendEmpty(out []byte, t Type) []byte { return begin(out, t).end() }
+// AppendEmpty appends a frame without a payload: Start, Heartbeat, Goodbye or Handover.
+func AppendEmpty(out []byte, t Type) []byte { return begin(out, t) }

@@ -14,14 +14,15 @@ type Output struct {
 
 // Append appends the frame to out.
 func (m Output) Append(out []byte) []byte {
-	return begin(out, TypeOutput).stream(m.Stream).raw(m.Data).end()
+	b := appendStream(begin(out, TypeOutput), m.Stream)
+	return finish(out, b.Raw(m.Data))
 }
 
 // Decode reads a payload, to which Data then points.
 func (m *Output) Decode(payload []byte) error {
-	d := decoder{rest: payload}
+	d := newDecoder(payload)
 	m.Stream = d.stream()
-	m.Data = d.rest
+	m.Data = d.Rest()
 	return d.check("output")
 }
 
@@ -33,12 +34,13 @@ type Gap struct {
 
 // Append appends the frame to out.
 func (m Gap) Append(out []byte) []byte {
-	return begin(out, TypeGap).stream(m.Stream).u64(uint64(m.Size)).end()
+	b := appendStream(begin(out, TypeGap), m.Stream)
+	return finish(out, b.U64(uint64(m.Size)))
 }
 
 // Decode reads a payload.
 func (m *Gap) Decode(payload []byte) error {
-	d := decoder{rest: payload}
+	d := newDecoder(payload)
 	*m = Gap{d.stream(), d.offset()}
 	return d.check("gap")
 }
@@ -52,15 +54,16 @@ type Exit struct {
 
 // Append appends the frame to out.
 func (m Exit) Append(out []byte) []byte {
-	return begin(out, TypeExit).u16(m.Task).flags(m.Known, m.OutOfMemory).u8(m.Code).u8(m.Signal).end()
+	b := begin(out, TypeExit).U16(m.Task).U8(flags(m.Known, m.OutOfMemory))
+	return finish(out, b.U8(m.Code).U8(m.Signal))
 }
 
 // Decode reads a payload.
 func (m *Exit) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	m.Task = d.u16()
+	d := newDecoder(payload)
+	m.Task = d.U16()
 	d.flags(&m.Known, &m.OutOfMemory)
-	m.Code, m.Signal = d.u8(), d.u8()
+	m.Code, m.Signal = d.U8(), d.U8()
 	return d.check("exit")
 }
 
@@ -77,15 +80,16 @@ func (m Input) Cost() int { return 64 + 2*len(m.Tasks) + len(m.Data) }
 
 // Append appends the frame to out.
 func (m Input) Append(out []byte) []byte {
-	return begin(out, TypeInput).tasks(m.Tasks).flags(m.End).raw(m.Data).end()
+	b := appendTasks(begin(out, TypeInput), m.Tasks)
+	return finish(out, b.U8(flags(m.End)).Raw(m.Data))
 }
 
 // Decode reads a payload, to which Data then points.
 func (m *Input) Decode(payload []byte) error {
-	d := decoder{rest: payload}
+	d := newDecoder(payload)
 	m.Tasks = d.tasks()
 	d.flags(&m.End)
-	m.Data = d.rest
+	m.Data = d.Rest()
 	return d.check("input")
 }
 
@@ -93,12 +97,14 @@ func (m *Input) Decode(payload []byte) error {
 type InputAck struct{ Frames uint64 }
 
 // Append appends the frame to out.
-func (m InputAck) Append(out []byte) []byte { return begin(out, TypeInputAck).u64(m.Frames).end() }
+func (m InputAck) Append(out []byte) []byte {
+	return finish(out, begin(out, TypeInputAck).U64(m.Frames))
+}
 
 // Decode reads a payload.
 func (m *InputAck) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	m.Frames = d.u64()
+	d := newDecoder(payload)
+	m.Frames = d.U64()
 	return d.check("input ack")
 }
 
@@ -110,13 +116,14 @@ type Resize struct {
 
 // Append appends the frame to out.
 func (m Resize) Append(out []byte) []byte {
-	return begin(out, TypeResize).tasks(m.Tasks).u16(m.Rows).u16(m.Columns).end()
+	b := appendTasks(begin(out, TypeResize), m.Tasks)
+	return finish(out, b.U16(m.Rows).U16(m.Columns))
 }
 
 // Decode reads a payload.
 func (m *Resize) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	*m = Resize{d.tasks(), d.u16(), d.u16()}
+	d := newDecoder(payload)
+	*m = Resize{d.tasks(), d.U16(), d.U16()}
 	return d.check("resize")
 }
 
@@ -131,13 +138,14 @@ type Signal struct {
 
 // Append appends the frame to out.
 func (m Signal) Append(out []byte) []byte {
-	return begin(out, TypeSignal).tasks(m.Tasks).u8(m.Number).end()
+	b := appendTasks(begin(out, TypeSignal), m.Tasks)
+	return finish(out, b.U8(m.Number))
 }
 
 // Decode reads a payload.
 func (m *Signal) Decode(payload []byte) error {
-	d := decoder{rest: payload}
-	*m = Signal{d.tasks(), d.u8()}
+	d := newDecoder(payload)
+	*m = Signal{d.tasks(), d.U8()}
 	d.require(1 <= m.Number && m.Number <= MaxSignal)
 	return d.check("signal")
 }

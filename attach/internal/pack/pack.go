@@ -1,6 +1,6 @@
 // Package pack reads and writes the big-endian, length-prefixed fields that
-// Slurm's and MUNGE's messages are made of. A length or count in the input
-// never causes an allocation larger than the input itself.
+// Slurm's, MUNGE's and our own messages are made of. A length or count in the
+// input never causes an allocation larger than the input itself.
 package pack
 
 import (
@@ -107,6 +107,12 @@ func (r *Reader) U16() uint16 { return uint16(r.uint(2)) }
 
 // U32 reads four bytes.
 func (r *Reader) U32() uint32 { return r.uint(4) }
+
+// U64 reads eight bytes.
+func (r *Reader) U64() uint64 {
+	high, low := r.U32(), r.U32()
+	return uint64(high)<<32 | uint64(low)
+}
 
 // Count reads the number of elements that follow, each of at least size bytes.
 func (r *Reader) Count(size int) int {
