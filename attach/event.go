@@ -25,6 +25,9 @@ const (
 	// Redirected says that the tasks of Task.Node send their output elsewhere,
 	// such as to files, so there is none to show. Their exits still come.
 	Redirected
+	// InputLost says that some input may not have reached the tasks of Task.Node,
+	// and Err says how much. Later input still goes to them.
+	InputLost
 )
 
 // A Stream is one of a task's two outputs. A terminal has only Stdout.
@@ -65,7 +68,7 @@ type Event struct {
 	// came and is too old for the replay. That is not counted as a loss.
 	BeforeAttach bool
 	Status       Status
-	// Err is why a node was lost, and may say why there is a Gap.
+	// Err is why a node or input was lost, and may say why there is a Gap.
 	Err error
 }
 
@@ -111,7 +114,8 @@ func (s Status) String() string {
 		return "has an unknown status"
 	case s.Signal != 0:
 		text = fmt.Sprintf("was killed by signal %d", int(s.Signal))
-		if name := unix.SignalName(s.Signal); name != "" {
+		name := unix.SignalName(s.Signal)
+		if name != "" {
 			text += " (" + name + ")"
 		}
 	}

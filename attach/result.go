@@ -3,6 +3,7 @@ package attach
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // Errors that [Result.Err] matches, besides the reasons why nodes were lost.
@@ -11,6 +12,8 @@ var (
 	ErrMissedOutput = errors.New("output was missed")
 	// ErrUnknownStatus means that nobody told how some task ended.
 	ErrUnknownStatus = errors.New("exit status unknown")
+	// ErrInputLost means that some input may never have reached the tasks.
+	ErrInputLost = errors.New("input may have been lost")
 )
 
 // A Result says how a step ended, as far as the viewer could tell.
@@ -23,6 +26,8 @@ type Result struct {
 	Missed int64
 	// MissedMore is set if there were also gaps of unknown size.
 	MissedMore bool
+	// InputLost is set if there was an event of that kind.
+	InputLost bool
 }
 
 // A TaskResult says how one task ended.
@@ -38,8 +43,30 @@ type LostNode struct {
 	Err  error
 }
 
-// ExitCode returns the highest known [Status.ExitCode], or 0 if none is known.
-// It is the step's true status only if Err is nil.
+// Status returns the highest [Status.ExitCode] of any task. It is 0 only if every
+// task is known to have succeeded, and otherwise [Unknown] if none is known to
+// have failed.
+func (r Result) Status() int {
+	highest := r.ExitCode()
+	isUnknown := func(task TaskResult) bool { return !task.Status.Known }
+	// A node that was never reached may have tasks that are not listed.
+	isIncomplete := len(r.Tasks) == 0 || slices.ContainsFunc(r.Tasks, isUnknown) || r.hasUnlistedNode()
+	if highest == 0 && isIncomplete {
+		return Unknown
+	}
+	return highest
+}
+
+func (r Result) hasUnlistedNode() bool {
+	listed := map[int]bool{}
+	for _, task := range r.Tasks {
+		listed[task.Task.Node] = true
+	}
+	return slices.ContainsFunc(r.Lost, func(node LostNode) bool { return !listed[node.Node] })
+}
+
+// ExitCode returns the highest known [Status.ExitCode], or 0 if none is known. So
+// 0 does not mean success unless Err is nil; [Result.Status] has no such trap.
 func (r Result) ExitCode() int {
 	highest := 0
 	for _, task := range r.Tasks {
@@ -49,8 +76,8 @@ func (r Result) ExitCode() int {
 }
 
 // Err returns nil if the viewer saw all output and every task's end, whatever
-// the statuses were. Otherwise it has a line for each lost node, one for the
-// missed output and one that names the tasks whose status is unknown.
+// the statuses were. Otherwise it has a line for each lost node, one each for
+// missed output and lost input, and one that names the tasks whose status is unknown.
 func (r Result) Err() error {
 	var errs []error
 	for _, node := range r.Lost {
@@ -63,6 +90,9 @@ func (r Result) Err() error {
 		errs = append(errs, fmt.Errorf("attach: %w: the amount is unknown", ErrMissedOutput))
 	case r.Missed > 0:
 		errs = append(errs, fmt.Errorf("attach: %w: %d bytes in all", ErrMissedOutput, r.Missed))
+	}
+	if r.InputLost {
+		errs = append(errs, fmt.Errorf("attach: %w", ErrInputLost))
 	}
 	var unknown []int
 	for _, task := range r.Tasks {
@@ -115,6 +145,8 @@ func (t *tally) add(e *Event) bool {
 		default:
 			t.Missed += e.Missed
 		}
+	case InputLost:
+		t.InputLost = true
 	case TaskExit:
 		i, ok := t.index[e.Task]
 		if !ok || t.exited[i] {

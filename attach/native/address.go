@@ -24,6 +24,9 @@ type address struct {
 
 func (a address) isUnix() bool { return a.network == "unix" }
 
+// isFile is false for an abstract socket, which has no owner, mode or directory.
+func (a address) isFile() bool { return a.isUnix() && a.target[0] != '@' && a.target[0] != 0 }
+
 func (a address) String() string {
 	if a.isUnix() {
 		return "unix:" + a.target
@@ -33,14 +36,16 @@ func (a address) String() string {
 
 // host is the best name for a node that has not told its own.
 func (a address) host() string {
-	if host, _, err := net.SplitHostPort(a.target); err == nil && !a.isUnix() {
+	host, _, err := net.SplitHostPort(a.target)
+	if err == nil && !a.isUnix() {
 		return host
 	}
 	return a.String()
 }
 
 func parseAddress(text string) (address, error) {
-	if path, ok := strings.CutPrefix(text, "unix:"); ok {
+	path, isSocket := strings.CutPrefix(text, "unix:")
+	if isSocket {
 		if strings.HasPrefix(path, "///") { // written as a URL
 			path = path[2:]
 		}
@@ -64,7 +69,8 @@ func parseAddress(text string) (address, error) {
 func expandAddress(text string) ([]address, error) {
 	single, err := parseAddress(text)
 	colon := strings.LastIndexByte(text, ':')
-	if single.isUnix() || colon <= 0 || strings.Contains(text[:colon], ":") || strings.HasPrefix(text, "unix:") {
+	hasPlainHost := colon > 0 && !strings.Contains(text[:colon], ":") // an IPv6 address is no hostlist
+	if strings.HasPrefix(text, "unix:") || !hasPlainHost {
 		return []address{single}, err
 	}
 	hosts, err := hostlist.Expand(text[:colon])
@@ -76,7 +82,8 @@ func expandAddress(text string) ([]address, error) {
 	}
 	addresses := make([]address, len(hosts))
 	for i, host := range hosts {
-		if addresses[i], err = parseAddress(host + text[colon:]); err != nil {
+		addresses[i], err = parseAddress(host + text[colon:])
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -85,10 +92,11 @@ func expandAddress(text string) ([]address, error) {
 
 func (a address) listen() (net.Listener, error) {
 	listener, err := net.Listen(a.network, a.target)
-	if !a.isUnix() || a.target[0] == '@' {
+	if !a.isFile() {
 		return listener, err
 	}
-	if errors.Is(err, unix.EADDRINUSE) && isStaleSocket(a.target) && os.Remove(a.target) == nil {
+	if errors.Is(err, unix.EADDRINUSE) && isStaleSocket(a.target) {
+		_ = os.Remove(a.target) // if it stays, the next attempt says so
 		listener, err = net.Listen(a.network, a.target)
 	}
 	if err != nil {
@@ -102,7 +110,8 @@ func (a address) listen() (net.Listener, error) {
 }
 
 func isStaleSocket(path string) bool {
-	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != fs.ModeSocket {
+	info, err := os.Lstat(path)
+	if err != nil || info.Mode().Type() != fs.ModeSocket {
 		return false
 	}
 	conn, err := net.Dial("unix", path)

@@ -15,6 +15,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/stdio"
 )
 
 // UnknownUID is the [Peer.UID] of a certificate that names no user. Linux gives
@@ -52,7 +54,7 @@ type Access struct {
 
 func (c *StepConfig) accessOf(peer Peer) Access {
 	var usual Access
-	if peer.UID == c.UID || peer.UID == 0 || peer.UID == uint32(os.Geteuid()) {
+	if peer.UID == c.UID || isRootOrSelf(peer.UID) {
 		usual = Access{Watch: true, Control: true, Lossless: c.AllowLossless}
 	}
 	if c.Authorize != nil {
@@ -65,13 +67,8 @@ func (c *StepConfig) accessOf(peer Peer) Access {
 func authenticate(raw net.Conn, cfg *tls.Config) (net.Conn, Peer, error) {
 	peer := Peer{UID: UnknownUID, Addr: raw.RemoteAddr()}
 	if isUnix(raw.LocalAddr()) {
-		err := withSocket(raw, func(fd int) error {
-			cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-			if err == nil {
-				peer.UID = cred.Uid
-			}
-			return err
-		})
+		var err error
+		peer.UID, err = peerUID(raw)
 		return raw, peer, err
 	}
 	if cfg == nil {
@@ -100,23 +97,27 @@ func withSocket(conn net.Conn, use func(fd int) error) error {
 	if !ok {
 		return fmt.Errorf("a %T hides its socket: it must implement syscall.Conn", conn)
 	}
-	return withDescriptor(socket, use)
+	return stdio.WithDescriptor(socket, use)
 }
 
-// withDescriptor is like Fd, but keeps deadlines working and is safe against Close.
-func withDescriptor(file syscall.Conn, use func(fd int) error) error {
-	raw, err := file.SyscallConn()
-	if err != nil {
+// peerUID asks the kernel who is at the far end of a Unix socket.
+func peerUID(conn net.Conn) (uint32, error) {
+	uid := UnknownUID
+	err := withSocket(conn, func(fd int) error {
+		cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		if err == nil {
+			uid = cred.Uid
+		}
 		return err
-	}
-	if controlErr := raw.Control(func(fd uintptr) { err = use(int(fd)) }); controlErr != nil {
-		return controlErr
-	}
-	return err
+	})
+	return uid, err
 }
+
+func isRootOrSelf(uid uint32) bool { return uid == 0 || uid == uint32(os.Geteuid()) }
 
 func uidOf(name string) uint32 {
-	if account, err := user.Lookup(name); err == nil && name != "" {
+	account, err := user.Lookup(name)
+	if err == nil && name != "" {
 		name = account.Uid
 	}
 	uid, err := strconv.ParseUint(name, 10, 32)
@@ -135,10 +136,11 @@ func LoadTLS(certFile, keyFile, caFile string) (*tls.Config, error) {
 		if file.path == "" {
 			return nil, fmt.Errorf("native: TLS needs a certificate, its key and a CA, and no %s file is given", file.role)
 		}
-		var err error
-		if pems[i], err = readPEM(file.path); err != nil {
+		pem, err := readPEM(file.path)
+		if err != nil {
 			return nil, fmt.Errorf("native: reading the TLS %s: %w", file.role, err)
 		}
+		pems[i] = pem
 	}
 	certificate, err := tls.X509KeyPair(pems[0], pems[1])
 	if err != nil {

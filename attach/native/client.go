@@ -28,10 +28,12 @@ type Config struct {
 	// dropped. A node whose manager does not grant that refuses the viewer.
 	Lossless bool
 	// Timeout is the time within which a node that fails is reported as lost;
-	// 0 means 15 s. A connection that is silent for half of it is redialled.
+	// 0 means 15 s. A connection that is silent for half of it is redialled. A
+	// manager that is being replaced has this long to listen again.
 	Timeout time.Duration
 	// Dial replaces [net.Dialer.DialContext]. The network is "unix" or "tcp",
-	// and the backend adds TLS to the latter.
+	// and the backend adds TLS to the latter. A Unix server's user is checked only
+	// if the connection is a [syscall.Conn]; for a tunnel, that is up to Dial.
 	Dial   func(ctx context.Context, network, address string) (net.Conn, error)
 	Logger *slog.Logger // nil is silent
 }
@@ -51,7 +53,7 @@ func NewBackend(cfg Config) (*Backend, error) {
 		return nil, errNoAddresses
 	case cfg.Timeout < 0:
 		return nil, errors.New("native: Timeout must not be negative")
-	case cfg.TLS != nil && cfg.TLS.InsecureSkipVerify && cfg.TLS.VerifyConnection == nil && cfg.TLS.VerifyPeerCertificate == nil:
+	case cfg.TLS != nil && verifiesNothing(cfg.TLS):
 		return nil, errors.New("native: InsecureSkipVerify would leave the servers unauthenticated; give RootCAs instead")
 	}
 	cfg.Timeout = cmp.Or(cfg.Timeout, 15*time.Second)
@@ -82,6 +84,10 @@ func NewBackend(cfg Config) (*Backend, error) {
 	return b, nil
 }
 
+func verifiesNothing(cfg *tls.Config) bool {
+	return cfg.InsecureSkipVerify && cfg.VerifyConnection == nil && cfg.VerifyPeerCertificate == nil
+}
+
 // Plugin returns "attach/native". It declines if cfg has no addresses.
 func Plugin(cfg Config) jobstep.Plugin {
 	info := jobstep.PluginInfo{
@@ -102,15 +108,18 @@ func Plugin(cfg Config) jobstep.Plugin {
 	})
 }
 
-// Layout asks every node for its tasks, and fails unless all of them answer.
+// Layout asks every node for its tasks, and fails unless all of them answer. If
+// the server or the step is not there yet, the error matches
+// [attach.ErrUnreachable] or [attach.ErrNoStep]; waiting mends no other.
 func (b *Backend) Layout(ctx context.Context, step jobstep.StepID) (attach.Layout, error) {
 	l, err := b.connect(ctx, attach.Request{Step: step, ReadOnly: true}, true)
 	if err != nil {
 		return attach.Layout{}, err
 	}
 	defer l.Close()
-	if failed, err := l.failures(); failed > 0 {
-		return attach.Layout{}, fmt.Errorf("native: layout of step %s: %w", step, err)
+	failures := l.failures()
+	if len(failures) > 0 {
+		return attach.Layout{}, fmt.Errorf("cannot find step %s: %w", step, failures)
 	}
 	return l.layout, nil
 }
@@ -122,9 +131,10 @@ func (b *Backend) Attach(ctx context.Context, req attach.Request) (attach.Link, 
 	if err != nil {
 		return nil, err
 	}
-	if failed, err := l.failures(); failed == len(l.nodes) {
+	failures := l.failures()
+	if len(failures) == len(l.nodes) {
 		l.Close()
-		return nil, fmt.Errorf("native: attaching to step %s: %w", req.Step, err)
+		return nil, fmt.Errorf("cannot attach to step %s: %w", req.Step, failures)
 	}
 	return l, nil
 }
@@ -154,7 +164,8 @@ func (b *Backend) connect(ctx context.Context, req attach.Request, describe bool
 			defer time.AfterFunc(dialTurn, giveWay).Stop()
 			ctx, cancel := context.WithTimeout(ctx, b.cfg.Timeout/2)
 			defer cancel()
-			if n.failure = n.connect(ctx); n.failure != nil {
+			n.failure = n.connect(ctx)
+			if n.failure != nil {
 				n.retire()
 			}
 		})
@@ -162,7 +173,7 @@ func (b *Backend) connect(ctx context.Context, req attach.Request, describe bool
 	dials.Wait()
 	if err := cmp.Or(ctx.Err(), l.buildLayout()); err != nil {
 		l.Close()
-		return nil, fmt.Errorf("native: reaching step %s: %w", req.Step, err)
+		return nil, fmt.Errorf("cannot reach step %s: %w", req.Step, err)
 	}
 	return l, nil
 }
@@ -171,7 +182,8 @@ func (l *link) buildLayout() error {
 	names := make([]string, len(l.nodes))
 	seen := make(map[wire.Token]*node, len(l.nodes))
 	for i, n := range l.nodes {
-		if twin := seen[n.instance]; twin != nil && n.failure == nil {
+		twin := seen[n.instance]
+		if twin != nil && n.failure == nil {
 			return fmt.Errorf("%s and %s are the same server; give only one", twin.addr, n.addr)
 		}
 		seen[n.instance] = n
@@ -186,19 +198,12 @@ func (l *link) buildLayout() error {
 	return nil
 }
 
-// failures counts the nodes that were not reached, and tells why for the first few.
-func (l *link) failures() (failed int, err error) {
-	const named = 8
-	var errs []error
+// failures tells why nodes were not reached.
+func (l *link) failures() (failures nodeErrors) {
 	for _, n := range l.nodes {
 		if n.failure != nil {
-			if failed++; failed <= named {
-				errs = append(errs, n.failure)
-			}
+			failures = append(failures, n.failure)
 		}
 	}
-	if failed > named {
-		errs = append(errs, fmt.Errorf("and %d more nodes", failed-named))
-	}
-	return failed, errors.Join(errs...)
+	return failures
 }

@@ -4,23 +4,21 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
-	"io"
 	"io/fs"
 	"net"
-	"strings"
 	"sync"
-	"unicode"
+	"time"
 
 	"github.com/jobstep/jobstep/attach"
 	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // A connection is one of a node's connections, of which one is live at a time.
 type connection struct {
 	conn   *watchedConn
 	frames *wire.Reader
-	wake   bell
+	wakeup syncx.Wakeup
 	done   chan struct{}
 	hangUp func() // may be repeated, and never blocks
 }
@@ -33,18 +31,38 @@ type greeting struct {
 
 // connect dials the node, for the first time or to resume.
 func (n *node) connect(ctx context.Context) error {
-	raw, err := n.link.cfg.Dial(ctx, n.addr.network, n.addr.target)
+	raw, err := n.dial(ctx)
 	if err == nil {
 		err = n.handshake(ctx, n.newConnection(raw))
 	}
 	if err != nil {
-		return fmt.Errorf("%s: %w", n.addr, classify(ctx, err))
+		return explain(ctx, n.addr, err)
 	}
 	return nil
 }
 
+// modeWait is for a new server's socket, which is open to all only a moment after it appears.
+const modeWait = 50 * time.Millisecond
+
+func (n *node) dial(ctx context.Context) (net.Conn, error) {
+	dial := n.link.cfg.Dial
+	raw, err := dial(ctx, n.addr.network, n.addr.target)
+	if n.addr.isFile() && errors.Is(err, fs.ErrPermission) {
+		_ = syncx.Sleep(ctx, modeWait) // if ctx ends, so does the dial
+		raw, err = dial(ctx, n.addr.network, n.addr.target)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := checkServerUser(raw, n.addr); err != nil {
+		raw.Close()
+		return nil, err
+	}
+	return raw, nil
+}
+
 func (n *node) newConnection(raw net.Conn) *connection {
-	c := &connection{conn: &watchedConn{Conn: raw}, wake: newBell(), done: make(chan struct{})}
+	c := &connection{conn: &watchedConn{Conn: raw}, wakeup: syncx.NewWakeup(), done: make(chan struct{})}
 	c.hangUp = sync.OnceFunc(func() {
 		close(c.done)
 		raw.Close()
@@ -102,28 +120,29 @@ func (n *node) hello() wire.Hello {
 		Describe: l.describe, ReadOnly: l.req.ReadOnly, Lossless: l.cfg.Lossless && !l.describe,
 		HeartbeatMillis: heartbeatMillis(l.cfg.Timeout / 2),
 		Viewer:          n.viewer, Step: l.req.Step.String(),
-		Resume: n.tasks != nil, Instance: n.instance, InputSent: n.written, InputPending: n.written > n.acked,
+		Resume: n.tasks != nil, AwaitsTakeover: n.tasks != nil,
+		Instance: n.instance, InputSent: n.written, InputPending: n.written > n.acked,
 	}
 }
 
-func readGreeting(frames *wire.Reader) (g greeting, err error) {
-	for welcomed := false; !welcomed || len(g.tasks) < int(g.Tasks); {
+func readGreeting(frames *wire.Reader) (greeting, error) {
+	var g greeting
+	welcomed := false
+	for !welcomed || len(g.tasks) < int(g.Tasks) {
 		frame, err := frames.Next()
+		if err != nil {
+			return g, err
+		}
 		switch {
-		case err != nil:
 		case frame.Type == wire.TypeRefusal:
 			err = refusalError(frame.Payload)
 		case frame.Type == wire.TypeWelcome && !welcomed:
-			welcomed, err = true, g.Decode(frame.Payload)
+			welcomed = true
+			err = g.Decode(frame.Payload)
 		case !welcomed:
 			err = wire.Violation("the answer has frame type %d; is the peer a jobstep server?", frame.Type)
 		case frame.Type == wire.TypeTask:
-			var task wire.Task
-			err = task.Decode(frame.Payload)
-			if i := len(g.tasks); int(task.Index) != i || i > 0 && task.ID <= g.tasks[i-1].ID {
-				err = wire.Violation("the tasks are out of order")
-			}
-			g.tasks = append(g.tasks, task)
+			err = g.addTask(frame.Payload)
 		}
 		if err != nil {
 			return g, err
@@ -133,6 +152,20 @@ func readGreeting(frames *wire.Reader) (g greeting, err error) {
 		return g, wire.Violation("a welcome with version %d, %d tasks and node name %.300q", g.Version, len(g.tasks), g.Node)
 	}
 	return g, nil
+}
+
+func (g *greeting) addTask(payload []byte) error {
+	var task wire.Task
+	if err := task.Decode(payload); err != nil {
+		return err
+	}
+	index := len(g.tasks)
+	hasRisingID := index == 0 || task.ID > g.tasks[index-1].ID
+	if int(task.Index) != index || !hasRisingID {
+		return wire.Violation("the tasks are out of order")
+	}
+	g.tasks = append(g.tasks, task)
+	return nil
 }
 
 // adopt takes over what the first greeting says, and checks later ones against it.
@@ -156,7 +189,7 @@ func (n *node) adopt(g greeting) error {
 		}
 	}
 	if n.control && !g.Control {
-		return &refusedError{attach.ErrDenied, "the manager has withdrawn control of the tasks"}
+		return &refusedError{wire.Denied, "the manager has withdrawn control of the tasks"}
 	}
 	for _, task := range g.tasks {
 		if err := n.updateTask(task); err != nil {
@@ -164,62 +197,4 @@ func (n *node) adopt(g greeting) error {
 		}
 	}
 	return nil
-}
-
-// A refusedError is a server's refusal, which trying again would not change.
-type refusedError struct {
-	kind error
-	text string
-}
-
-func (e *refusedError) Error() string { return e.kind.Error() + ": " + e.text }
-func (e *refusedError) Unwrap() error { return e.kind }
-
-func refusalError(payload []byte) error {
-	var m wire.Refusal
-	if err := m.Decode(payload); err != nil {
-		return err
-	}
-	kind := errors.New("refused")
-	switch m.Reason {
-	case wire.BadVersion:
-		kind = errors.ErrUnsupported
-	case wire.Denied:
-		kind = attach.ErrDenied
-	case wire.NoStep:
-		kind = attach.ErrNoStep
-	case wire.StepClosed:
-		kind = attach.ErrNotRunning
-	}
-	return &refusedError{kind, strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return unicode.ReplacementChar
-	}, m.Text)}
-}
-
-// classify tells failures that may pass, which match ErrUnreachable, from the rest.
-func classify(ctx context.Context, err error) error {
-	var (
-		refused   *refusedError
-		untrusted *tls.CertificateVerificationError
-		notTLS    tls.RecordHeaderError
-		op        *net.OpError
-	)
-	switch {
-	case errors.As(err, &refused), errors.Is(err, wire.ErrProtocol), errors.As(err, &notTLS):
-		return err
-	case errors.As(err, &untrusted):
-		return fmt.Errorf("%w: the server's certificate is not trusted: %w", attach.ErrDenied, err)
-	case errors.As(err, &op) && op.Op == "remote error":
-		return fmt.Errorf("%w: the server does not accept our certificate: %w", attach.ErrDenied, err)
-	case errors.Is(err, fs.ErrPermission):
-		return fmt.Errorf("%w: %w", attach.ErrDenied, err)
-	case ctx.Err() != nil:
-		return fmt.Errorf("%w: no answer in time", attach.ErrUnreachable)
-	case errors.Is(err, io.EOF):
-		return fmt.Errorf("%w: the server hung up", attach.ErrUnreachable)
-	}
-	return fmt.Errorf("%w: %w", attach.ErrUnreachable, err)
 }

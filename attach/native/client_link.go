@@ -12,7 +12,8 @@ import (
 	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
-// A link is the client's connection to all nodes of a step.
+// A link is the client's connection to all nodes of a step. It does not change once
+// it is connected; each node has its own lock.
 type link struct {
 	cfg      *Config
 	req      attach.Request
@@ -95,7 +96,8 @@ func (l *link) targets(tasks []attach.Task) ([]target, error) {
 		}
 		i, ok := position[task.Node]
 		if !ok {
-			i, position[task.Node] = len(targets), len(targets)
+			i = len(targets)
+			position[task.Node] = i
 			targets = append(targets, target{node: n})
 		}
 		if len(targets[i].tasks) == len(n.tasks) {
@@ -108,13 +110,15 @@ func (l *link) targets(tasks []attach.Task) ([]target, error) {
 
 func (l *link) WriteInput(ctx context.Context, tasks []attach.Task, data []byte) error {
 	targets, err := l.targets(tasks)
-	for chunk := range slices.Chunk(data, wire.MaxInput) {
-		if err != nil {
-			break
-		}
-		err = sendInput(ctx, targets, wire.Input{Data: slices.Clone(chunk)})
+	if err != nil {
+		return err
 	}
-	return err
+	for chunk := range slices.Chunk(data, wire.MaxInput) {
+		if err := sendInput(ctx, targets, wire.Input{Data: slices.Clone(chunk)}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (l *link) CloseInput(ctx context.Context, tasks []attach.Task) error {

@@ -13,9 +13,14 @@ import (
 
 	"github.com/jobstep/jobstep/attach"
 	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // A node is the client's state for one server, across connections.
+//
+// One goroutine reads, and redials when the connection breaks. Each connection has
+// another that writes. mu guards what those two share with the link's callers, who
+// queue input; it is never held during a read or write.
 type node struct {
 	link   *link
 	index  int
@@ -32,6 +37,9 @@ type node struct {
 	// For the reading goroutine alone.
 	cursors []int64 // the next offset to come of each stream
 	exits   int
+	// handedOver is set if the server has said that no unacknowledged input
+	// reached the tasks, so that all of it can go to the next one.
+	handedOver bool
 
 	mu       sync.Mutex
 	changed  sync.Cond
@@ -43,6 +51,10 @@ type node struct {
 	written  uint64
 	controls [][]byte // frames that overtake input
 }
+
+// maxRedialPause is well below a server's usual Linger, for which a step that ended
+// between two managers waits for its viewers.
+const maxRedialPause = 500 * time.Millisecond
 
 type remoteTask struct {
 	id     int
@@ -97,7 +109,7 @@ func (n *node) stream(emit func(attach.Event)) error {
 		case err == nil:
 			err = n.handle(frame, emit)
 		case !errors.Is(err, wire.ErrProtocol):
-			if err := n.resume(err); err != nil {
+			if err := n.resume(err, emit); err != nil {
 				return err
 			}
 			continue
@@ -111,24 +123,37 @@ func (n *node) stream(emit func(attach.Event)) error {
 }
 
 // resume redials for what is left of the timeout.
-func (n *node) resume(cause error) error {
+func (n *node) resume(cause error, emit func(attach.Event)) error {
 	cfg := n.link.cfg
 	n.conn.hangUp()
 	cfg.Logger.Info("connection dropped; redialling", "node", n.name, "error", cause)
-	left := cfg.Timeout
-	if errors.Is(cause, os.ErrDeadlineExceeded) {
-		left -= cfg.Timeout / 2
+	if n.handedOver {
+		n.handedOver = false
+		n.resendInput()
 	}
-	ctx, cancel := context.WithTimeout(n.link.ctx, left)
-	defer cancel()
-	var last error
-	for pause := 10 * time.Millisecond; ; pause = min(2*pause, cfg.Timeout/16) {
-		sleep(ctx, pause)
-		if ctx.Err() != nil && last != nil {
-			return last
+	deadline := time.Now().Add(cfg.Timeout)
+	if errors.Is(cause, os.ErrDeadlineExceeded) { // half of it went by in silence
+		deadline = deadline.Add(-cfg.Timeout / 2)
+	}
+	pauses := syncx.Backoff{First: 10 * time.Millisecond, Max: min(cfg.Timeout/16, maxRedialPause)}
+	for {
+		if err := pauses.Wait(n.link.ctx); err != nil {
+			return errDetached
 		}
-		if last = n.connect(ctx); !errors.Is(last, attach.ErrUnreachable) {
-			return last
+		ctx, cancel := context.WithDeadline(n.link.ctx, deadline)
+		err := n.connect(ctx)
+		cancel()
+		switch {
+		case isRefusal(err, wire.TakingOver):
+			// The node is alive, and its server will say when it gives up.
+			deadline = time.Now().Add(cfg.Timeout)
+		case isRefusal(err, wire.CannotResume) && n.hasInputInFlight():
+			n.giveUpInputInFlight(emit)
+			deadline = time.Now().Add(cfg.Timeout)
+		case !errors.Is(err, attach.ErrUnreachable):
+			return err
+		case time.Until(deadline) <= pauses.Max: // no time for another attempt
+			return err
 		}
 	}
 }
@@ -167,6 +192,8 @@ func (n *node) handle(frame wire.Frame, emit func(attach.Event)) error {
 		return n.handleStart(frame.Payload)
 	case wire.TypeInputAck:
 		return n.handleAck(frame.Payload)
+	case wire.TypeHandover:
+		n.handedOver = true
 	case wire.TypeRefusal:
 		return refusalError(frame.Payload)
 	}
@@ -190,7 +217,8 @@ func (n *node) handleExit(payload []byte, emit func(attach.Event)) error {
 	if int(m.Task) >= len(n.tasks) {
 		return wire.Violation("there is no task at index %d", m.Task)
 	}
-	if task := &n.tasks[m.Task]; !task.exited { // a resumed connection repeats exits
+	task := &n.tasks[m.Task]
+	if !task.exited { // a resumed connection repeats exits
 		task.exited = true
 		n.exits++
 		e := n.event(attach.TaskExit, wire.StreamID{Task: m.Task})
@@ -216,6 +244,9 @@ func (n *node) updateTask(m wire.Task) error {
 		return wire.Violation("task %d is not at index %d", m.ID, m.Index)
 	}
 	task := &n.tasks[m.Index]
-	task.pid, task.terminal, task.executable = int(m.PID), m.Terminal, m.Executable
+	task.terminal = m.Terminal
+	if m.PID != 0 { // a server that is taking over may not have heard of the start yet
+		task.pid, task.executable = int(m.PID), m.Executable
+	}
 	return nil
 }

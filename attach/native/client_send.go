@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/jobstep/jobstep/attach"
 	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
 )
 
@@ -17,7 +18,8 @@ const (
 
 func (n *node) queueInput(ctx context.Context, input wire.Input) error {
 	return n.queue(ctx, func() bool { return n.cost+input.Cost() <= wire.InputWindow }, func() {
-		n.unacked, n.cost = append(n.unacked, input), n.cost+input.Cost()
+		n.unacked = append(n.unacked, input)
+		n.cost += input.Cost()
 	})
 }
 
@@ -42,7 +44,7 @@ func (n *node) queue(ctx context.Context, hasRoom func() bool, add func()) error
 		return errDetached
 	case !n.retired:
 		add()
-		n.conn.wake.ring()
+		n.conn.wakeup.Send()
 	}
 	return nil
 }
@@ -66,6 +68,41 @@ func (n *node) handleAck(payload []byte) error {
 	return nil
 }
 
+// resendInput makes the next connection send all input that is not acknowledged.
+func (n *node) resendInput() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.written = n.acked
+}
+
+func (n *node) hasInputInFlight() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.written > n.acked
+}
+
+// giveUpInputInFlight is for a server that cannot tell how much of it the tasks
+// got. Sending it again could run a command twice, so the viewer is told instead.
+// An end of input can safely be repeated.
+func (n *node) giveUpInputInFlight(emit func(attach.Event)) {
+	n.mu.Lock()
+	size := 0
+	for i := range n.written - n.acked {
+		size += len(n.unacked[i].Data)
+		n.unacked[i].Data = nil
+	}
+	n.cost -= size
+	n.written = n.acked
+	n.changed.Broadcast()
+	n.mu.Unlock()
+	if size > 0 {
+		emit(attach.Event{
+			Kind: attach.InputLost, Task: attach.Task{Node: n.index, ID: attach.Unknown},
+			Err: fmt.Errorf("%w: node %s cannot tell whether %d bytes reached its tasks", attach.ErrInputLost, n.name, size),
+		})
+	}
+}
+
 // write sends a connection's frames and heartbeats, and ends it when the link closes.
 func (n *node) write(c *connection, interval time.Duration) {
 	defer c.hangUp()
@@ -76,7 +113,8 @@ func (n *node) write(c *connection, interval time.Duration) {
 	var out []byte
 	for {
 		closing := closed.Err() != nil
-		if out = n.takeFrames(c, out[:0]); len(out) == 0 {
+		out = n.takeFrames(c, out[:0])
+		if len(out) == 0 {
 			if closing {
 				n.sayGoodbye(c)
 				return
@@ -86,7 +124,7 @@ func (n *node) write(c *connection, interval time.Duration) {
 				return
 			case <-closed.Done():
 				continue
-			case <-c.wake:
+			case <-c.wakeup:
 				continue
 			case <-heartbeat.C:
 				out = wire.AppendEmpty(out, wire.TypeHeartbeat)

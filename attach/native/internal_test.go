@@ -4,29 +4,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"pgregory.net/rapid"
-
-	"github.com/jobstep/jobstep/internal/testkit/seeded"
 )
-
-func TestRingKeepsTheLastBytes(t *testing.T) {
-	seeded.Check(t, func(t *rapid.T) {
-		r := ring{limit: rapid.IntRange(1, 40).Draw(t, "limit")}
-		all := []byte{}
-		for _, data := range rapid.SliceOf(rapid.SliceOf(rapid.Byte())).Draw(t, "writes") {
-			r.write(data)
-			all = append(all, data...)
-			kept := []byte{}
-			for at := r.start(); at < r.end; at = r.start() + int64(len(kept)) {
-				kept = append(kept, r.peek(at, 7)...)
-			}
-			require.Equal(t, all[max(len(all)-r.limit, 0):], kept)
-			require.LessOrEqual(t, len(r.buf), r.limit)
-			require.GreaterOrEqual(t, r.replayStart(10), max(r.start(), r.end-10))
-			require.LessOrEqual(t, r.replayStart(10), r.end)
-		}
-	})
-}
 
 func TestExpandAddress(t *testing.T) {
 	for text, want := range map[string][]address{

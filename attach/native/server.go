@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/attach/internal/accept"
 )
 
 // ServerConfig configures a [Server]. The zero value serves Unix sockets.
@@ -30,29 +31,36 @@ type ServerConfig struct {
 	MaxViewers int
 	// Timeout bounds a handshake and a viewer's silence; 0 means 30 s.
 	Timeout time.Duration
-	// Linger is how long Shutdown waits for viewers that lag or are redialling;
-	// 0 means 3 s.
+	// Linger is how long a step that has ended waits for viewers that lag or are
+	// redialling; 0 means 3 s.
 	Linger time.Duration
 	Logger *slog.Logger // nil is silent
 }
 
-// maxNewcomers bounds the connections that have not been admitted yet.
-const maxNewcomers = 128
+const (
+	// maxPending bounds the connections that have not been admitted yet.
+	maxPending = 128
+	// takeoverWait is how long after it begins to listen, or hands a step over, a
+	// server lets viewers wait for an attended step that it does not have.
+	takeoverWait = time.Minute
+)
 
-// A Server lets viewers attach to the steps of one node. It is safe for
-// concurrent use.
+// A Server lets viewers attach to the steps of one node. Under a supervisor it is
+// a [jobstep.Attendant]; a manager that starts its own commands calls
+// [Server.AddStep]. It is safe for concurrent use.
 type Server struct {
 	cfg     ServerConfig
 	ctx     context.Context // ends when Close begins
 	cancel  context.CancelFunc
-	running sync.WaitGroup
+	running sync.WaitGroup // listeners and connections
+	pending accept.Pending
 
-	mu        sync.Mutex
-	steps     map[jobstep.StepID]*Step
-	newcomers []*newcomer // oldest first
+	// mu guards what follows, and the ending of ctx. No other lock is taken with it.
+	mu             sync.Mutex
+	steps          map[jobstep.StepID]*Step
+	listenedAt     time.Time
+	takeoversUntil time.Time
 }
-
-type newcomer struct{ net.Conn }
 
 var errServerClosed = fmt.Errorf("native: server: %w", fs.ErrClosed)
 
@@ -66,10 +74,11 @@ func NewServer(cfg ServerConfig) (*Server, error) {
 	cfg.Linger = cmp.Or(cfg.Linger, 3*time.Second)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	if cfg.Node == "" {
-		var err error
-		if cfg.Node, err = os.Hostname(); err != nil {
+		host, err := os.Hostname()
+		if err != nil {
 			return nil, fmt.Errorf("native: naming this node: %w", err)
 		}
+		cfg.Node = host
 	}
 	if !isNodeName(cfg.Node) {
 		return nil, fmt.Errorf("native: node name %.300q: want 1 to 255 printable bytes without spaces", cfg.Node)
@@ -83,7 +92,7 @@ func NewServer(cfg ServerConfig) (*Server, error) {
 		cfg.TLS.MinVersion = tls.VersionTLS13
 		cfg.TLS.SessionTicketsDisabled = true
 	}
-	s := &Server{cfg: cfg, steps: map[jobstep.StepID]*Step{}}
+	s := &Server{cfg: cfg, steps: map[jobstep.StepID]*Step{}, pending: accept.Pending{Limit: maxPending}}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	return s, nil
 }
@@ -99,8 +108,8 @@ func (s *Server) Listen(addr string) (net.Addr, error) {
 	if !parsed.isUnix() && s.cfg.TLS == nil {
 		return nil, fmt.Errorf("native: listening on %s: %w", parsed, errNeedsTLS)
 	}
-	if !s.enter() {
-		return nil, errServerClosed
+	if err := s.beginListening(); err != nil {
+		return nil, err
 	}
 	listener, err := parsed.listen()
 	if err != nil {
@@ -123,77 +132,63 @@ func (s *Server) Serve(listener net.Listener) error {
 		listener.Close()
 		return fmt.Errorf("native: serving %s: %w", listener.Addr(), errNeedsTLS)
 	}
-	if !s.enter() {
+	if err := s.beginListening(); err != nil {
 		listener.Close()
-		return errServerClosed
+		return err
 	}
 	defer s.running.Done()
 	return s.accept(listener)
 }
 
-// enter adds to running, unless Close may already be waiting on it.
-func (s *Server) enter() bool {
+// beginListening adds to running, unless Close may already be waiting on it.
+func (s *Server) beginListening() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ctx.Err() != nil {
-		return false
+		return errServerClosed
 	}
 	s.running.Add(1)
-	return true
+	s.listenedAt = time.Now()
+	s.expectTakeovers()
+	return nil
+}
+
+func (s *Server) lastListen() time.Time {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.listenedAt
+}
+
+// expectTakeovers is called with mu held.
+func (s *Server) expectTakeovers() { s.takeoversUntil = time.Now().Add(takeoverWait) }
+
+func (s *Server) expectsTakeovers() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return time.Now().Before(s.takeoversUntil)
 }
 
 func (s *Server) accept(listener net.Listener) error {
-	closeListener := sync.OnceValue(listener.Close)
-	defer closeListener() //nolint:errcheck // Nothing is left to do about it.
-	defer context.AfterFunc(s.ctx, func() { _ = closeListener() })()
-	for {
-		conn, err := listener.Accept()
-		var passing interface{ Temporary() bool }
-		switch {
-		case err == nil:
-			s.welcome(&newcomer{conn})
-		case s.ctx.Err() != nil:
-			return nil
-		case errors.As(err, &passing) && passing.Temporary():
-			s.cfg.Logger.Warn("attach server cannot accept for now", "error", err)
-			sleep(s.ctx, 100*time.Millisecond)
-		default:
-			return fmt.Errorf("native: serving %s: %w", listener.Addr(), err)
-		}
-	}
-}
-
-// welcome makes room by dropping the oldest newcomer. Turning the newest away
-// instead would let anyone lock all viewers out with a few idle connections.
-func (s *Server) welcome(conn *newcomer) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.ctx.Err() != nil {
-		conn.Close()
-		return
-	}
-	if len(s.newcomers) == maxNewcomers {
-		s.newcomers[0].Close()
-		s.newcomers = slices.Delete(s.newcomers, 0, 1)
-	}
-	s.newcomers = append(s.newcomers, conn)
-	s.running.Go(func() {
-		defer conn.Close()
-		v, err := s.greet(conn.Conn)
-		s.forget(conn)
-		if v != nil {
-			err = v.serve()
-		}
-		if err != nil {
-			s.cfg.Logger.Info("attach connection ended", "remote", conn.RemoteAddr(), "error", err)
-		}
+	err := accept.Loop(s.ctx, listener, s.cfg.Logger, func(conn net.Conn) {
+		greeted := s.pending.Add(conn)
+		s.running.Go(func() { s.serveConnection(conn, greeted) })
 	})
+	if err != nil {
+		return fmt.Errorf("native: serving %s: %w", listener.Addr(), err)
+	}
+	return nil
 }
 
-func (s *Server) forget(conn *newcomer) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.newcomers = slices.DeleteFunc(s.newcomers, func(c *newcomer) bool { return c == conn })
+func (s *Server) serveConnection(conn net.Conn, greeted func()) {
+	defer conn.Close()
+	v, err := s.greet(conn)
+	greeted()
+	if v != nil {
+		err = v.serve()
+	}
+	if err != nil {
+		s.cfg.Logger.Info("attach connection ended", "remote", conn.RemoteAddr(), "error", err)
+	}
 }
 
 func (s *Server) findStep(id string) *Step {
@@ -226,14 +221,13 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	return errors.Join(err, s.Close())
 }
 
-// Close stops listening and calls [Step.Close] for every step.
+// Close stops listening and calls [Step.Close] for every step. Attended steps run
+// on, and their viewers redial for the next server.
 func (s *Server) Close() error {
 	s.mu.Lock()
 	s.cancel()
-	for _, conn := range s.newcomers {
-		conn.Close()
-	}
 	s.mu.Unlock()
+	s.pending.Close()
 	err := s.eachStep((*Step).Close)
 	s.running.Wait()
 	return err

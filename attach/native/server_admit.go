@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // startWait is how long a greeting waits for tasks that are being started, so
@@ -41,7 +42,7 @@ func (s *Server) greet(raw net.Conn) (*viewer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("authentication: %w", err)
 	}
-	v := &viewer{raw: raw, conn: &watchedConn{Conn: conn}, wake: newBell()}
+	v := &viewer{raw: raw, conn: &watchedConn{Conn: conn}, wakeup: syncx.NewWakeup()}
 	v.frames = wire.NewReader(v.conn)
 	frame, err := v.frames.Next()
 	if err != nil {
@@ -54,8 +55,13 @@ func (s *Server) greet(raw net.Conn) (*viewer, error) {
 	if err := hello.Decode(frame.Payload); err != nil {
 		return nil, err
 	}
-	if refused := s.admit(v, peer, hello); refused != nil {
-		_, _ = conn.Write(wire.Refusal(*refused).Append(nil))
+	refused := s.admit(v, peer, hello)
+	if refused != nil {
+		// To a viewer that does not know this reason, any refusal is final. It
+		// redials if we just hang up.
+		if refused.Reason != wire.TakingOver || hello.AwaitsTakeover {
+			_, _ = conn.Write(wire.Refusal(*refused).Append(nil))
+		}
 		return nil, refused
 	}
 	if hello.Describe {
@@ -75,6 +81,9 @@ func (s *Server) admit(v *viewer, peer Peer, hello wire.Hello) *refusal {
 	}
 	step := s.findStep(hello.Step)
 	if step == nil {
+		if hello.Resume && isAttendedInstance(hello.Instance) && s.expectsTakeovers() {
+			return s.refuseForNow(hello)
+		}
 		return refuse(wire.NoStep, "step %.300q is not on node %s; it may have finished", hello.Step, s.cfg.Node)
 	}
 	access := step.cfg.accessOf(peer)
@@ -89,21 +98,51 @@ func (s *Server) admit(v *viewer, peer Peer, hello wire.Hello) *refusal {
 
 	step.mu.Lock()
 	defer step.mu.Unlock()
-	if !hello.Resume && !hello.Describe {
-		ctx, cancel := context.WithTimeout(s.ctx, min(startWait, v.heartbeat, s.cfg.Timeout/4))
-		defer cancel()
-		_ = await(ctx, &step.changed, func() bool { return !slices.ContainsFunc(step.tasks, (*Task).isStarting) })
+	isNew := !hello.Resume && !hello.Describe
+	if isNew {
+		step.awaitStart(v.heartbeat)
 	}
-	if step.closed || hello.Resume && hello.Instance != step.instance {
+	isAnotherRun := hello.Resume && hello.Instance != step.instance
+	isBetweenManagers := step.handedOver || (isNew && step.replaying)
+	switch {
+	case isBetweenManagers && !isAnotherRun:
+		return s.refuseForNow(hello)
+	case step.closed || isAnotherRun:
 		return refuse(wire.StepClosed, "the manager has closed step %s", step.id)
 	}
 	if !hello.Describe {
-		if refused := step.seatViewer(v, hello); refused != nil {
+		refused := step.addViewer(v, hello)
+		if refused != nil {
 			return refused
 		}
 	}
 	v.prepare(hello.Resume)
 	return nil
+}
+
+// refuseForNow answers for a step that is passing from one manager to the next.
+func (s *Server) refuseForNow(hello wire.Hello) *refusal {
+	reason := wire.NoStep
+	if hello.Resume {
+		reason = wire.TakingOver
+	}
+	return refuse(reason, "node %s is waiting for its manager to take over step %.300q", s.cfg.Node, hello.Step)
+}
+
+// awaitStart holds back a new viewer's greeting, for less than the four heartbeats
+// that the viewer waits for it. The caller holds mu.
+func (s *Step) awaitStart(heartbeat time.Duration) {
+	server := s.server
+	limit := min(startWait, heartbeat, server.cfg.Timeout/4)
+	if s.replaying { // until it is over, we cannot tell where the viewer's replay starts
+		limit = min(3*heartbeat, server.cfg.Timeout/2)
+	}
+	ctx, cancel := context.WithTimeout(server.ctx, limit)
+	defer cancel()
+	_ = await(ctx, &s.changed, func() bool {
+		isStarting := s.replaying || slices.ContainsFunc(s.tasks, (*Task).isStarting)
+		return s.closed || !isStarting
+	})
 }
 
 // prepare writes the greeting, and holds each stream at the earliest offset
@@ -118,15 +157,17 @@ func (v *viewer) prepare(resuming bool) {
 		Tasks:           uint16(len(step.tasks)),
 		Node:            step.server.cfg.Node,
 	}
-	if v.seat != nil {
-		welcome.InputReceived = v.seat.received
+	if v.record != nil {
+		welcome.InputReceived = v.record.received
 	}
 	v.out = welcome.Append(v.out)
 	v.cursors = make([]int64, len(step.streams))
 	v.told = make([]progress, len(step.tasks))
 	for i, stream := range step.streams {
-		if v.cursors[i] = stream.kept.start(); !resuming {
-			v.cursors[i] = stream.kept.replayStart(int64(step.cfg.ReplaySize))
+		if resuming {
+			v.cursors[i] = stream.kept.Start()
+		} else {
+			v.cursors[i] = stream.replayStart(int64(step.cfg.ReplaySize))
 		}
 	}
 	for i := range step.tasks {

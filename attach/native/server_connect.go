@@ -1,156 +1,146 @@
 package native
 
 import (
+	"context"
 	"errors"
-	"io"
+	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
-	"reflect"
-	"sync"
-	"syscall"
-
-	"github.com/creack/pty"
-	"golang.org/x/sys/unix"
+	"time"
 
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/stdio"
 )
 
-// stdio holds both ends of a task's descriptors 0 to 2. Any of them may be nil.
-// Our ends do not block, so that deadlines work; the task's do.
-type stdio struct {
-	ours, theirs [3]*os.File
+// TaskConfig says how a task is connected. The zero value gives it pipes.
+type TaskConfig struct {
+	// Terminal gives the task a controlling terminal in a session of its own.
+	// All of its output then counts as stdout, and cmd.Stdin must be nil.
+	Terminal bool
+	// Size is the terminal's first size; zero means 24 rows of 80 columns.
+	Size attach.WindowSize
 }
 
-func closeAll(files [3]*os.File) {
-	for _, file := range files {
-		if file != nil {
-			file.Close()
-		}
+// leftoverWait is how long children that a task left behind can delay its exit.
+const leftoverWait = time.Second
+
+// Connect prepares cmd, which the caller then starts, to be the task with this
+// id. Afterwards call [Task.Started], and [Task.Exited] in any case.
+//
+// Writers that cmd has as Stdout and Stderr go on getting every byte, and the
+// task waits for them. If one is a pipe that its reader has closed, the task gets
+// SIGPIPE. A Stdin that cmd has stays, and viewers' input is then dropped;
+// otherwise the task reads what viewers and [Task.WriteInput] send.
+//
+// A task takes up to six descriptors until it has started, and three after. To
+// be sure that a step fits, connect all of its tasks before starting any.
+func (s *Step) Connect(id int, cmd *exec.Cmd, cfg TaskConfig) (*Task, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	task := s.findTask(id)
+	var err error
+	switch {
+	case s.closed:
+		err = fs.ErrClosed
+	case task == nil:
+		err = errors.New("it is not in the step's TaskIDs")
+	case task.connection != nil:
+		err = errors.New("it is already connected")
+	case task.exited: // Shutdown has given up on it
+		err = fs.ErrClosed
+	case cmd.Process != nil:
+		err = errors.New("the command has already started")
+	case cfg.Terminal && cmd.Stdin != nil:
+		err = errors.New("the command has a Stdin, and a terminal would replace it")
+	default:
+		err = task.connect(cmd, cfg)
 	}
+	if err != nil {
+		return nil, fmt.Errorf("native: connecting task %d of step %s: %w", id, s.id, err)
+	}
+	return task, nil
 }
 
-func (s *stdio) openPipes(withStdin bool) error {
-	for fd, name := range []string{"stdin", "stdout", "stderr"} {
-		if fd == 0 && !withStdin {
+func (t *Task) connect(cmd *exec.Cmd, cfg TaskConfig) error {
+	c, err := openConnection(cmd, cfg)
+	if err != nil {
+		return err
+	}
+	t.connection, t.control = c, c
+	t.terminal, t.executable = cfg.Terminal, cmd.Path
+	for i, stream := range t.streams {
+		if c.outputs[i] == nil {
+			stream.ended = true
 			continue
 		}
-		var ends [2]int
-		if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
-			return os.NewSyscallError("pipe2", err)
-		}
-		ours, theirs := ends[0], ends[1]
-		if fd == 0 {
-			ours, theirs = theirs, ours
-		}
-		err := unix.SetNonblock(ours, true)
-		s.ours[fd], s.theirs[fd] = os.NewFile(uintptr(ours), name), os.NewFile(uintptr(theirs), name)
-		if err != nil {
-			return err
-		}
+		relay := stdio.NewRelay(c.outputs[i], c.writers[i], stream.observe)
+		c.relays = append(c.relays, relay)
+		t.step.running.Go(func() { stream.runRelay(relay) })
 	}
+	c.handTo(cmd, t.step.cfg.UID)
+	t.step.notify()
 	return nil
 }
 
-func (s *stdio) openTerminal(size attach.WindowSize) error {
-	master, slave, err := pty.Open()
-	if err != nil {
-		return err
+func (s *stream) observe(chunk []byte) {
+	s.step.mu.Lock()
+	defer s.step.mu.Unlock()
+	if !s.ended {
+		s.keep(context.Background(), chunk)
 	}
-	defer master.Close()
-	s.theirs = [3]*os.File{slave, slave, slave}
-	// Input and output each get a descriptor, to be closed in their own time.
-	err = withDescriptor(master, func(fd int) error {
-		if err := unix.SetNonblock(fd, true); err != nil {
-			return err
-		}
-		for i := range 2 {
-			dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-			if err != nil {
-				return err
-			}
-			s.ours[i] = os.NewFile(uintptr(dup), "terminal")
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	if size == (attach.WindowSize{}) {
-		size = attach.WindowSize{Rows: 24, Columns: 80}
-	}
-	return setWindowSize(s.ours[0], size)
 }
 
-func setWindowSize(terminal *os.File, size attach.WindowSize) error {
-	return withDescriptor(terminal, func(fd int) error {
-		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Columns})
-	})
-}
-
-// endOfInput returns the keys that make a read of the terminal return nothing.
-func endOfInput(terminal *os.File, midLine bool) (keys []byte, err error) {
-	err = withDescriptor(terminal, func(fd int) error {
-		modes, err := unix.IoctlGetTermios(fd, unix.TCGETS)
-		if err != nil {
-			return err
-		}
-		keys = []byte{modes.Cc[unix.VEOF]}
-		if midLine && modes.Lflag&unix.ICANON != 0 { // the first only ends the line
-			keys = append(keys, keys[0])
-		}
-		return nil
-	})
-	return keys, err
-}
-
-// giveTo lets a task that runs as another user open /dev/stdout and its like.
-// Only root can do that, and the task's descriptors work without it.
-func (s *stdio) giveTo(uid uint32) {
-	for _, file := range s.theirs {
-		if file != nil {
-			_ = file.Chown(int(uid), -1)
+// runRelay relays until the end of the output or of the step. The task's exit
+// interrupts the relay and ends the stream. A child that the task left behind may
+// write more, which only the manager gets.
+func (s *stream) runRelay(relay *stdio.Relay) {
+	defer relay.Close()
+	for {
+		outputEnded := relay.Run()
+		s.step.mu.Lock()
+		s.ended = true
+		s.step.notify()
+		stepClosed := s.step.closed
+		s.step.mu.Unlock()
+		if outputEnded || stepClosed {
+			return
 		}
 	}
 }
 
-func (s *stdio) handTo(cmd *exec.Cmd, terminal bool) {
-	if s.theirs[0] != nil {
-		cmd.Stdin = s.theirs[0]
+// Started reports the task's process, which viewers can then see and signal.
+func (t *Task) Started(process *os.Process) {
+	t.step.mu.Lock()
+	defer t.step.mu.Unlock()
+	t.connection.closeTaskEnds()
+	if process != nil {
+		t.connection.process.Store(process)
+		t.pid = process.Pid
 	}
-	cmd.Stdout, cmd.Stderr = s.theirs[1], s.theirs[2]
-	if terminal {
-		var attr syscall.SysProcAttr
-		if cmd.SysProcAttr != nil {
-			attr = *cmd.SysProcAttr // a copy, since tasks may share one
+	t.step.notify()
+}
+
+// Exited reports how the task ended, or that it could not be started. Only the
+// first status counts.
+//
+// Like [exec.Cmd.Wait], it waits until the manager's writers have the task's
+// output, and returns their first error. It waits one second for children that
+// keep the output open; what they write later goes to those writers alone.
+func (t *Task) Exited(ctx context.Context, status attach.Status) error {
+	step := t.step
+	step.mu.Lock()
+	defer step.mu.Unlock()
+	if !t.exited {
+		t.exited, t.status = true, status
+		if !step.closed {
+			t.connection.release(time.Now().Add(leftoverWait))
 		}
-		// A new session is a new process group too, and asking for both fails.
-		attr.Setsid, attr.Setpgid, attr.Setctty, attr.Ctty = true, false, true, 0
-		cmd.SysProcAttr = &attr
+		step.notify()
 	}
-}
-
-// managerWriters keeps os/exec's promise that a writer which is both Stdout and
-// Stderr gets one write at a time.
-func managerWriters(cmd *exec.Cmd) [2]io.Writer {
-	if cmd.Stdout != nil && reflect.ValueOf(cmd.Stdout).Comparable() && cmd.Stdout == cmd.Stderr {
-		shared := &lockedWriter{w: cmd.Stdout}
-		return [2]io.Writer{shared, shared}
+	waitErr := await(ctx, &step.changed, t.isOver)
+	if err := errors.Join(waitErr, t.connection.writeError()); err != nil {
+		return fmt.Errorf("native: copying the output of task %d of step %s: %w", t.id, step.id, err)
 	}
-	return [2]io.Writer{cmd.Stdout, cmd.Stderr}
-}
-
-type lockedWriter struct {
-	mu sync.Mutex
-	w  io.Writer
-}
-
-func (l *lockedWriter) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.w.Write(p)
-}
-
-// isGone reports whether a write failed because the task takes no more input.
-func isGone(err error) bool {
-	return errors.Is(err, os.ErrClosed) || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.EIO)
+	return nil
 }

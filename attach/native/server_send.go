@@ -24,29 +24,34 @@ func (v *viewer) send(gone <-chan struct{}) (finished bool) {
 	for {
 		v.out = v.out[:0]
 		finished = v.collect()
-		if len(v.out) == 0 {
+		if len(v.out) == 0 && !finished {
 			select {
 			case <-gone:
 				return false
-			case <-v.wake:
+			case <-v.wakeup:
 				continue
 			case <-heartbeat.C:
 				v.out = wire.AppendEmpty(v.out, wire.TypeHeartbeat)
 			}
 		}
-		if err := v.flush(); err != nil || finished {
-			return err == nil
+		if err := v.flush(); err != nil {
+			return false
+		}
+		if finished {
+			return true
 		}
 	}
 }
 
 func (v *viewer) flush() error {
 	n, err := v.conn.Write(v.out)
-	if errors.Is(err, os.ErrDeadlineExceeded) { // only dismiss sets one
-		if err = v.raw.SetWriteDeadline(time.Time{}); err == nil {
-			_, err = v.conn.Write(v.out[n:])
-		}
+	if !errors.Is(err, os.ErrDeadlineExceeded) { // only dismiss sets one
+		return err
 	}
+	if err := v.raw.SetWriteDeadline(time.Time{}); err != nil {
+		return err
+	}
+	_, err = v.conn.Write(v.out[n:])
 	return err
 }
 
@@ -54,15 +59,16 @@ func (v *viewer) flush() error {
 // The caller holds Step.mu.
 func (v *viewer) dismiss() {
 	v.farewell = time.AfterFunc(farewellWait, func() { v.raw.Close() })
-	if !isUnix(v.raw.LocalAddr()) {
+	if !v.isLocal() {
 		return
 	}
 	// A Unix socket keeps its data after we have gone. With a larger buffer the
 	// last frames fit even if the viewer is stopped, and it reads them when it
 	// continues. The deadline makes a blocked write try again.
-	if withSocket(v.raw, func(fd int) error {
+	err := withSocket(v.raw, func(fd int) error {
 		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 1<<20)
-	}) == nil {
+	})
+	if err == nil {
 		_ = v.raw.SetWriteDeadline(time.Now())
 	}
 }
@@ -72,50 +78,72 @@ func (v *viewer) collect() (finished bool) {
 	step := v.step
 	step.mu.Lock()
 	defer step.mu.Unlock()
-	if v.acked != v.seat.delivered {
-		v.acked = v.seat.delivered
-		v.out = wire.InputAck{Frames: v.acked}.Append(v.out)
-	}
+	v.collectInputProgress()
 	// Streams take turns, so that a loud task cannot crowd out the others.
 	for range step.streams {
-		if len(v.out) >= sendBatch && !step.closed {
+		if len(v.out) >= sendBatch && !step.isEndedHere() {
 			break
 		}
-		v.collectStream(v.turn)
-		v.turn = (v.turn + 1) % len(step.streams)
+		v.collectStream(v.nextStream)
+		v.nextStream = (v.nextStream + 1) % len(step.streams)
 	}
 	if v.lossless {
 		step.changed.Broadcast()
 	}
-	finished = true
+	toldAllExits := true
 	for i := range step.tasks {
 		v.collectTask(i)
-		finished = finished && v.told[i] == toldExit
+		toldAllExits = toldAllExits && v.told[i] == toldExit
 	}
-	if step.closed && !finished {
-		v.out = wire.Refusal{Reason: wire.StepClosed, Text: "the manager closed step " + step.id.String() + " before its tasks ended"}.Append(v.out)
+	switch {
+	case toldAllExits:
+		return true
+	case step.handedOver:
+		// The connection just ends, and the viewer redials.
+		return len(v.out) == 0 && !v.record.delivering
+	case step.closed:
+		text := "the manager closed step " + step.id.String() + " before its tasks ended"
+		v.out = wire.Refusal{Reason: wire.StepClosed, Text: text}.Append(v.out)
 		return true
 	}
-	return finished
+	return false
+}
+
+// isEndedHere reports whether viewers are getting the last that they will ever hear of the step.
+func (s *Step) isEndedHere() bool { return s.closed && !s.handedOver }
+
+func (v *viewer) collectInputProgress() {
+	record := v.record
+	if v.acked != record.delivered {
+		v.acked = record.delivered
+		v.out = wire.InputAck{Frames: v.acked}.Append(v.out)
+	}
+	isCountFinal := v.step.handedOver && !record.delivering && !record.inDoubt
+	if isCountFinal && !v.toldHandover {
+		v.toldHandover = true
+		v.out = wire.AppendEmpty(v.out, wire.TypeHandover)
+	}
 }
 
 func (v *viewer) collectStream(index int) {
-	at, kept := v.cursors[index], &v.step.streams[index].kept
-	if at == unsubscribed || at == kept.end {
+	at, kept := v.cursors[index], v.step.streams[index].kept
+	if at == unsubscribed || at >= kept.End() {
 		return
 	}
-	available := kept.start()
-	if v.step.closed && kept.end-at > int64(sendBatch-len(v.out)) {
-		available = kept.end
+	available := kept.Start()
+	fitsLastBatch := kept.End()-at <= int64(sendBatch-len(v.out))
+	if v.step.isEndedHere() && !fitsLastBatch {
+		available = kept.End()
 	}
 	if at < available {
 		v.out = wire.Gap{Stream: streamID(index), Size: available - at}.Append(v.out)
 		at = available
 	}
-	for left := wire.MaxOutput; left > 0 && at < kept.end; {
-		data := kept.peek(at, left)
+	for left := wire.MaxOutput; left > 0 && at < kept.End(); {
+		data := kept.Peek(at, left)
 		v.out = wire.Output{Stream: streamID(index), Data: data}.Append(v.out)
-		at, left = at+int64(len(data)), left-len(data)
+		at += int64(len(data))
+		left -= len(data)
 	}
 	v.cursors[index] = at
 }
@@ -129,7 +157,8 @@ func (v *viewer) collectTask(index int) {
 		return
 	}
 	for _, stream := range task.streams {
-		if at := v.cursors[stream.index]; at != unsubscribed && at < stream.kept.end {
+		at := v.cursors[stream.index]
+		if at != unsubscribed && at < stream.kept.End() {
 			return
 		}
 	}

@@ -2,7 +2,6 @@ package native
 
 import (
 	"cmp"
-	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
+	"github.com/jobstep/jobstep/internal/stdio"
 )
 
 // StepConfig describes the part of a step that runs on this node.
@@ -37,37 +37,57 @@ type StepConfig struct {
 	ReplaySize jobstep.Size
 }
 
-const (
-	minShare = 4 << 10
-	// lastWriteWait is how long the manager's writers can delay a Shutdown
-	// whose context has ended.
-	lastWriteWait = time.Second
-)
+const minShare = 4 << 10
 
 // A Step is a server's record of one step. It is safe for concurrent use.
 type Step struct {
-	server   *Server
-	id       jobstep.StepID
-	cfg      StepConfig
-	instance wire.Token
-	tasks    []*Task
-	streams  []*stream // stdout and stderr of each task in turn
-	running  sync.WaitGroup
-	closing  sync.Once
-	removal  sync.Once
-	removed  chan struct{} // closed when the server has forgotten the step
+	// Output comes from the relays that Connect starts, or from the supervisor of an
+	// attended step, and goes into the streams. Each viewer has one goroutine that
+	// sends from them, and one that receives.
+	//
+	// mu guards all that changes in the step, its tasks, streams, viewers and their
+	// records. It is never held during a write or a call to the supervisor, nor
+	// together with Server.mu. pacing is taken before it.
+	server      *Server
+	id          jobstep.StepID
+	cfg         StepConfig
+	instance    wire.Token
+	supervisor  jobstep.StepControl // nil unless the step is attended
+	recoveredAt time.Time           // zero unless it was taken over
+	tasks       []*Task
+	streams     []*stream // stdout and stderr of each task in turn
+	running     sync.WaitGroup
+	removal     sync.Once
+	removed     chan struct{} // closed when the server has forgotten the step
 
-	// mu also guards what changes in tasks, streams, viewers and seats.
-	mu      sync.Mutex
-	changed sync.Cond
-	viewers []*viewer
-	seats   []*seat // least recently used first
-	closed  bool
+	pacing sync.Mutex
+	paced  bool // what the supervisor was last told
+
+	mu                   sync.Mutex
+	changed              sync.Cond
+	viewers              []*viewer
+	records              []*viewerRecord // least recently used first
+	viewersExpectedUntil time.Time
+	replaying            bool // the supervisor is still repeating what went before
+	closed               bool
+	handedOver           bool // closed here, but it goes on with another server
 }
 
 // AddStep registers a step, to which viewers can attach from then on. If the
 // server has it already, the error matches [fs.ErrExist].
 func (s *Server) AddStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
+	step, err := s.newStep(id, cfg)
+	if err != nil {
+		return nil, err
+	}
+	rand.Read(step.instance[:])
+	if err := s.register(step); err != nil {
+		return nil, err
+	}
+	return step, nil
+}
+
+func (s *Server) newStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	cfg.BufferSize = min(cmp.Or(cfg.BufferSize, 32<<20), math.MaxInt)
 	cfg.ReplaySize = min(cmp.Or(cfg.ReplaySize, 128<<10), cfg.BufferSize)
 	cfg.TaskIDs = slices.Sorted(slices.Values(cfg.TaskIDs))
@@ -79,27 +99,29 @@ func (s *Server) AddStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	}
 	step := &Step{server: s, id: id, cfg: cfg, removed: make(chan struct{})}
 	step.changed.L = &step.mu
-	rand.Read(step.instance[:])
 	share := int(cfg.BufferSize) / (2 * len(cfg.TaskIDs))
 	for _, taskID := range cfg.TaskIDs {
-		task := newTask(step, taskID, share)
+		task := &Task{step: step, id: taskID}
+		for i := range task.streams {
+			task.streams[i] = &stream{step: step, index: len(step.streams), kept: stdio.NewRing(share)}
+			step.streams = append(step.streams, task.streams[i])
+		}
 		step.tasks = append(step.tasks, task)
-		step.streams = append(step.streams, task.streams[:]...)
 	}
-	for i, stream := range step.streams {
-		stream.index = i
-	}
+	return step, nil
+}
 
+func (s *Server) register(step *Step) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.ctx.Err() != nil:
-		return nil, errServerClosed
-	case s.steps[id] != nil:
-		return nil, fmt.Errorf("native: adding step %s: it is already registered: %w", id, fs.ErrExist)
+		return errServerClosed
+	case s.steps[step.id] != nil:
+		return fmt.Errorf("native: adding step %s: it is already registered: %w", step.id, fs.ErrExist)
 	}
-	s.steps[id] = step
-	return step, nil
+	s.steps[step.id] = step
+	return nil
 }
 
 // check expects sorted ids.
@@ -123,104 +145,31 @@ func (c *StepConfig) check() error {
 // notify wakes everyone who waits for a change. The caller holds mu.
 func (s *Step) notify() {
 	for _, v := range s.viewers {
-		v.wake.ring()
+		v.wakeup.Send()
 	}
 	s.changed.Broadcast()
 }
 
-// Shutdown ends a step in good order. It waits until every connected task has
-// exited and the viewers have seen it, and then calls Close. It waits no longer
-// than ServerConfig.Linger for viewers, other than lossless ones. If ctx ends
-// first, it closes the step at once and returns the context's error. A writer of
-// the manager's that is still blocked a second later is left behind, and gets
-// the rest of its output if it ever returns.
-func (s *Step) Shutdown(ctx context.Context) error {
-	err := s.awaitEnd(ctx)
-	s.closing.Do(s.beginClose)
-	if err = cmp.Or(s.awaitRemoval(ctx), err); err != nil {
-		return fmt.Errorf("native: shutting down step %s: %w", s.id, err)
-	}
-	return nil
-}
+func (s *Step) isAttended() bool { return s.supervisor != nil }
 
-func (s *Step) awaitRemoval(ctx context.Context) error {
-	select {
-	case <-s.removed:
-		return nil
-	case <-ctx.Done():
-	}
-	select {
-	case <-s.removed:
-		return nil
-	case <-time.After(lastWriteWait):
-		s.removal.Do(s.remove)
-		return fmt.Errorf("a write of the tasks' output is still blocked: %w", ctx.Err())
-	}
-}
-
-func (s *Step) awaitEnd(ctx context.Context) error {
+func (s *Step) isClosed() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, task := range s.tasks {
-		if !task.connected {
-			task.abandon()
-		}
-	}
-	s.notify()
-	err := await(ctx, &s.changed, func() bool {
-		return s.closed || !slices.ContainsFunc(s.tasks, func(t *Task) bool { return !t.isOver() })
-	})
-	if err != nil {
-		return err
-	}
-	linger, cancel := context.WithTimeout(ctx, s.server.cfg.Linger)
-	defer cancel()
-	if await(linger, &s.changed, func() bool { return !slices.ContainsFunc(s.seats, (*seat).isInUse) }) == nil {
+	return s.closed
+}
+
+func (s *Step) findTask(id int) *Task {
+	index, found := slices.BinarySearch(s.cfg.TaskIDs, id)
+	if !found {
 		return nil
 	}
-	return await(ctx, &s.changed, func() bool {
-		return !slices.ContainsFunc(s.viewers, func(v *viewer) bool { return v.lossless })
-	})
+	return s.tasks[index]
 }
 
-// Close removes the step without waiting for tasks or viewers; viewers are told
-// what they miss. It does wait until the manager's writers have the output that
-// is already in the pipes; [Step.Shutdown] can bound that wait. A task that runs
-// on finds its pipes or terminal closed.
-func (s *Step) Close() error {
-	s.closing.Do(s.beginClose)
-	<-s.removed
-	return nil
+func (s *Step) tasksAreOver() bool {
+	return !slices.ContainsFunc(s.tasks, func(t *Task) bool { return !t.isOver() })
 }
 
-func (s *Step) beginClose() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.closed = true
-	for _, task := range s.tasks {
-		task.disconnect()
-	}
-	for _, seat := range s.seats {
-		seat.cancel()
-	}
-	for _, v := range s.viewers {
-		v.dismiss()
-	}
-	s.notify()
-	go func() {
-		s.running.Wait()
-		s.mu.Lock()
-		for _, stream := range s.streams {
-			stream.kept.buf = nil
-		}
-		s.mu.Unlock()
-		s.removal.Do(s.remove)
-	}()
-}
-
-func (s *Step) remove() {
-	s.server.mu.Lock()
-	defer s.server.mu.Unlock()
-	delete(s.server.steps, s.id)
-	close(s.removed)
+func (s *Step) hasLosslessViewer() bool {
+	return slices.ContainsFunc(s.viewers, func(v *viewer) bool { return v.lossless })
 }

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/jobstep/jobstep/attach"
 	wire "github.com/jobstep/jobstep/attach/internal/nativewire"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 const unsubscribed = -1
@@ -25,20 +27,21 @@ const (
 // A viewer is the server's end of one admitted connection.
 type viewer struct {
 	step      *Step
-	seat      *seat
+	record    *viewerRecord
 	raw       net.Conn // beneath TLS; closing it never blocks
 	conn      *watchedConn
 	frames    *wire.Reader
-	wake      bell
+	wakeup    syncx.Wakeup
 	heartbeat time.Duration
 	control   bool
 	lossless  bool
 
 	// For the sending goroutine alone.
-	out   []byte
-	told  []progress
-	acked uint64
-	turn  int // the stream that is served next
+	out          []byte
+	told         []progress
+	acked        uint64
+	toldHandover bool
+	nextStream   int
 
 	// Guarded by Step.mu.
 	cursors     []int64 // the next offset to send of each stream
@@ -48,6 +51,10 @@ type viewer struct {
 
 func (v *viewer) serve() error {
 	defer v.step.running.Done()
+	if v.lossless {
+		v.step.updatePace()
+		defer v.step.updatePace()
+	}
 	defer v.leave()
 	if _, err := v.conn.Write(v.out); err != nil {
 		return err
@@ -57,8 +64,7 @@ func (v *viewer) serve() error {
 	}
 	// The kernel reports the death of a local viewer. One that is merely stopped
 	// may stay, unless the job waits for it.
-	local := isUnix(v.raw.LocalAddr())
-	if !local || v.lossless {
+	if !v.isLocal() || v.lossless {
 		v.conn.limit = v.step.server.cfg.Timeout
 	}
 
@@ -71,7 +77,8 @@ func (v *viewer) serve() error {
 	}()
 	// Over TCP the viewer closes first: a heartbeat that met a closed socket
 	// would reset the connection and destroy the output still on its way.
-	if v.send(gone) && local {
+	finished := v.send(gone)
+	if finished && v.isLocal() {
 		v.leave()
 	}
 	<-gone
@@ -80,6 +87,8 @@ func (v *viewer) serve() error {
 	}
 	return err
 }
+
+func (v *viewer) isLocal() bool { return isUnix(v.raw.LocalAddr()) }
 
 func (v *viewer) leave() {
 	v.step.mu.Lock()
@@ -117,7 +126,8 @@ func (v *viewer) subscribe(cursors []int64) error {
 	v.step.mu.Lock()
 	defer v.step.mu.Unlock()
 	for i, offset := range cursors {
-		if offset > v.step.streams[i].kept.end {
+		// A viewer of the manager before can be ahead of what we have been told so far.
+		if offset > v.step.streams[i].kept.End() && v.step.recoveredAt.IsZero() {
 			return wire.Violation("offset %d is past the end of its stream", offset)
 		}
 	}
@@ -132,41 +142,64 @@ func (v *viewer) receive() error {
 		if err != nil {
 			return err
 		}
-		switch frame.Type {
-		case wire.TypeGoodbye:
+		if frame.Type == wire.TypeGoodbye {
 			v.step.mu.Lock()
 			v.saidGoodbye = true
 			v.step.mu.Unlock()
 			return nil
-		case wire.TypeInput:
-			var m wire.Input
-			if err = errors.Join(m.Decode(frame.Payload), v.checkControl(m.Tasks)); err == nil {
-				err = v.queueInput(m)
-			}
-		case wire.TypeResize:
-			var m wire.Resize
-			if err = errors.Join(m.Decode(frame.Payload), v.checkControl(m.Tasks)); err == nil {
-				v.apply(m.Tasks, func(t *Task) error { return t.Resize(attach.WindowSize{Rows: m.Rows, Columns: m.Columns}) })
-			}
-		case wire.TypeSignal:
-			var m wire.Signal
-			if err = errors.Join(m.Decode(frame.Payload), v.checkControl(m.Tasks)); err == nil {
-				v.apply(m.Tasks, func(t *Task) error { return t.signal(syscall.Signal(m.Number)) })
-			}
 		}
-		if err != nil {
+		if err := v.handle(frame); err != nil {
 			return err
 		}
 	}
 }
 
-func (v *viewer) apply(tasks []uint16, action func(*Task) error) {
+func (v *viewer) handle(frame wire.Frame) error {
+	switch frame.Type {
+	case wire.TypeInput:
+		var m wire.Input
+		if err := m.Decode(frame.Payload); err != nil {
+			return err
+		}
+		if err := v.checkControl(m.Tasks); err != nil {
+			return err
+		}
+		return v.queueInput(m)
+	case wire.TypeResize:
+		var m wire.Resize
+		if err := m.Decode(frame.Payload); err != nil {
+			return err
+		}
+		return v.apply(m.Tasks, func(ctx context.Context, t *Task) error {
+			return t.resize(ctx, attach.WindowSize{Rows: m.Rows, Columns: m.Columns})
+		})
+	case wire.TypeSignal:
+		var m wire.Signal
+		if err := m.Decode(frame.Payload); err != nil {
+			return err
+		}
+		return v.apply(m.Tasks, func(ctx context.Context, t *Task) error {
+			return t.signal(ctx, syscall.Signal(m.Number))
+		})
+	}
+	return nil
+}
+
+// apply acts on each task, and fails only if the viewer had no right to ask.
+func (v *viewer) apply(tasks []uint16, action func(context.Context, *Task) error) error {
+	if err := v.checkControl(tasks); err != nil {
+		return err
+	}
+	cfg := &v.step.server.cfg
+	ctx, cancel := context.WithTimeout(v.record.inputCtx, cfg.Timeout)
+	defer cancel()
 	for _, index := range tasks {
 		task := v.step.tasks[index]
-		if err := action(task); err != nil {
-			v.step.server.cfg.Logger.Debug("viewer's request had no effect", "step", v.step.id, "task", task.id, "error", err)
+		if err := action(ctx, task); err != nil {
+			cfg.Logger.Debug("viewer's request had no effect", "step", v.step.id, "task", task.id, "error", err)
 		}
 	}
+	return nil
 }
 
 func (v *viewer) checkControl(tasks []uint16) error {

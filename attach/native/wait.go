@@ -29,25 +29,6 @@ func await(ctx context.Context, changed *sync.Cond, done func() bool) error {
 	return nil
 }
 
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-}
-
-// A bell wakes one goroutine, and never blocks whoever rings it.
-type bell chan struct{}
-
-func newBell() bell { return make(bell, 1) }
-
-func (b bell) ring() {
-	select {
-	case b <- struct{}{}:
-	default:
-	}
-}
-
 // A watchedConn fails a read after silence, once its limit is set.
 type watchedConn struct {
 	net.Conn
@@ -63,7 +44,8 @@ func (c *watchedConn) Read(p []byte) (n int, err error) {
 	for _, limit := range [...]time.Duration{c.limit - c.limit/8, c.limit / 8} {
 		// This fails only on a closed connection, which Read then reports.
 		_ = c.SetReadDeadline(time.Now().Add(limit))
-		if n, err = c.Conn.Read(p); n > 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
+		n, err = c.Conn.Read(p)
+		if n > 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
 			break
 		}
 	}
