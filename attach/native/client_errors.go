@@ -73,7 +73,7 @@ func explain(ctx context.Context, addr address, err error) error {
 	)
 	switch {
 	case errors.As(err, &refused) && refused.reason == wire.NoStep:
-		return say(nil, "%s", refused.text) // it names the node
+		return err // it names the node
 	case refused != nil, errors.Is(err, wire.ErrProtocol), errors.As(err, &notTLS):
 		return say(nil, "%s: %s", addr, err)
 	case errors.Is(err, attach.ErrDenied):
@@ -87,11 +87,11 @@ func explain(ctx context.Context, addr address, err error) error {
 	case errors.Is(err, fs.ErrNotExist):
 		return say(attach.ErrUnreachable, "there is no socket at %s", addr.target)
 	case errors.Is(err, syscall.ECONNREFUSED):
-		return say(attach.ErrUnreachable, "nothing listens at %s", addr)
+		return say(attach.ErrUnreachable, "%s is unreachable (nothing listens there)", addr)
 	case ctx.Err() != nil:
-		return errkind.New(addr.String()+" did not answer in time", attach.ErrUnreachable)
+		return errkind.New(addr.String()+" is unreachable (no answer in time)", attach.ErrUnreachable)
 	case errors.Is(err, io.EOF):
-		return errkind.New(addr.String()+" hung up", attach.ErrUnreachable)
+		return errkind.New(addr.String()+" is unreachable (the server hung up)", attach.ErrUnreachable)
 	}
 	return say(attach.ErrUnreachable, "%s is unreachable (%s)", addr, rootCause(err))
 }

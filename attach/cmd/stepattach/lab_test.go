@@ -121,8 +121,8 @@ func TestLabOneNodeKilledAndOneCutOff(t *testing.T) {
 	}
 	c.nodes[1].signal(syscall.SIGKILL)
 	c.setCable(2, "down")
-	p.stderr.Await(t, "lost node n1: 10.0.1.2:7000: unreachable")
-	p.stderr.Await(t, "lost node n2: 10.0.2.2:7000: unreachable")
+	p.stderr.Await(t, "lost node n1: 10.0.1.2:7000 is unreachable")
+	p.stderr.Await(t, "lost node n2: 10.0.2.2:7000 is unreachable")
 	p.stdout.Await(t, fmt.Sprint("0: ", strings.Count(p.stdout.String(), "0: ")+10, "\n"))
 	keyboard.Close()
 	p.exits(1, "exit status unknown for tasks 1-2")

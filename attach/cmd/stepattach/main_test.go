@@ -26,7 +26,7 @@ func TestLayout(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, string(want), stepattach(t, args...).exits(0).stdout.String())
 	}
-	stepattach(t, append(args, "--connect=unix:"+workDir+"/absent")...).exits(1, "absent: unreachable")
+	stepattach(t, append(args, "--connect=unix:"+workDir+"/absent")...).exits(1, "there is no socket at "+workDir+"/absent")
 }
 
 func TestLabelsFiltersAndStatus(t *testing.T) {
