@@ -1,0 +1,62 @@
+package taskio
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/moby/sys/mountinfo"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/fsacct"
+)
+
+// FileSystem is the traffic of a task or a step on one file system. Mounts that
+// share a device number, as all mounts of one Lustre do, are one file system.
+type FileSystem struct {
+	Type   string // "lustre" or "nfs"
+	Device string // "MAJOR:MINOR"
+	// Source is what the manager's mount table has for the device, such as
+	// "server:/home". It is empty if that is no longer mounted.
+	Source string
+	Total  fsacct.Counters
+}
+
+// FileSystems splits the figures of [Gatherer.Gather] by file system, in order of
+// type and device. It works until the step's record has been stored. With
+// [ErrIncomplete] it still returns all that was counted.
+func (g *Gatherer) FileSystems(target jobstep.Target) ([]FileSystem, error) {
+	var list []FileSystem
+	err := g.withStep(target, func(a *attendance) error {
+		traffic, err := a.counter.Traffic(target.Task)
+		if err != nil {
+			return err
+		}
+		for _, part := range traffic {
+			fsType := part.Type.String()
+			i := slices.IndexFunc(list, func(f FileSystem) bool { return f.Type == fsType && f.Device == part.Device })
+			if i < 0 {
+				i = len(list)
+				list = append(list, FileSystem{Type: fsType, Device: part.Device})
+			}
+			add(&list[i].Total, part.Counters)
+		}
+		slices.SortFunc(list, func(a, b FileSystem) int { return cmp.Or(cmp.Compare(a.Type, b.Type), cmp.Compare(a.Device, b.Device)) })
+		return errors.Join(findSources(list), a.gaps())
+	})
+	return list, err
+}
+
+func findSources(list []FileSystem) error {
+	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("lustre", "nfs", "nfs4"))
+	for _, m := range mounts {
+		device := fmt.Sprintf("%d:%d", m.Major, m.Minor)
+		for i := range list {
+			if list[i].Device == device && list[i].Source == "" {
+				list[i].Source = m.Source
+			}
+		}
+	}
+	return err
+}

@@ -1,0 +1,146 @@
+package probes
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/jobstep/jobstep/internal/syncx"
+)
+
+// health is how the probes of one type of file system have fared on the whole
+// node. The kernel does not say whose call it missed, so a change is a gap for
+// every step that is being counted.
+type health struct {
+	Module uint64 // see [Type.moduleID]
+	// Missed counts the calls for which the kernel says that it ran no program,
+	// and the gaps of unknown steps.
+	Missed uint64
+	// Skipped is the hits of the kprobes less the runs of their programs. The
+	// kernel skips a program while its CPU is in other eBPF work, and before
+	// Linux 6.7 this is the only sign. The two counts cannot be read at one
+	// moment, so it is a bound, and hides a small loss while the node is busy.
+	Skipped int64
+}
+
+// probesOf returns the entry and return probes of one type.
+func probesOf(t Type) []probe {
+	var probes []probe
+	for _, p := range allProbes() {
+		// A missed completion leaves a note, which tells whose it was.
+		if p.role != onCompletion && p.fsType == t {
+			probes = append(probes, p)
+		}
+	}
+	return probes
+}
+
+func (s *set) runs(t Type) (total int64) {
+	for _, p := range probesOf(t) {
+		total += int64(s.maps.tallies.sum(p.runTally()))
+	}
+	return total
+}
+
+// readHealth leaves the hits in Skipped, for the caller to take the runs from.
+func (s *set) readHealth() (all [TypeCount]health, err error) {
+	profile, err := readProfile()
+	if err != nil {
+		return all, err
+	}
+	for t := range Type(TypeCount) {
+		h := health{Module: t.moduleID(), Missed: s.maps.tallies.sum(orphanTally(t))}
+		for _, p := range probesOf(t) {
+			skips, err := reportedSkips(s.path(p.name() + programSuffix))
+			if err != nil {
+				return all, err
+			}
+			counts := profile[s.event(p)]
+			h.Missed += counts.misses + skips
+			h.Skipped += int64(counts.hits)
+		}
+		all[t] = h
+	}
+	return all, nil
+}
+
+func reportedSkips(programPin string) (uint64, error) {
+	program, err := ebpf.LoadPinnedProgram(programPin, nil)
+	if err != nil {
+		return 0, ignoreAbsent(err)
+	}
+	defer program.Close()
+	stats, err := program.Stats()
+	if err != nil {
+		return 0, err
+	}
+	return stats.RecursionMisses, nil
+}
+
+// baseline gives Skipped as an upper bound, since it reads the runs first.
+func (s *set) baseline() ([TypeCount]health, error) {
+	var runs [TypeCount]int64
+	for t := range Type(TypeCount) {
+		runs[t] = s.runs(t)
+	}
+	all, err := s.readHealth()
+	for t := range all {
+		all[t].Skipped -= runs[t]
+	}
+	return all, err
+}
+
+// healthSince gives Skipped as a lower bound, since it reads the runs last.
+func (s *set) healthSince(ctx context.Context, before [TypeCount]health) ([TypeCount]health, error) {
+	all, err := s.readHealth()
+	if err != nil {
+		return all, err
+	}
+	for t := range Type(TypeCount) {
+		// A CPU may be between the hit and the run, for long if it is a virtual one.
+		hits := all[t].Skipped
+		backoff := syncx.Backoff{First: time.Millisecond, Max: 256 * time.Millisecond}
+		for try := 0; try < 10 && hits-s.runs(t) > before[t].Skipped; try++ {
+			if err := backoff.Wait(ctx); err != nil {
+				return all, err
+			}
+		}
+		all[t].Skipped = hits - s.runs(t)
+	}
+	return all, nil
+}
+
+// lacksProbe reports whether a loaded file system has calls that no probe sees.
+func (s *set) lacksProbe(t Type) bool {
+	for _, p := range probesOf(t) {
+		if !p.optional && !s.isPinned(p) {
+			return true
+		}
+	}
+	return false
+}
+
+// lacksFunction asks the kernel whether a loaded module has the functions. It
+// tells nobody when it cannot place a probe in a module that comes later.
+func (s *set) lacksFunction(ctx context.Context, t Type) (bool, error) {
+	lock, err := lockNode(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer lock.unlock()
+	event := s.eventPrefix + "trial"
+	for _, p := range probesOf(t) {
+		if p.optional || p.role != onEntry {
+			continue
+		}
+		err := errors.Join(lock.deleteEvent(event), lock.defineEvent(event, p), lock.deleteEvent(event))
+		if errors.Is(err, errNoFunction) {
+			return true, nil
+		} else if err != nil {
+			return false, err
+		}
+	}
+	return false, nil
+}

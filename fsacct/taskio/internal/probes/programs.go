@@ -1,0 +1,462 @@
+// SPDX-License-Identifier: Apache-2.0 OR MIT OR GPL-2.0-only
+//
+// The kernel loads these programs only under a licence that is compatible with
+// the GPL, so this file is offered under MIT or GPL-2.0 as well.
+
+package probes
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	programLicence = "Dual MIT/GPL"
+
+	// maxCgroupDepth bounds the climb from a thread's cgroup to its step's.
+	maxCgroupDepth = 256
+	// resultQueued is -EIOCBQUEUED: the result will come with the completion.
+	resultQueued = -529
+)
+
+// A call overwrites R0 to R5. The others have these uses in a probe's program.
+const (
+	contextRegister = asm.R6 // the probed function's registers
+	stepRegister    = asm.R7 // on entry, the step's cgroup
+	taskRegister    = asm.R8 // on entry, the task's cgroup
+	resultRegister  = asm.R9 // later, the call's result
+)
+
+// frame is the stack of a probe's program.
+type frame struct {
+	note    note
+	row     row
+	key     uint64 // for calls or requests
+	scratch uint64
+}
+
+// Offsets within a note, and from the frame pointer.
+const (
+	stepInNote = int16(unsafe.Offsetof(note{}.Row.Step))
+	typeInNote = int16(unsafe.Offsetof(note{}.Row.Type))
+
+	frameStart  = -int16(unsafe.Sizeof(frame{}))
+	noteSlot    = frameStart + int16(unsafe.Offsetof(frame{}.note)) // which begins with its row's key
+	rowSlot     = frameStart + int16(unsafe.Offsetof(frame{}.row))
+	keySlot     = frameStart + int16(unsafe.Offsetof(frame{}.key))
+	scratchSlot = frameStart + int16(unsafe.Offsetof(frame{}.scratch))
+
+	stepSlot    = noteSlot + stepInNote
+	typeSlot    = noteSlot + typeInNote
+	taskSlot    = noteSlot + int16(unsafe.Offsetof(note{}.Row.Task))
+	deviceSlot  = noteSlot + int16(unsafe.Offsetof(note{}.Row.Device))
+	writesSlot  = noteSlot + int16(unsafe.Offsetof(note{}.Row.Writes))
+	fileSlot    = noteSlot + int16(unsafe.Offsetof(note{}.File))
+	requestSlot = noteSlot + int16(unsafe.Offsetof(note{}.Request))
+	nameSlot    = rowSlot + int16(unsafe.Offsetof(row{}.Name))
+)
+
+// probeBuilder writes the program of one probe.
+type probeBuilder struct {
+	assembler
+	probe  probe
+	place  place
+	kernel *kernelLayout
+	maps   *sharedMaps
+}
+
+func probeProgram(p probe, at place, kernel *kernelLayout, maps *sharedMaps) *ebpf.ProgramSpec {
+	b := &probeBuilder{probe: p, place: at, kernel: kernel, maps: maps}
+	b.emit(asm.Mov.Reg(contextRegister, asm.R1))
+	switch p.role {
+	case onEntry:
+		b.entry()
+	case onReturn:
+		b.leave()
+	case onCompletion:
+		b.completion()
+	}
+	b.mark(exit)
+	b.emit(asm.Mov.Imm(asm.R0, 0), asm.Return()) // 0 asks perf to record nothing
+	return &ebpf.ProgramSpec{Name: "jobstep_" + string(p.role), Type: ebpf.Kprobe, License: programLicence, Instructions: b.code}
+}
+
+// entry runs when a file system begins a read or a write:
+//
+//	runs++
+//	step, task = the thread's ancestors at the set's depth, and one below
+//	if step not in steps: return
+//	note = {step, task, file's device, type, direction, file, kiocb if asynchronous}
+//	if note.row not in totals: totals[note.row] = {0, 0, task's name}
+//	calls[thread, function] = note
+//	if note.request: requests[note.request] = note
+//
+// The request is noted now because it may complete before the call returns.
+func (b *probeBuilder) entry() {
+	b.increment(b.probe.runTally())
+	b.loadThreadCgroup()
+	b.climbToStep()
+	b.storeCgroupID(stepSlot, stepRegister)
+	b.lookUp(b.maps.steps.Map, stepSlot, exit)
+	b.storeCgroupID(taskSlot, taskRegister)
+	b.describeCall()
+	b.makeRow()
+	b.storeThreadKey()
+	b.remember(b.maps.calls.Map, keySlot)
+	if !b.probe.takesFile {
+		b.jumpIfZero(requestSlot, exit)
+		b.remember(b.maps.requests.Map, requestSlot)
+	}
+}
+
+// leave runs when that read or write returns:
+//
+//	runs++
+//	note = take calls[thread, function], or return
+//	if result is "queued": return
+//	if note.request: delete requests[note.request]
+//	credit(note, result)
+func (b *probeBuilder) leave() {
+	b.increment(b.probe.runTally())
+	b.storeThreadKey()
+	b.takeNote(b.maps.calls.Map)
+	b.emit(
+		asm.LoadMem(resultRegister, contextRegister, b.kernel.result, asm.DWord),
+		asm.JEq.Imm(resultRegister, resultQueued, exit),
+	)
+	synchronous := b.newLabel()
+	b.jumpIfZero(requestSlot, synchronous)
+	b.delete(b.maps.requests.Map, requestSlot)
+	b.mark(synchronous)
+	b.credit()
+}
+
+// completion runs when a libaio or io_uring request ends, in any thread:
+//
+//	note = take requests[kiocb], or return
+//	if kiocb's file != note.file: gap(note); return
+//	credit(note, result)
+//
+// The files differ if the note's own completion was missed, and its kiocb reused.
+func (b *probeBuilder) completion() {
+	b.emit(
+		asm.LoadMem(asm.R1, contextRegister, b.kernel.firstArgument, asm.DWord),
+		asm.StoreMem(asm.RFP, keySlot, asm.R1, asm.DWord),
+	)
+	b.takeNote(b.maps.requests.Map)
+	b.readMember(scratchSlot, keySlot, b.kernel.kiocbFile, asm.DWord)
+	sameFile := b.newLabel()
+	b.emit(
+		asm.LoadMem(asm.R1, asm.RFP, scratchSlot, asm.DWord),
+		asm.LoadMem(asm.R2, asm.RFP, fileSlot, asm.DWord),
+		asm.JEq.Reg(asm.R1, asm.R2, sameFile),
+	)
+	b.countGap(asm.RFP, noteSlot)
+	b.emit(asm.Ja.Label(exit))
+	b.mark(sameFile)
+	b.emit(asm.LoadMem(resultRegister, contextRegister, b.kernel.secondArgument, asm.DWord))
+	b.credit()
+}
+
+// loadThreadCgroup puts the thread's own cgroup in stepRegister.
+func (b *probeBuilder) loadThreadCgroup() {
+	b.emit(asm.FnGetCurrentTaskBtf.Call(), asm.Mov.Reg(stepRegister, asm.R0))
+	b.follow(stepRegister, b.kernel.taskCgroups)
+	if b.place.version == 2 {
+		b.follow(stepRegister, b.kernel.cssSetDefault)
+	} else {
+		b.follow(stepRegister, b.kernel.cssSetMemory)
+		b.follow(stepRegister, b.kernel.cssCgroup)
+	}
+}
+
+// climbToStep leaves the ancestor at the set's depth in stepRegister, and the
+// cgroup that it came from in taskRegister:
+//
+//	task = step
+//	while step.level > depth:
+//		if that was the last try: orphans[type]++; return
+//		task, step = step, step.parent
+func (b *probeBuilder) climbToStep() {
+	again, arrived := b.newLabel(), b.newLabel()
+	const tries = asm.R2
+	b.emit(asm.Mov.Reg(taskRegister, stepRegister), asm.Mov.Imm(tries, 0))
+	b.mark(again)
+	b.emit(
+		asm.LoadMem(asm.R1, stepRegister, b.kernel.cgroupLevel, asm.Word),
+		asm.JLE.Imm(asm.R1, int32(b.place.depth), arrived),
+		asm.Mov.Reg(taskRegister, stepRegister),
+	)
+	b.follow(stepRegister, b.kernel.cgroupParent)
+	b.follow(stepRegister, b.kernel.cssCgroup)
+	b.emit(asm.Add.Imm(tries, 1), asm.JLE.Imm(tries, maxCgroupDepth, again))
+	b.increment(orphanTally(b.probe.fsType))
+	b.emit(asm.Ja.Label(exit))
+	b.mark(arrived)
+}
+
+// storeCgroupID stores a cgroup's id, which is its directory's inode number.
+func (b *probeBuilder) storeCgroupID(slot int16, cgroup asm.Register) {
+	b.emit(asm.Mov.Reg(asm.R1, cgroup))
+	b.follow(asm.R1, b.kernel.cgroupNode)
+	b.emit(asm.LoadMem(asm.R1, asm.R1, b.kernel.nodeID, asm.DWord), asm.StoreMem(asm.RFP, slot, asm.R1, asm.DWord))
+}
+
+// describeCall fills in the rest of the note from the first argument.
+func (b *probeBuilder) describeCall() {
+	var writes int64
+	if b.probe.writes {
+		writes = 1
+	}
+	b.emit(
+		asm.StoreImm(asm.RFP, typeSlot, int64(b.probe.fsType), asm.Half),
+		asm.StoreImm(asm.RFP, writesSlot, writes, asm.Half),
+		asm.LoadMem(asm.R1, contextRegister, b.kernel.firstArgument, asm.DWord),
+	)
+	if b.probe.takesFile {
+		b.emit(asm.StoreMem(asm.RFP, fileSlot, asm.R1, asm.DWord))
+		b.zero(requestSlot, 8)
+	} else {
+		asynchronous := b.newLabel()
+		b.emit(asm.StoreMem(asm.RFP, requestSlot, asm.R1, asm.DWord))
+		b.readMember(fileSlot, requestSlot, b.kernel.kiocbFile, asm.DWord)
+		b.readMember(scratchSlot, requestSlot, b.kernel.kiocbComplete, asm.DWord)
+		b.emit(asm.LoadMem(asm.R1, asm.RFP, scratchSlot, asm.DWord), asm.JNE.Imm(asm.R1, 0, asynchronous))
+		b.zero(requestSlot, 8)
+		b.mark(asynchronous)
+	}
+	b.readMember(scratchSlot, fileSlot, b.kernel.fileInode, asm.DWord)
+	b.readMember(scratchSlot, scratchSlot, b.kernel.inodeSuper, asm.DWord)
+	b.readMember(deviceSlot, scratchSlot, b.kernel.superDevice, asm.Word)
+}
+
+// makeRow adds the note's row to totals if it is new. If totals is full, credit
+// finds no row and counts a gap.
+func (b *probeBuilder) makeRow() {
+	absent, done := b.newLabel(), b.newLabel()
+	b.lookUp(b.maps.totals.Map, noteSlot, absent)
+	b.emit(asm.Ja.Label(done))
+
+	b.mark(absent)
+	b.zero(rowSlot, int16(unsafe.Sizeof(row{})))
+	b.emit(asm.Mov.Reg(asm.R3, taskRegister))
+	b.follow(asm.R3, b.kernel.cgroupNode)
+	b.emit(asm.LoadMem(asm.R3, asm.R3, b.kernel.nodeName, asm.DWord))
+	b.loadAddress(asm.R1, nameSlot)
+	b.emit(asm.Mov.Imm(asm.R2, int32(len(row{}.Name))), asm.FnProbeReadKernelStr.Call())
+	b.update(b.maps.totals.Map, noteSlot, rowSlot, unix.BPF_NOEXIST)
+	b.emit(asm.JNE.Imm32(asm.R0, 0, done))
+	b.increment(rowsMadeTally)
+	b.mark(done)
+}
+
+// storeThreadKey makes the key of calls from the thread's id and the function.
+func (b *probeBuilder) storeThreadKey() {
+	b.emit(
+		asm.FnGetCurrentPidTgid.Call(),
+		asm.LSh.Imm(asm.R0, 32), // drops the process's id
+		asm.Or.Imm(asm.R0, int32(b.probe.number)),
+		asm.StoreMem(asm.RFP, keySlot, asm.R0, asm.DWord),
+	)
+}
+
+// remember stores the note. One that is there already never got its result:
+//
+//	if key in notes: gap(notes[key])
+//	notes[key] = note, or gap(note) if notes is full
+func (b *probeBuilder) remember(notes *ebpf.Map, key int16) {
+	replace, done := b.newLabel(), b.newLabel()
+	b.update(notes, key, noteSlot, unix.BPF_NOEXIST)
+	b.emit(asm.JEq.Imm32(asm.R0, 0, done))
+	b.lookUp(notes, key, replace)
+	b.countGap(asm.R0, 0)
+	b.mark(replace)
+	b.update(notes, key, noteSlot, unix.BPF_ANY)
+	b.emit(asm.JEq.Imm32(asm.R0, 0, done))
+	b.countGap(asm.RFP, noteSlot)
+	b.mark(done)
+}
+
+// takeNote moves the note under keySlot to the stack, or ends the program.
+func (b *probeBuilder) takeNote(notes *ebpf.Map) {
+	b.lookUp(notes, keySlot, exit)
+	b.copy(asm.RFP, noteSlot, asm.R0, 0, int16(unsafe.Sizeof(note{})))
+	b.delete(notes, keySlot)
+}
+
+// credit adds a call that moved data to the note's row:
+//
+//	if result <= 0: return
+//	if note.row not in totals: gap(note); return
+//	totals[note.row] += {1, result}
+func (b *probeBuilder) credit() {
+	noRow := b.newLabel()
+	b.emit(asm.JSLE.Imm(resultRegister, 0, exit))
+	b.lookUp(b.maps.totals.Map, noteSlot, noRow)
+	b.addOne(int16(unsafe.Offsetof(row{}.Calls)))
+	b.emit(asm.AddAtomic.Mem(asm.R0, resultRegister, asm.DWord, int16(unsafe.Offsetof(row{}.Bytes))), asm.Ja.Label(exit))
+	b.mark(noRow)
+	b.countGap(asm.RFP, noteSlot)
+}
+
+// countGap does steps[note.step].gaps[note.type]++ for the note at base+offset.
+func (b *probeBuilder) countGap(base asm.Register, offset int16) {
+	const fsType = resultRegister // a program has no use for the result after a gap
+	done := b.newLabel()
+	b.emit(asm.LoadMem(fsType, base, offset+typeInNote, asm.Half))
+	b.copy(asm.RFP, scratchSlot, base, offset+stepInNote, 8)
+	b.lookUp(b.maps.steps.Map, scratchSlot, done)
+	b.emit(asm.JGE.Imm(fsType, TypeCount, done), asm.Mul.Imm(fsType, 8), asm.Add.Reg(asm.R0, fsType))
+	b.addOne(int16(unsafe.Offsetof(stepEntry{}.Gaps)))
+	b.mark(done)
+}
+
+// increment does tallies[this CPU][which]++.
+func (b *probeBuilder) increment(which tally) {
+	done := b.newLabel()
+	b.emit(asm.FnGetSmpProcessorId.Call(), asm.StoreMem(asm.RFP, scratchSlot, asm.R0, asm.Word))
+	b.lookUp(b.maps.tallies.Map, scratchSlot, done)
+	b.addOne(8 * int16(which))
+	b.mark(done)
+}
+
+// accessorProgram serves a [table]. Its context is an [accessorContext]:
+//
+//	switch operation
+//	get:    value = m[key], or return -ENOENT
+//	put:    return update(m, key, value)
+//	delete: return delete(m, key)
+func accessorProgram(m *ebpf.Map, keySize, valueSize int16) *ebpf.ProgramSpec {
+	const operationSize = int16(unsafe.Sizeof(getEntry))
+	key, value := -keySize-valueSize, -valueSize
+	var a assembler
+	put, remove, absent := a.newLabel(), a.newLabel(), a.newLabel()
+	a.emit(asm.Mov.Reg(contextRegister, asm.R1))
+	a.copy(asm.RFP, key, contextRegister, operationSize, keySize+valueSize)
+	a.emit(
+		asm.LoadMem(asm.R1, contextRegister, 0, asm.DWord),
+		asm.JEq.Imm(asm.R1, int32(putEntry), put),
+		asm.JEq.Imm(asm.R1, int32(deleteEntry), remove),
+	)
+	a.lookUp(m, key, absent)
+	a.copy(contextRegister, operationSize+keySize, asm.R0, 0, valueSize)
+	a.emit(asm.Mov.Imm(asm.R0, 0), asm.Return())
+	a.mark(absent)
+	a.emit(asm.Mov.Imm(asm.R0, -int32(unix.ENOENT)), asm.Return())
+	a.mark(put)
+	a.update(m, key, value, unix.BPF_ANY)
+	a.emit(asm.Return())
+	a.mark(remove)
+	a.delete(m, key)
+	a.emit(asm.Return())
+	return &ebpf.ProgramSpec{
+		Name: "jobstep_access", Type: ebpf.Syscall, Flags: unix.BPF_F_SLEEPABLE, License: programLicence, Instructions: a.code,
+	}
+}
+
+// trialProgram is the least that needs all that the probes need: the privilege
+// to trace, and leave to read the kernel's memory.
+func trialProgram() *ebpf.ProgramSpec {
+	var a assembler
+	a.zero(scratchSlot, 8)
+	a.readMember(scratchSlot, scratchSlot, 0, asm.DWord)
+	a.emit(asm.FnGetCurrentTaskBtf.Call(), asm.Mov.Imm(asm.R0, 0), asm.Return())
+	return &ebpf.ProgramSpec{Name: "jobstep_trial", Type: ebpf.Kprobe, License: programLicence, Instructions: a.code}
+}
+
+// assembler collects instructions. A slot is an offset from the frame pointer.
+type assembler struct {
+	code   asm.Instructions
+	labels int
+	next   string // the label of the next instruction
+}
+
+// exit labels the end of a probe's program.
+const exit = "exit"
+
+func (a *assembler) emit(code ...asm.Instruction) {
+	for _, instruction := range code {
+		if a.next != "" {
+			instruction = instruction.WithSymbol(a.next)
+			a.next = ""
+		}
+		a.code = append(a.code, instruction)
+	}
+}
+
+func (a *assembler) newLabel() string {
+	a.labels++
+	return fmt.Sprint("label", a.labels)
+}
+
+func (a *assembler) mark(label string) {
+	if a.next != "" {
+		a.emit(asm.Ja.Label(label)) // an instruction has room for one label
+	}
+	a.next = label
+}
+
+func (a *assembler) loadAddress(to asm.Register, slot int16) {
+	a.emit(asm.Mov.Reg(to, asm.RFP), asm.Add.Imm(to, int32(slot)))
+}
+
+func (a *assembler) jumpIfZero(slot int16, label string) {
+	a.emit(asm.LoadMem(asm.R1, asm.RFP, slot, asm.DWord), asm.JEq.Imm(asm.R1, 0, label))
+}
+
+func (a *assembler) zero(slot, size int16) {
+	a.emit(asm.Mov.Imm(asm.R1, 0))
+	for at := int16(0); at < size; at += 8 {
+		a.emit(asm.StoreMem(asm.RFP, slot+at, asm.R1, asm.DWord))
+	}
+}
+
+func (a *assembler) copy(to asm.Register, toOffset int16, from asm.Register, fromOffset, size int16) {
+	for at := int16(0); at < size; at += 8 {
+		a.emit(asm.LoadMem(asm.R1, from, fromOffset+at, asm.DWord), asm.StoreMem(to, toOffset+at, asm.R1, asm.DWord))
+	}
+}
+
+// follow replaces a pointer whose type the verifier knows by one of its members.
+func (a *assembler) follow(pointer asm.Register, member int16) {
+	a.emit(asm.LoadMem(pointer, pointer, member, asm.DWord), asm.JEq.Imm(pointer, 0, exit))
+}
+
+// readMember copies a member of the struct whose bare address is in a slot.
+func (a *assembler) readMember(toSlot, addressSlot, member int16, size asm.Size) {
+	a.emit(asm.LoadMem(asm.R3, asm.RFP, addressSlot, asm.DWord), asm.Add.Imm(asm.R3, int32(member)))
+	a.loadAddress(asm.R1, toSlot)
+	a.emit(asm.Mov.Imm(asm.R2, int32(size.Sizeof())), asm.FnProbeReadKernel.Call())
+}
+
+// addOne increments a counter in the map value that R0 points to.
+func (a *assembler) addOne(offset int16) {
+	a.emit(asm.Mov.Imm(asm.R1, 1), asm.AddAtomic.Mem(asm.R0, asm.R1, asm.DWord, offset))
+}
+
+func (a *assembler) loadMapAndKey(m *ebpf.Map, keySlot int16) {
+	a.emit(asm.LoadMapPtr(asm.R1, m.FD()))
+	a.loadAddress(asm.R2, keySlot)
+}
+
+// lookUp leaves the value's address in R0, or jumps.
+func (a *assembler) lookUp(m *ebpf.Map, keySlot int16, ifAbsent string) {
+	a.loadMapAndKey(m, keySlot)
+	a.emit(asm.FnMapLookupElem.Call(), asm.JEq.Imm(asm.R0, 0, ifAbsent))
+}
+
+// update leaves 0 or a negative errno in the low half of R0.
+func (a *assembler) update(m *ebpf.Map, keySlot, valueSlot int16, flags int32) {
+	a.loadMapAndKey(m, keySlot)
+	a.loadAddress(asm.R3, valueSlot)
+	a.emit(asm.Mov.Imm(asm.R4, flags), asm.FnMapUpdateElem.Call())
+}
+
+func (a *assembler) delete(m *ebpf.Map, keySlot int16) {
+	a.loadMapAndKey(m, keySlot)
+	a.emit(asm.FnMapDeleteElem.Call())
+}

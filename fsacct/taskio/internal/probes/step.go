@@ -1,0 +1,183 @@
+package probes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/fsacct"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/syncx"
+)
+
+// Traffic is part of what one task has done on one file system.
+type Traffic struct {
+	Task     int // jobstep.WholeStep for processes outside every task
+	Type     Type
+	Device   string // "MAJOR:MINOR"
+	Counters fsacct.Counters
+}
+
+// Cause is a reason why traffic may have gone uncounted.
+type Cause string
+
+// The causes of gaps. They are saved in states.
+const (
+	CallDropped    Cause = "a map was full, or a call's result was not seen"
+	CallUnfinished Cause = "a call or request has no result"
+	ProbeMissed    Cause = "the kernel missed a probe"
+	ProbeAbsent    Cause = "a probe could not be placed, or was removed"
+	ModuleReloaded Cause = "the module was loaded again"
+)
+
+// Status is what is known of one type of file system, beside its traffic.
+type Status struct {
+	// Present is false while the kernel has had no client for the type.
+	Present bool
+	// Causes are those that can be seen now. One may later go out of sight.
+	Causes []Cause
+}
+
+// Step is a step that is being counted. It is safe for concurrent use. checking
+// guards before and examined, and is taken before the node lock. mu guards tasks.
+type Step struct {
+	set *set
+	id  uint64
+
+	checking syncx.Mutex
+	before   [TypeCount]health
+	examined [TypeCount]uint64 // the module that is known to have the functions
+
+	mu    sync.Mutex
+	tasks map[uint64]int // task numbers by cgroup id
+}
+
+func newStep(s *set, id uint64, before [TypeCount]health) *Step {
+	return &Step{set: s, id: id, before: before, tasks: map[uint64]int{}}
+}
+
+// Traffic returns the totals of one task or, for jobstep.WholeStep, of all.
+func (st *Step) Traffic(task int) ([]Traffic, error) {
+	keys, err := st.set.rowsOf(st.id)
+	if err != nil {
+		return nil, err
+	}
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	wanted := func(number int) bool { return task == jobstep.WholeStep || task == number }
+	var traffic []Traffic
+	for _, key := range keys {
+		if number, known := st.tasks[key.Task]; known && !wanted(number) {
+			continue
+		}
+		r, err := st.set.maps.totals.get(key)
+		if err != nil {
+			return nil, fmt.Errorf("read a total: %v", err) //nolint:errorlint // ErrNotExist would mean an unknown step
+		}
+		number, isTask := cgroupfs.ParseTaskName(unix.ByteSliceToString(r.Name[:]))
+		if !isTask {
+			number = jobstep.WholeStep
+		}
+		st.tasks[key.Task] = number
+		if wanted(number) {
+			traffic = append(traffic, trafficOf(number, key, r))
+		}
+	}
+	return traffic, nil
+}
+
+func trafficOf(task int, key rowKey, r row) Traffic {
+	const minorBits = 20
+	device := fmt.Sprintf("%d:%d", key.Device>>minorBits, key.Device&(1<<minorBits-1))
+	if key.Writes == 1 {
+		return Traffic{task, key.Type, device, fsacct.Counters{Writes: r.Calls, WriteBytes: r.Bytes}}
+	}
+	return Traffic{task, key.Type, device, fsacct.Counters{Reads: r.Calls, ReadBytes: r.Bytes}}
+}
+
+// Check looks for gaps. ended says that the step has no process left, so that a
+// call without a result is one.
+func (st *Step) Check(ctx context.Context, ended bool) (all [TypeCount]Status, err error) {
+	if err := st.checking.Lock(ctx); err != nil {
+		return all, err
+	}
+	defer st.checking.Unlock()
+	entry, err := st.set.maps.steps.get(st.id)
+	if errors.Is(err, fs.ErrNotExist) {
+		return all, errors.New("a sweep has dropped the totals, because the step's cgroup is gone")
+	} else if err != nil {
+		return all, err
+	}
+	now, err := st.set.healthSince(ctx, st.before)
+	if err != nil {
+		return all, err
+	}
+	for t := range Type(TypeCount) {
+		all[t], err = st.judge(ctx, t, now[t])
+		if err != nil {
+			return all, err
+		}
+		if entry.Gaps[t] > 0 {
+			all[t].Causes = append(all[t].Causes, CallDropped)
+		}
+	}
+	if !ended {
+		return all, nil
+	}
+	for _, notes := range st.set.noteTables() {
+		err = errors.Join(err, notes.each(func(_ uint64, n note) error {
+			if n.Row.Step == st.id {
+				all[n.Row.Type].Causes = append(all[n.Row.Type].Causes, CallUnfinished)
+			}
+			return nil
+		}))
+	}
+	return all, err
+}
+
+// judge compares the probes' health with that at the step's start.
+func (st *Step) judge(ctx context.Context, t Type, now health) (Status, error) {
+	before := &st.before[t]
+	if before.Module == 0 {
+		before.Module = now.Module
+	}
+	status := Status{Present: before.Module != 0}
+	if now.Missed != before.Missed || now.Skipped > before.Skipped {
+		status.Causes = append(status.Causes, ProbeMissed)
+		before.Skipped = max(before.Skipped, now.Skipped) // so that the next check does not wait for them
+	}
+	if now.Module == 0 {
+		return status, nil
+	}
+	if now.Module != before.Module {
+		// The probes are back in place, but the kernel has forgotten their misses.
+		status.Causes = append(status.Causes, ModuleReloaded)
+	}
+	lacking := st.set.lacksProbe(t)
+	if !lacking && now.Module != st.examined[t] {
+		var err error
+		if lacking, err = st.set.lacksFunction(ctx, t); err != nil {
+			return status, err
+		}
+		st.examined[t] = now.Module
+	}
+	if lacking {
+		status.Causes = append(status.Causes, ProbeAbsent)
+	}
+	return status, nil
+}
+
+// Release ends the counting and drops the totals.
+func (st *Step) Release(ctx context.Context) error {
+	lock, err := lockNode(ctx)
+	if err != nil {
+		return err
+	}
+	defer lock.unlock()
+	return st.set.unregister(lock, st.id)
+}
