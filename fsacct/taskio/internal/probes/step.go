@@ -5,13 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"strconv"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
-	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -79,16 +80,23 @@ func (st *Step) Traffic(task int) ([]Traffic, error) {
 		if err != nil {
 			return nil, fmt.Errorf("read a total: %v", err) //nolint:errorlint // ErrNotExist would mean an unknown step
 		}
-		number, isTask := cgroupfs.ParseTaskName(unix.ByteSliceToString(r.Name[:]))
-		if !isTask {
-			number = jobstep.WholeStep
-		}
+		number := taskNumber(unix.ByteSliceToString(r.Name[:]))
 		st.tasks[key.Task] = number
 		if wanted(number) {
 			traffic = append(traffic, trafficOf(number, key, r))
 		}
 	}
 	return traffic, nil
+}
+
+// taskNumber reads "task_N". It does not use cgroupfs, which links D-Bus.
+func taskNumber(cgroupName string) int {
+	digits, isTask := strings.CutPrefix(cgroupName, "task_")
+	number, err := strconv.ParseUint(digits, 10, 31)
+	if !isTask || err != nil {
+		return jobstep.WholeStep
+	}
+	return int(number)
 }
 
 func trafficOf(task int, key rowKey, r row) Traffic {
