@@ -173,7 +173,7 @@ func TestSilentLosslessViewerLetsTheJobGo(t *testing.T) {
 func TestShutdownWaitsForARedialButNotForAViewerThatLeft(t *testing.T) {
 	t.Parallel()
 	ca := testcert.New(t)
-	h := newHost(t, native.ServerConfig{TLS: loadTLS(t, ca.Issue(t, "node", "127.0.0.1")), Linger: time.Hour}, native.StepConfig{})
+	h := newHost(t, native.ServerConfig{TLS: loadTLS(t, ca.Issue(t, "node", "127.0.0.1")), Linger: time.Hour}, native.StepConfig{TaskIDs: []int{0, 1}})
 	p := h.puppet(0, nil)
 	var conn net.Conn
 	client := native.Config{TLS: loadTLS(t, ca.Issue(t, ownUID)), Dial: func(_ context.Context, network, address string) (_ net.Conn, err error) {
@@ -189,8 +189,9 @@ func TestShutdownWaitsForARedialButNotForAViewerThatLeft(t *testing.T) {
 	defer cancel()
 	shutdown := make(chan error, 1)
 	go func() { shutdown <- h.server.Shutdown(ctx) }()
-	require.Never(t, func() bool { return len(shutdown) > 0 }, 200*time.Millisecond, 10*time.Millisecond)
-	require.NoError(t, dropped.start().wait(t).Err())
+	eventually(t, h.step.IsLingering) // task 1 is over only once Shutdown has given up on it
+	require.Empty(t, dropped.start().wait(t).Lost)
+	require.Equal(t, success, dropped.result.Tasks[0].Status)
 	require.NoError(t, <-shutdown)
 	require.NoError(t, ctx.Err())
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -135,7 +136,8 @@ func TestLosslessViewerHoldsTheJobUntilItReadsOrLeaves(t *testing.T) {
 	reader.start().send(t, "\n")
 	shutdown := make(chan error)
 	go func() { shutdown <- h.server.Shutdown(t.Context()) }()
-	require.Never(t, func() bool { return j.stdout.Len() == 3000000 }, 300*time.Millisecond, 10*time.Millisecond)
+	eventually(t, func() bool { return reader.stdout.Len() > 8192 })
+	require.Less(t, j.stdout.Len(), 3000000)
 	require.NoError(t, leaver.Close())
 	require.NoError(t, <-shutdown)
 	require.NoError(t, reader.wait(t).Err())
@@ -277,6 +279,23 @@ func TestFailingManagerWriterSparesTheJob(t *testing.T) {
 	require.ErrorIs(t, p.task.Exited(t.Context(), success), syscall.ENOSPC)
 	v.wait(t)
 	require.Equal(t, 1<<20, v.stdout.Len())
+}
+
+func TestOnlyAClosedPipeOfTheManagersEndsTheTask(t *testing.T) {
+	t.Parallel()
+	r, closedFile, err := os.Pipe()
+	require.NoError(t, err)
+	r.Close()
+	defer closedFile.Close()
+	h := newHost(t, native.ServerConfig{}, native.StepConfig{TaskIDs: []int{0, 1}})
+	_, err = h.puppet(0, closedFile).Write(make([]byte, 1<<20))
+	require.ErrorIs(t, err, syscall.EPIPE)
+
+	p := h.puppet(1, struct{ io.Writer }{closedFile})
+	_, err = p.Write(make([]byte, 1<<20))
+	require.NoError(t, err)
+	p.Close()
+	require.ErrorIs(t, p.task.Exited(t.Context(), success), syscall.EPIPE)
 }
 
 func TestTasksThatStartLateOrNever(t *testing.T) {
