@@ -50,7 +50,9 @@ const (
 	reviewEvery = 50 * time.Millisecond
 )
 
-// A printer sorts events into screens and decides when those are written.
+// A printer sorts events into screens and decides when those are written. Events
+// and its two timers come on different goroutines; each holds mu for all that it
+// does, writes and notices included.
 type printer struct {
 	notify func(Event)
 	abort  func()
@@ -94,7 +96,8 @@ func newPrinter(tasks []Task, filters Config, cfg CopyConfig, abort func()) *pri
 		if showsOut {
 			stdout.tasks++
 		}
-		if showsErr && (stderr != stdout || !showsOut) {
+		alreadyCounted := showsOut && stderr == stdout
+		if showsErr && !alreadyCounted {
 			stderr.tasks++
 		}
 	}
@@ -116,12 +119,13 @@ func (p *printer) addScreen(name string, w io.Writer, labelled bool) *screen {
 	return s
 }
 
-func (p *printer) initAlarm(a *alarm, ring func()) {
+func (p *printer) initAlarm(a *alarm, expired func()) {
 	a.timer = time.AfterFunc(time.Hour, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		if a.set = false; !p.done {
-			ring()
+		a.set = false
+		if !p.done {
+			expired()
 		}
 	})
 	a.timer.Stop()
@@ -139,10 +143,12 @@ func (p *printer) handle(e Event) {
 	}
 	if streams != nil {
 		for i := range streams {
-			switch src := &streams[i]; {
+			src := &streams[i]
+			concernsSource := e.Stream == 0 || e.Stream == Stdout+Stream(i)
+			switch {
 			case e.Kind == TaskExit:
 				src.exited = true
-			case e.Kind == Gap && (e.Stream == 0 || e.Stream == Stdout+Stream(i)):
+			case e.Kind == Gap && concernsSource:
 				src.screen.skip(src, e.Missed)
 			}
 		}
@@ -169,7 +175,8 @@ func (p *printer) print(src *source, data []byte) {
 // flushSoon writes at once after a pause, so that a keystroke's echo is not
 // delayed, and then lets output gather, so that a stream takes few writes.
 func (p *printer) flushSoon() {
-	if p.writeAll() {
+	wrote := p.writeAll()
+	if wrote {
 		p.flush.start(batchWait)
 	}
 }

@@ -3,7 +3,6 @@ package attach
 import (
 	"bytes"
 	"io"
-	"slices"
 	"time"
 )
 
@@ -82,7 +81,8 @@ func (s *screen) add(src *source, data []byte) {
 
 // addLines adds text that ends in a newline, after what src held back.
 func (s *screen) addLines(src *source, text []byte) {
-	if s.open != nil && (!s.isHeld() || len(s.queued)+len(src.unfinished)+len(text) > maxQueued) {
+	fitsQueue := len(s.queued)+len(src.unfinished)+len(text) <= maxQueued
+	if !s.isHeld() || !fitsQueue {
 		s.endOpenLine()
 	}
 	target := &s.ready
@@ -163,17 +163,27 @@ func (s *screen) review() {
 	if timedOut && len(s.queued) > 0 {
 		s.endOpenLine()
 	}
-	s.waiting = slices.DeleteFunc(s.waiting, func(src *source) bool {
+	stillWaiting := s.waiting[:0]
+	for _, src := range s.waiting {
 		if len(src.unfinished) > 0 {
 			src.age++
-			if src.age < showAfter || s.isHeld() && !timedOut || s.tasks > 1 && src.isCutByStdio() {
-				return false
+			if s.mustWait(src, timedOut) {
+				stillWaiting = append(stillWaiting, src)
+				continue
 			}
 			s.show(src)
 		}
 		src.listed = false
-		return true
-	})
+	}
+	s.waiting = stillWaiting
+}
+
+// mustWait reports whether src's unfinished line stays hidden for another review.
+func (s *screen) mustWait(src *source, timedOut bool) bool {
+	isYoung := src.age < showAfter
+	isBehindOpenLine := s.isHeld() && !timedOut
+	awaitsItsRest := s.tasks > 1 && src.isCutByStdio()
+	return isYoung || isBehindOpenLine || awaitsItsRest
 }
 
 // isCutByStdio reports whether the line seems unfinished only because a buffer

@@ -61,7 +61,13 @@ func Open(ctx context.Context, backend Backend, step jobstep.StepID, cfg Config)
 
 // shows reports whether the filters pass a stream; zero stands for either.
 func (c Config) shows(id int, stream Stream) bool {
-	return stream != Stderr && c.Stdout.Contains(id) || stream != Stdout && c.Stderr.Contains(id)
+	switch stream {
+	case Stdout:
+		return c.Stdout.Contains(id)
+	case Stderr:
+		return c.Stderr.Contains(id)
+	}
+	return c.Stdout.Contains(id) || c.Stderr.Contains(id)
 }
 
 // Layout returns the step's nodes and tasks. The caller must not change it.
@@ -85,7 +91,8 @@ func (s *Session) Events(ctx context.Context, handle func(Event)) (Result, error
 	if s.closed.Load() {
 		return Result{}, errClosed
 	}
-	if s.streamed.Swap(true) {
+	alreadyRead := s.streamed.Swap(true)
+	if alreadyRead {
 		return Result{}, errors.New("attach: a session's output can be read only once")
 	}
 	var mu sync.Mutex
@@ -96,7 +103,8 @@ func (s *Session) Events(ctx context.Context, handle func(Event)) (Result, error
 		}
 		mu.Lock()
 		defer mu.Unlock()
-		if tally.add(&e) && handle != nil {
+		isNews := tally.add(&e)
+		if isNews && handle != nil {
 			handle(e)
 		}
 	})
@@ -107,7 +115,8 @@ func (s *Session) Events(ctx context.Context, handle func(Event)) (Result, error
 }
 
 func (s *Session) filtersOut(e *Event) bool {
-	return (e.Kind == Output || e.Kind == Gap) && e.Task.ID != Unknown && !s.cfg.shows(e.Task.ID, e.Stream)
+	concernsOutput := e.Kind == Output || e.Kind == Gap
+	return concernsOutput && e.Task.ID != Unknown && !s.cfg.shows(e.Task.ID, e.Stream)
 }
 
 // WriteInput sends data to the stdin of the tasks in Config.Stdin. It waits

@@ -62,7 +62,9 @@ func mergeSpans(spans []span) TaskSet {
 	slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.first, b.first) })
 	set := TaskSet{narrowed: true}
 	for _, next := range spans {
-		if n := len(set.spans); n > 0 && next.first-1 <= set.spans[n-1].last {
+		n := len(set.spans)
+		joinsLast := n > 0 && next.first-1 <= set.spans[n-1].last
+		if joinsLast {
 			set.spans[n-1].last = max(set.spans[n-1].last, next.last)
 		} else {
 			set.spans = append(set.spans, next)

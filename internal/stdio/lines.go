@@ -29,7 +29,9 @@ func keepingLines(to io.Writer) io.Writer {
 	if err != nil {
 		return to
 	}
-	return lineWriter{raw, file.Name()}
+	w := &lineWriter{raw: raw, name: file.Name()}
+	w.onWritable = w.writeRest
+	return w
 }
 
 // A lineWriter writes whole lines in pieces that the kernel keeps together. It
@@ -37,25 +39,35 @@ func keepingLines(to io.Writer) io.Writer {
 type lineWriter struct {
 	raw  syscall.RawConn
 	name string
+
+	// The state of a write is here, so that it leaves no garbage.
+	onWritable func(fd uintptr) (done bool)
+	rest       []byte
+	err        error
 }
 
-func (w lineWriter) Write(data []byte) (written int, err error) {
-	waitErr := w.raw.Write(func(fd uintptr) (done bool) {
-		for written < len(data) {
-			n, writeErr := unix.Write(int(fd), firstLines(data[written:]))
-			switch {
-			case writeErr == nil:
-				written += n
-			case errors.Is(writeErr, unix.EAGAIN):
-				return false
-			case !errors.Is(writeErr, unix.EINTR):
-				err = &fs.PathError{Op: "write", Path: w.name, Err: writeErr}
-				return true
-			}
+func (w *lineWriter) Write(data []byte) (int, error) {
+	w.rest, w.err = data, nil
+	waitErr := w.raw.Write(w.onWritable)
+	written := len(data) - len(w.rest)
+	w.rest = nil
+	return written, errors.Join(w.err, waitErr)
+}
+
+func (w *lineWriter) writeRest(fd uintptr) (done bool) {
+	for len(w.rest) > 0 {
+		n, err := unix.Write(int(fd), firstLines(w.rest))
+		switch {
+		case err == nil:
+			w.rest = w.rest[n:]
+		case errors.Is(err, unix.EAGAIN):
+			return false
+		case !errors.Is(err, unix.EINTR):
+			w.err = &fs.PathError{Op: "write", Path: w.name, Err: err}
+			return true
 		}
-		return true
-	})
-	return written, errors.Join(err, waitErr)
+	}
+	return true
 }
 
 // firstLines returns the lines that fit one atomic write, or else the first line.

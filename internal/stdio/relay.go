@@ -108,7 +108,8 @@ func (r *Relay) catchUp(raw syscall.RawConn) error {
 	_ = r.from.SetReadDeadline(time.Time{})
 	left := 2 * MaxChunk // more than a terminal holds
 	_ = raw.Control(func(fd uintptr) {
-		if size, err := unix.FcntlInt(fd, unix.F_GETPIPE_SZ, 0); err == nil {
+		size, err := unix.FcntlInt(fd, unix.F_GETPIPE_SZ, 0)
+		if err == nil {
 			left = size
 		}
 	})
@@ -182,8 +183,7 @@ func (r *Relay) deliver(chunk []byte) error {
 	if errors.Is(err, unix.EPIPE) || errors.Is(err, io.ErrClosedPipe) {
 		return io.ErrClosedPipe
 	}
-	failure := err // a copy, so that only a failure allocates
-	r.failure.CompareAndSwap(nil, &failure)
+	r.failure.CompareAndSwap(nil, new(err))
 	return nil
 }
 
