@@ -30,9 +30,8 @@ type Config struct {
 
 	// SystemdScope lets [Open] ask systemd for a delegated scope where the
 	// caller's own unit is not delegated, as in a login. The whole process moves
-	// there for the rest of its life, and keeps a connection to D-Bus. No scope
-	// is asked for if that would shed a limit, nor with an absolute Prefix or
-	// KeepForRecovery.
+	// there for the rest of its life. No scope is asked for if that would shed a
+	// limit, nor with an absolute Prefix or KeepForRecovery.
 	SystemdScope bool
 
 	// LockTimeout bounds each wait for the lock on a mount, which any user can

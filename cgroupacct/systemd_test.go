@@ -191,14 +191,15 @@ func TestSystemdIsNotAskedForAFakeTree(t *testing.T) {
 	assert.Equal(t, before, ownCgroup(t))
 }
 
-func TestSystemdLibraryInUseForTheOtherBus(t *testing.T) {
+// That library has one connection for the process, and panics if it is asked
+// for the other bus.
+func TestSystemdBesideAnotherLibrary(t *testing.T) {
 	needSystemd(t, "v2")
 	within(t, nil, func() {
 		_, err := systemd.NewUnifiedManager(&cgroups.Cgroup{Rootless: true}, "/sys/fs/cgroup")
 		require.NoError(t, err)
-		_, err = cgroupacct.Open(withScope)
-		assert.ErrorIs(t, err, errors.ErrUnsupported)
-		assert.ErrorContains(t, err, "in use for another bus")
+		openOnHost(t, withScope)
+		assert.Regexp(t, `/jobstep-\d+-\d+\.scope$`, ownCgroup(t))
 	})
 }
 

@@ -14,7 +14,7 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/opencontainers/cgroups/systemd"
+	"github.com/jobstep/jobstep/internal/syncx"
 	"golang.org/x/sys/unix"
 )
 
@@ -40,22 +40,20 @@ type Delegation struct {
 
 // scopeTurn lets one Open at a time decide on a move, which takes the whole
 // process and so every other Node along.
-var scopeTurn = make(chan struct{}, 1)
+var scopeTurn syncx.Mutex
 
 func runsSystemd(sys cgroupfs.System) bool {
 	_, isHost := sys.(cgroupfs.Host)
-	return isHost && systemd.IsRunningSystemd()
+	return isHost && cgroupfs.Exists(sys, "/run/systemd/system")
 }
 
 // Obtain refuses a prefix that is systemd's, or moves to a scope.
 func Obtain(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) error {
 	if cfg.AllowScope && runsSystemd(sys) {
-		select {
-		case scopeTurn <- struct{}{}:
-			defer func() { <-scopeTurn }()
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := scopeTurn.Lock(ctx); err != nil {
+			return err
 		}
+		defer scopeTurn.Unlock()
 	}
 	d, err := Find(ctx, sys, mounts, cfg)
 	if err != nil || d.Scope == nil {
@@ -87,7 +85,7 @@ func askSystemd(ctx context.Context, request func(context.Context) error) error 
 	}
 }
 
-// Find changes nothing.
+// Find returns the right that there is to the prefix, and changes nothing.
 func Find(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) (d Delegation, err error) {
 	if !runsSystemd(sys) {
 		return d, nil
@@ -104,14 +102,15 @@ func Find(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg 
 		buses := newBuses(ctx, h.uid)
 		defer buses.close()
 		h.units = buses
-		if filepath.IsAbs(cfg.Prefix) {
-			if d, err = h.delegationOfPrefix(cfg.Prefix); err == nil {
-				err = h.checkTasksStayPut(cfg.Prefix)
-			}
-		} else {
+		if !filepath.IsAbs(cfg.Prefix) {
 			d, err = h.delegationOfCaller(cfg)
+			return err
 		}
-		return err
+		d, err = h.delegationOfPrefix(cfg.Prefix)
+		if err != nil {
+			return err
+		}
+		return h.checkTasksStayPut(cfg.Prefix)
 	})
 	return d, err
 }
@@ -152,7 +151,8 @@ func (h systemdHost) delegationOfPrefix(prefix string) (Delegation, error) {
 // unified tree, systemd counts them to the caller's unit, and pulls them back
 // there whenever a neighbour changes which controllers that unit has.
 func (h systemdHost) checkTasksStayPut(prefix string) error {
-	if h.memory.V2 || h.tracker.V2 && h.sys.CanCloneInto() {
+	joinsUnified := h.tracker.V2 && h.sys.CanCloneInto()
+	if h.memory.V2 || joinsUnified {
 		return nil
 	}
 	p, err := h.ownPlace(h.tracker)
@@ -175,13 +175,18 @@ func (h systemdHost) delegationOfCaller(cfg Config) (Delegation, error) {
 	}
 	// On v1 a batch system moves its jobs in the memory hierarchy alone.
 	inMemory, err := h.ownPlace(h.memory)
-	if err != nil || len(p.units) == 0 || len(inMemory.units) == 0 && h.wasPlacedByOthers(h.memory, p) {
+	if err != nil || len(p.units) == 0 {
 		return Delegation{Unmanaged: true}, err
 	}
+	if len(inMemory.units) == 0 && h.wasPlacedByOthers(h.memory, p) {
+		return Delegation{Unmanaged: true}, nil
+	}
 	u := p.unit()
-	if delegated, err := h.isDelegated(u); err != nil {
+	delegated, err := h.isDelegated(u)
+	if err != nil {
 		return Delegation{}, err
-	} else if delegated {
+	}
+	if delegated {
 		return Delegation{Unit: u.name}, h.checkSubgroup(p)
 	}
 	refusal := failure.Mendable{

@@ -80,7 +80,8 @@ func (h systemdHost) checkNoLimits(p place, m move) error {
 		in, names := h.hierarchyOf(files.controller), files.v1
 		if in == nil {
 			continue
-		} else if in.V2 {
+		}
+		if in.V2 {
 			names = files.v2
 		}
 		if h.wasPlacedByOthers(in, p) {
@@ -130,11 +131,14 @@ func (h systemdHost) tasksMaxOf(m move) (uint64, error) {
 		if cgroupfs.IgnoreGone(err) != nil {
 			return 0, err
 		}
-		if limit, ok := kerneltext.ParseUint(bytes.TrimSpace(content)); ok && limit < usual {
-			return 0, wouldEscape("the pids.max of " + u.name)
-		} else if ok {
-			lowest = min(lowest, limit)
+		limit, isNumber := kerneltext.ParseUint(bytes.TrimSpace(content))
+		if !isNumber {
+			continue // "max", or no such file
 		}
+		if limit < usual {
+			return 0, wouldEscape("the pids.max of " + u.name)
+		}
+		lowest = min(lowest, limit)
 	}
 	return lowest, nil
 }

@@ -2,25 +2,18 @@ package systemd
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"syscall"
-	"time"
 
 	sdbus "github.com/coreos/go-systemd/v22/dbus"
 	"github.com/godbus/dbus/v5"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/opencontainers/cgroups"
-	"github.com/opencontainers/cgroups/fs2"
-	"github.com/opencontainers/cgroups/systemd"
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
-
-const scopePrefix = "jobstep"
 
 // Scope is a delegated unit that systemd can make for this process.
 type Scope struct {
@@ -30,7 +23,7 @@ type Scope struct {
 	properties []sdbus.Property
 }
 
-func (s *Scope) name() string { return scopePrefix + "-" + s.id + ".scope" }
+func (s *Scope) name() string { return "jobstep-" + s.id + ".scope" }
 
 // Slice returns the slice that the scope will be in.
 func (s *Scope) Slice() string { return s.slice }
@@ -68,9 +61,14 @@ func (h systemdHost) planScope(p place, cfg Config) (*Scope, error) {
 
 	s := &Scope{move: m, host: h, id: id}
 	s.set("Description", "Job steps of process "+fmt.Sprint(os.Getpid()))
+	s.set("Slice", m.slice)
+	s.set("Delegate", true)
+	s.set("PIDs", []uint32{0}) // the sender; in a pid namespace our number is someone else's
 	s.set("TasksMax", tasksMax)
+	for _, accounting := range []string{"MemoryAccounting", "CPUAccounting", "TasksAccounting"} {
+		s.set(accounting, true)
+	}
 	s.set("CollectMode", "inactive-or-failed")
-	s.set("DefaultDependencies", true) // or a shutdown would not stop it in good order
 	if _, ok := known["OOMPolicy"]; ok {
 		s.set("OOMPolicy", "continue") // one task's OOM kill must not end the rest
 	}
@@ -122,64 +120,38 @@ func (s *Scope) enter(ctx context.Context) error {
 	releaseLogin := func() {}
 	if s.leavesLogin() {
 		var err error
-		if releaseLogin, err = holdLogin(); err != nil {
+		releaseLogin, err = holdLogin()
+		if err != nil {
 			return fmt.Errorf("keep the login session open: %w", err)
 		}
 	}
-	// The library takes no context, so a request that is given up may still succeed.
-	done := make(chan error, 1)
-	go func() {
-		err := s.request()
-		if err != nil {
-			releaseLogin()
-		}
-		done <- err
-	}()
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case err := <-done:
-		if busErr, ok := errors.AsType[dbus.Error](err); ok && busErr.Name != "org.freedesktop.systemd1.UnitExists" {
-			return busErr // without the library's dump of every property
-		} else if !ok && err != nil {
-			return err
-		}
+	buses := newBuses(ctx, s.host.uid)
+	defer buses.close()
+	u := unit{name: s.name(), manager: s.manager}
+	err := buses.startTransientUnit(u, s.properties)
+	if err == nil {
+		err = buses.awaitActive(u)
 	}
-	// If the unit existed, a request that was given up may still be moving us.
-	for pause := (cgroupfs.Backoff{Max: 20 * time.Millisecond}); ; {
-		p, err := s.host.ownPlace(s.host.memory)
-		if err != nil || len(p.units) > 0 && p.unit().name == s.name() {
-			return err
-		}
-		if err := pause.Wait(ctx); err != nil {
-			return err
-		}
+	if err == nil {
+		err = s.checkInside()
 	}
+	// A request that was given up may still succeed, and then needs the login.
+	if err != nil && ctx.Err() == nil {
+		releaseLogin()
+	}
+	return err
 }
 
-func (s *Scope) request() (err error) {
-	defer func() {
-		// The library has one connection, and panics if the other bus is wanted.
-		if reason := recover(); reason != nil {
-			err = fmt.Errorf("opencontainers/cgroups is in use for another bus in this process: %v", reason)
-		}
-	}()
-	config := &cgroups.Cgroup{
-		ScopePrefix: scopePrefix, Name: s.id, Parent: s.slice, Rootless: s.manager != systemManager,
-		SystemdProps: s.properties, Resources: &cgroups.Resources{},
-	}
-	// Given the scope's true paths, the library would go on to enable every
-	// controller in every cgroup above it, and those are systemd's.
-	var manager cgroups.Manager
-	if s.host.memory.V2 {
-		manager, err = systemd.NewUnifiedManager(config, fs2.UnifiedMountpoint)
-	} else {
-		manager, err = systemd.NewLegacyManager(config, map[string]string{})
-	}
+// checkInside catches a scope that existed already, and that the process has left.
+func (s *Scope) checkInside() error {
+	p, err := s.host.ownPlace(s.host.memory)
 	if err != nil {
 		return err
 	}
-	return manager.Apply(0) // the sender; in a pid namespace our number is someone else's
+	if len(p.units) == 0 || p.unit().name != s.name() {
+		return fmt.Errorf("%s is running, but the process is not in it", s.name())
+	}
+	return nil
 }
 
 // holdLogin leaves an idle shell in the login session until release is called or
