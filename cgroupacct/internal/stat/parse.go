@@ -3,10 +3,10 @@ package stat
 import (
 	"bytes"
 	"fmt"
-	"math"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // reading is a number that the kernel may not have given.
@@ -79,70 +79,53 @@ func keyOf(name []byte) statKey {
 // parse reads "name number" lines. It returns the first line of ours whose
 // number is malformed, or nil.
 func (s *stats) parse(data []byte) (malformed []byte) {
-	var isTotal [keyCount]bool
-	hasTabs := bytes.IndexByte(data, '\t') >= 0
-	for len(data) > 0 {
-		line := data
-		if end := bytes.IndexByte(data, '\n'); end >= 0 {
-			line, data = data[:end], data[end+1:]
-		} else {
-			data = nil
-		}
-		space := bytes.IndexByte(line, ' ')
-		if hasTabs || space <= 0 || line[0] > 'z' || line[0] < 'a' {
-			if line, space = tidyLine(line); space <= 0 {
-				if keyOf(line) != keyNone {
-					return line
-				}
-				continue
-			}
-		}
-		key := keyOf(line[:space])
-		if key == keyNone || isTotal[key] && line[0] != 't' {
+	var hasTotal [keyCount]bool
+	for data = kerneltext.Clean(data); len(data) > 0; {
+		var line []byte
+		line, data = cutAt(data, '\n')
+		line = trimIndent(line)
+		name, number := cutAt(line, ' ')
+		key := keyOf(name)
+		if key == keyNone {
 			continue
 		}
-		value, ok := parseNumber(line[space+1:])
+		isTotal := bytes.HasPrefix(name, []byte("total_"))
+		if hasTotal[key] && !isTotal {
+			continue
+		}
+		value, ok := parseNumber(number)
 		if !ok {
 			return line
 		}
-		s[key], isTotal[key] = reading{value, true}, line[0] == 't'
+		s[key], hasTotal[key] = reading{value, true}, isTotal
 	}
 	return nil
 }
 
-// tidyLine copes with a file that someone typed: indents, tabs and a BOM.
-func tidyLine(line []byte) (tidy []byte, space int) {
-	line = bytes.Trim(line, " \t\r\ufeff")
-	return line, bytes.IndexAny(line, " \t")
+// cutAt is bytes.Cut for one byte, which is faster.
+func cutAt(text []byte, separator byte) (before, after []byte) {
+	if i := bytes.IndexByte(text, separator); i >= 0 {
+		return text[:i], text[i+1:]
+	}
+	return text, nil
+}
+
+func trimIndent(line []byte) []byte {
+	for len(line) > 0 && line[0] == ' ' {
+		line = line[1:]
+	}
+	return line
 }
 
 // parseNumber reads a decimal with white space around it. A negative one is 0:
 // old kernels print per-CPU sums that have drifted below it.
 func parseNumber(text []byte) (uint64, bool) {
-	if len(text) > 0 && text[len(text)-1] == '\n' {
-		text = text[:len(text)-1]
-	}
-	if n, ok := parseDigits(text); ok {
-		return n, true
-	}
-	text = bytes.Trim(text, " \t\r\n\ufeff")
-	digits, negative := bytes.CutPrefix(text, []byte("-"))
-	n, ok := parseDigits(digits)
+	digits, negative := bytes.CutPrefix(bytes.TrimSpace(text), []byte("-"))
+	n, ok := kerneltext.ParseUint(digits)
 	if negative {
-		n = 0
+		return 0, ok
 	}
 	return n, ok
-}
-
-func parseDigits(digits []byte) (n uint64, ok bool) {
-	for _, c := range digits {
-		digit := uint64(c - '0')
-		if digit > 9 || n >= math.MaxUint64/10 && n > (math.MaxUint64-digit)/10 {
-			return 0, false
-		}
-		n = n*10 + digit
-	}
-	return n, len(digits) > 0
 }
 
 // readStats adds a file's lines to s. A nil file has none.
@@ -169,7 +152,7 @@ func readNumber(f *cgroupfs.File, buffer []byte) (reading, error) {
 	if err != nil {
 		return reading{}, err
 	}
-	value, ok := parseNumber(data)
+	value, ok := parseNumber(kerneltext.Clean(data))
 	if !ok {
 		return reading{}, fmt.Errorf("%s: want a whole number, found %.60q", f.Path(), string(data))
 	}

@@ -13,7 +13,7 @@ func FuzzParseNumber(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		digits, negative := strings.CutPrefix(strings.Trim(text, " \t\r\n\ufeff"), "-")
+		digits, negative := strings.CutPrefix(strings.TrimSpace(text), "-")
 		want, err := strconv.ParseUint(digits, 10, 64)
 		got, ok := parseNumber([]byte(text))
 		require.Equal(t, err == nil, ok)
