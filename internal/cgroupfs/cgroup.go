@@ -19,12 +19,18 @@ type Cgroup struct {
 }
 
 // File returns the path of one of the cgroup's control files.
-func (c Cgroup) File(name string) string { return c.Dir + "/" + name }
+func (c Cgroup) File(name string) string {
+	// The old /dev/cpuset mount has cpus in place of cpuset.cpus.
+	if short, ok := strings.CutPrefix(name, "cpuset."); ok && c.Has("noprefix") {
+		name = short
+	}
+	return c.Dir + "/" + name
+}
 
 // Child returns the cgroup at the end of names.
 func (c Cgroup) Child(names ...string) Cgroup {
 	for _, name := range names {
-		c.Dir = c.File(name)
+		c.Dir += "/" + name
 	}
 	return c
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jobstep/jobstep/internal/errkind"
 	"github.com/moby/sys/mountinfo"
 )
 
@@ -51,8 +52,10 @@ func (h *Hierarchy) listedIn(sys System, path string) (Cgroup, error) {
 		if h.V2 && fields[0] == "0" || h.Has(first) {
 			below, ok := Below(h.Root, fields[2])
 			if !ok || slices.Contains(below, "..") {
-				return Cgroup{}, fmt.Errorf("the process's cgroup %s is not below %s, which is mounted on %s; mount the hierarchy again inside this cgroup namespace: %w",
-					fields[2], h.Root, h.Mount, errors.ErrUnsupported)
+				return Cgroup{}, errkind.Mendable{
+					Problem: fmt.Sprintf("the process's cgroup %s is not below %s, which is mounted on %s", fields[2], h.Root, h.Mount),
+					Remedy:  "mount the hierarchy again inside this cgroup namespace",
+				}
 			}
 			return h.Top().Child(below...), nil
 		}

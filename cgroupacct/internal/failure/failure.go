@@ -19,28 +19,38 @@ var (
 // Unsupported says what the host lacks, and matches [errors.ErrUnsupported].
 func Unsupported(text string) error { return errkind.New(text, errors.ErrUnsupported) }
 
-// Mendable is something that the host lacks, with what to do about it. It
-// matches [errors.ErrUnsupported].
-type Mendable struct{ Problem, Remedy string }
+// Mendable is something that the host lacks, with what to do about it.
+type Mendable = errkind.Mendable
 
-func (e Mendable) Error() string { return e.Problem + "; " + e.Remedy }
-func (e Mendable) Unwrap() error { return errors.ErrUnsupported }
+// SurvivorsError names the processes that outlived SIGKILL.
+type SurvivorsError struct {
+	Pids  []int
+	names []string
+	cause error
+}
 
-// Survivors names the processes that outlived SIGKILL.
+// Survivors describes the processes now, since they may be gone when the error
+// is printed.
 func Survivors(pids []int, read func(path string) ([]byte, error), cause error) error {
 	const most = 8
-	names := make([]string, 0, most+1)
+	e := &SurvivorsError{Pids: pids, cause: cause}
 	for _, pid := range pids[:min(len(pids), most)] {
-		names = append(names, describeProcess(pid, read))
+		e.names = append(e.names, describeProcess(pid, read))
 	}
 	if len(pids) > most {
-		names = append(names, fmt.Sprintf("%d more", len(pids)-most))
+		e.names = append(e.names, fmt.Sprintf("%d more", len(pids)-most))
 	}
 	if len(pids) == 0 {
-		names = append(names, "a process that is still exiting")
+		e.names = append(e.names, "a process that is still exiting")
 	}
-	return fmt.Errorf("alive after SIGKILL: %s (state D is a wait for storage or a driver): %w", strings.Join(names, ", "), cause)
+	return e
 }
+
+func (e *SurvivorsError) Error() string {
+	return fmt.Sprintf("alive after SIGKILL: %s (state D is a wait for storage or a driver): %v", strings.Join(e.names, ", "), e.cause)
+}
+
+func (e *SurvivorsError) Unwrap() error { return e.cause }
 
 // describeProcess reads only stat: cmdline would hang with the process.
 func describeProcess(pid int, read func(path string) ([]byte, error)) string {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"log/slog"
 	"slices"
@@ -67,7 +66,7 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 		budget.OpenReserve()
 	}
 	if cannotWrite(err) {
-		err = fmt.Errorf("%w; %w", err, failure.Unsupported("run as root, or in a delegated cgroup such as a systemd unit with Delegate=yes"))
+		err = failure.Mendable{Problem: err.Error(), Remedy: "run as root, or in a delegated cgroup such as a systemd unit with Delegate=yes", Cause: err}
 	}
 	return d, err
 }
@@ -129,7 +128,9 @@ func (d *Driver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err e
 // openOptionalTree returns nil for a hierarchy that we must do without.
 func (d *Driver) openOptionalTree(ctx context.Context, h *cgroupfs.Hierarchy) (*tree, error) {
 	t, err := openTree(ctx, d.sys, h, d.cfg, false)
-	if cannotWrite(err) || errors.Is(err, errors.ErrUnsupported) {
+	// Only trouble that will pass is a reason to fail: the next Open would differ.
+	isPassing := ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) || cgroupfs.OutOfDescriptors(err)
+	if err != nil && !isPassing {
 		d.cfg.Logger.Info("cgroupacct: doing without a hierarchy", "mount", h.Mount, "reason", err)
 		return nil, nil
 	}

@@ -70,11 +70,15 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 	if err := t.checkAccess(); err != nil {
 		return nil, err
 	}
-	if err := sys.CheckStart(t.prefix); err != nil {
+	err = sys.CheckStart(t.prefix)
+	if errors.Is(err, errors.ErrUnsupported) {
 		return nil, failure.Mendable{
 			Problem: "no task could start: " + err.Error(),
 			Remedy:  "allow clone3 or ptrace: see the seccomp filter and kernel.yama.ptrace_scope",
 		}
+	}
+	if err != nil {
+		return nil, err
 	}
 	err = t.lock.Do(ctx, func() error {
 		err := errors.Join(retryIfGone(t.makePrefix), t.prune(t.prefix))
@@ -130,6 +134,9 @@ func (t *tree) makePrefix() error {
 	if err := t.handDownMemory(t.base); err != nil {
 		return err
 	}
+	if leaf, away := t.steppedAside(); away && leaf.Parent().Dir == t.base.Dir {
+		t.handDownCpusetEarly(t.base)
+	}
 	names, _ := cgroupfs.Below(t.base.Dir, t.prefix.Dir)
 	c := t.base
 	for _, name := range names {
@@ -162,7 +169,8 @@ func (t *tree) makeInner(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err er
 	if err := t.handDownMemory(c); err != nil || !made {
 		return made, err
 	}
-	return made, t.handDownCpusetEarly(c)
+	t.handDownCpusetEarly(c)
+	return made, nil
 }
 
 func (t *tree) mkdir(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err error) {

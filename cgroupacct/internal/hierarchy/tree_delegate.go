@@ -20,11 +20,18 @@ func (t *tree) handDown(c cgroupfs.Cgroup, controller string) error {
 	if on, err := cgroupfs.Lists(t.sys, c.File(cgroupfs.SubtreeControl), controller); err != nil || on {
 		return err
 	}
-	if available, err := cgroupfs.Lists(t.sys, c.File("cgroup.controllers"), controller); err != nil {
+	available, err := cgroupfs.Lists(t.sys, c.File("cgroup.controllers"), controller)
+	if err != nil {
 		return err
-	} else if !available {
-		return failure.Unsupported(fmt.Sprintf("%s does not have the %s controller; it must be enabled in the %s of every cgroup above (in a systemd unit, set Delegate=yes)",
-			c.Dir, controller, cgroupfs.SubtreeControl))
+	}
+	if !available {
+		return failure.Mendable{
+			Problem: fmt.Sprintf("%s does not have the %s controller", c.Dir, controller),
+			Remedy:  "it must be enabled in the " + cgroupfs.SubtreeControl + " of every cgroup above (in a systemd unit, set Delegate=yes)",
+		}
+	}
+	if controller == "cpuset" {
+		defer t.noteAffinities(c)()
 	}
 	return t.sys.WriteFile(c.File(cgroupfs.SubtreeControl), "+"+controller)
 }
@@ -41,27 +48,24 @@ func (t *tree) handDownMemory(c cgroupfs.Cgroup) error {
 		if err := t.stepAside(c); err != nil {
 			return err
 		}
-		if err = t.handDown(c, "memory"); err == nil {
-			return t.handDownCpusetEarly(c)
-		}
+		err = t.handDown(c, "memory")
 	}
 	if errors.Is(err, syscall.EBUSY) {
-		return failure.Unsupported(c.Dir + " holds other processes, so it cannot hand the memory controller down; " +
-			"start the manager in a cgroup of its own (systemd-run --scope -p Delegate=yes), or set an absolute prefix")
+		return failure.Mendable{
+			Problem: c.Dir + " holds other processes, so it cannot hand the memory controller down",
+			Remedy:  "start the manager in a cgroup of its own (systemd-run --scope -p Delegate=yes), or set an absolute prefix",
+		}
 	}
 	return err
 }
 
-// handDownCpusetEarly acts while c has no jobs. Before Linux 6.2, enabling the
-// controller later would reset the CPU affinity of every process below.
-func (t *tree) handDownCpusetEarly(c cgroupfs.Cgroup) error {
-	if !t.delegates {
-		return nil
+// handDownCpusetEarly acts before c has jobs, which a later change would disturb:
+// see noteAffinities. A failure matters only to a step that asks for CPUs, and
+// that one tries again.
+func (t *tree) handDownCpusetEarly(c cgroupfs.Cgroup) {
+	if t.delegates {
+		_ = t.handDown(c, "cpuset")
 	}
-	if err := t.handDown(c, "cpuset"); !errors.Is(err, errors.ErrUnsupported) {
-		return err
-	}
-	return nil
 }
 
 func (t *tree) isAloneIn(c cgroupfs.Cgroup) bool {

@@ -194,10 +194,11 @@ func Check(c Cgroup) error {
 		}
 		obstacle = "the process may not write its own cgroup under " + c.Mount
 	}
-	if err := probePtrace(); err != nil {
+	err := probePtrace()
+	if errors.Is(err, os.ErrPermission) || errors.Is(err, errors.ErrUnsupported) {
 		return unsupported(fmt.Sprintf("%s, and ptrace is refused (%v)", obstacle, err))
 	}
-	return nil
+	return err
 }
 
 // CanCloneInto reports whether clone3 can start a child in a v2 cgroup. That

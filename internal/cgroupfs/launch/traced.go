@@ -133,7 +133,7 @@ func probePtrace() error {
 	}
 	if err == nil {
 		_, _ = unix.Wait4(pid, nil, 0, nil)
-		return errors.New("a seccomp filter kills the process that calls it")
+		return unsupported("a seccomp filter kills the process that calls it")
 	}
 	return err
 }
