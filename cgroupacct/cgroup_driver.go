@@ -10,7 +10,7 @@ import (
 
 // Open returns a Node that accounts with cgroups, in whichever layout the mount
 // table shows. Where they are missing or cannot be written, the error says why
-// and matches [errors.ErrUnsupported].
+// and matches [errors.ErrUnsupported]. If we know a remedy, it is a [HostError].
 //
 // On v2 a cgroup that has processes cannot hand controllers down. If the caller
 // is alone in the cgroup above the prefix, it moves itself into a leaf named
@@ -18,12 +18,14 @@ import (
 //
 // It refuses a prefix inside a unit that systemd has not delegated, even as
 // root; see [Config.SystemdScope].
-func Open(cfg Config) (*Node, error) { return open(context.Background(), cfg) }
+func Open(cfg Config) (*Node, error) { return OpenContext(context.Background(), cfg) }
 
-func open(ctx context.Context, cfg Config) (*Node, error) {
+// OpenContext is [Open] with a context for its waits: for systemd, and for the
+// lock on each hierarchy. The Node outlives ctx.
+func OpenContext(ctx context.Context, cfg Config) (*Node, error) {
 	driver, err := hierarchy.Open(ctx, cfg.forHierarchy())
 	if err != nil {
-		return nil, fmt.Errorf("cgroupacct: %w", err)
+		return nil, fmt.Errorf("cgroupacct: %w", typed(err))
 	}
 	return NewNode(cgroupDriver{driver}, cfg), nil
 }

@@ -131,17 +131,16 @@ func (s survey) layout() Finding {
 	return lacking(FeatureLayout, "no cgroup hierarchy is mounted", "mount -t cgroup2 cgroup2 /sys/fs/cgroup")
 }
 
+// oneLine is for the text of joined errors.
+func oneLine(text string) string { return strings.ReplaceAll(text, "\n", ", ") }
+
 func (s survey) delegation() Finding {
 	if m, ok := errors.AsType[failure.Mendable](s.Refusal); ok {
-		return lacking(FeatureDelegation, m.Problem, m.Remedy)
+		return lacking(FeatureDelegation, oneLine(m.Problem), m.Remedy)
 	}
 	switch {
 	case s.Refusal != nil:
-		problem, remedy, ok := strings.Cut(strings.ReplaceAll(s.Refusal.Error(), "\n", ", "), "; ")
-		if !ok {
-			remedy = "remove that cause; until then jobacct_gather/linux measures through /proc"
-		}
-		return lacking(FeatureDelegation, problem, remedy)
+		return lacking(FeatureDelegation, oneLine(s.Refusal.Error()), "remove that cause; until then jobacct_gather/linux measures through /proc")
 	case s.Right.Scope != nil:
 		return supported(FeatureDelegation, "systemd will be asked for a scope in "+s.Right.Scope.Slice())
 	case s.Right.Unit != "":
@@ -197,7 +196,8 @@ func (s survey) cpuTime() Finding {
 }
 
 func (s survey) cpusets() Finding {
-	if s.Cpuset.Has("cpuset.cpus") && !s.Cpuset.V2 || s.Cpuset.Lists("cgroup.controllers", "cpuset") {
+	onV1 := s.Cpuset.Has("cpuset.cpus") && !s.Cpuset.V2
+	if onV1 || s.Cpuset.Lists("cgroup.controllers", "cpuset") {
 		return supported(FeatureCpuset, "the cpuset controller of "+s.Cpuset.Mount)
 	}
 	remedy := "mount the cpuset controller where the manager may write"
@@ -211,7 +211,9 @@ func (s survey) cpusets() Finding {
 
 func (s survey) freezing() Finding {
 	// The top of a v1 hierarchy has no such file, but every cgroup below does.
-	if file := s.Freezer.Either("freezer.state", "cgroup.freeze"); s.Freezer.Has(file) || s.Freezer != nil && !s.Freezer.V2 {
+	onV1 := s.Freezer != nil && !s.Freezer.V2
+	file := s.Freezer.Either("freezer.state", "cgroup.freeze")
+	if onV1 || s.Freezer.Has(file) {
 		return supported(FeatureFreeze, file)
 	}
 	if s.lacksInnerCgroup() {

@@ -101,7 +101,7 @@ func TestUnkillableProcessIsNamed(t *testing.T) {
 		w.cfg.KillTimeout = 20 * time.Millisecond
 		step, pids := w.madeUpStep(w.open())
 		w.fake.SetUnkillable(pids[1])
-		checkUnkillable(w.T, step, fmt.Sprintf(`alive after SIGKILL: pid %d "task" in state D (`, pids[1]))
+		checkUnkillable(w.T, step, pids[1], fmt.Sprintf(`alive after SIGKILL: pid %d "task" in state D (`, pids[1]))
 		require.ErrorIs(w, step.Kill(w.Context()), context.DeadlineExceeded, "KillTimeout stands in for a deadline")
 		w.fake.ExitProcess(pids[1])
 		ctx, cancel := context.WithTimeout(w.Context(), patient)
@@ -110,12 +110,17 @@ func TestUnkillableProcessIsNamed(t *testing.T) {
 	})
 }
 
-func checkUnkillable(t *testing.T, step *cgroupacct.Step, name string) {
+func checkUnkillable(t *testing.T, step *cgroupacct.Step, pid int, name string) {
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
 	report, finishErr := step.Finish(ctx)
 	assert.Equal(t, 12, report.Usage.Len(), "the usage is read all the same")
+	ctx, cancel = context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
 	for _, err := range []error{finishErr, step.Remove(ctx)} {
+		unkillable, ok := errors.AsType[*cgroupacct.UnkillableError](err)
+		require.True(t, ok, "%v", err)
+		assert.Equal(t, []int{pid}, unkillable.Pids)
 		assert.ErrorIs(t, err, context.DeadlineExceeded)
 		assert.ErrorContains(t, err, name)
 	}

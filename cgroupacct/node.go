@@ -51,7 +51,7 @@ func (n *Node) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 	}
 	step, err := n.create(ctx, id, cfg)
 	if err != nil {
-		return nil, fmt.Errorf("cgroupacct: create step %s: %w", id, err)
+		return nil, fmt.Errorf("cgroupacct: create step %s: %w", id, typed(err))
 	}
 	return step, nil
 }

@@ -23,7 +23,7 @@ var PluginType = jobstep.PluginType[*Node]{Name: "jobacct_gather", Key: "JobAcct
 // UnkillableStepTimeout, in seconds. It honours the Constrain and Allowed keys of
 // cgroup.conf; see [Allocation].
 func CgroupPlugin(cfg Config) jobstep.Plugin {
-	return newPlugin("cgroup", "a cgroup for each task", 100, cfg, open)
+	return newPlugin("cgroup", "a cgroup for each task", 100, cfg, OpenContext)
 }
 
 // LinuxPlugin is jobacct_gather/linux: [OpenLinux], the automatic choice where

@@ -227,11 +227,12 @@ func (s *Step) wrap(action string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("cgroupacct: %s step %s: %w", action, s.id, err)
+	return fmt.Errorf("cgroupacct: %s step %s: %w", action, s.id, typed(err))
 }
 
 func (s *Step) wrapTask(action string, task int, err error) error {
-	if err == nil || task == jobstep.WholeStep && action == "sample" {
+	samplesWholeStep := task == jobstep.WholeStep && action == "sample"
+	if err == nil || samplesWholeStep {
 		return s.wrap(action, err)
 	}
 	return s.wrap(fmt.Sprintf("%s task %d of", action, task), err)

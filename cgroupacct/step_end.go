@@ -8,7 +8,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
-	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // WaitEmpty returns once every process of the step has ended, daemons included.
@@ -23,7 +23,8 @@ func (s *Step) waitEmpty(ctx context.Context) error {
 	if !ok {
 		return failure.Unsupported(s.node.driver.Name() + " cannot tell whether a step is empty")
 	}
-	for pause := (cgroupfs.Backoff{Max: time.Second}); ; {
+	pause := syncx.Backoff{Max: time.Second}
+	for {
 		if empty, err := s.isEmpty(group); empty || err != nil {
 			return err
 		}
@@ -50,7 +51,10 @@ func (s *Step) isEmpty(group EmptyChecker) (bool, error) {
 
 // Kill ends every process of the step and waits until they are gone. Nothing
 // can be started in it afterwards. If a process outlives the deadline, or
-// [Config.KillTimeout] where ctx has none, the error names it.
+// [Config.KillTimeout] where ctx has none, the error is an [UnkillableError].
+//
+// Kill, Finish and Remove are clean-up, so cancelling ctx does not end them, and
+// a deadline that has passed already leaves them five seconds.
 func (s *Step) Kill(ctx context.Context) error {
 	ctx, cancel := s.bounded(ctx)
 	defer cancel()
@@ -59,14 +63,16 @@ func (s *Step) Kill(ctx context.Context) error {
 
 func (s *Step) kill(ctx context.Context) error {
 	s.endStarts()
-	for pause := (cgroupfs.Backoff{Max: 10 * time.Millisecond}); ; {
+	pause := syncx.Backoff{Max: 10 * time.Millisecond}
+	for {
 		s.mu.Lock()
 		s.killed = true
 		joining, released, removed := s.joining, s.released, s.removed
 		s.mu.Unlock()
 		if removed {
 			return nil
-		} else if released {
+		}
+		if released {
 			return errRemoved
 		}
 		// A Start that is under way may add a process after this round.
@@ -74,7 +80,7 @@ func (s *Step) kill(ctx context.Context) error {
 			return err
 		}
 		if err := pause.Wait(ctx); err != nil {
-			return err
+			return fmt.Errorf("wait for a Start or Attach that is under way: %w", err)
 		}
 	}
 }
@@ -94,7 +100,7 @@ func (s *Step) finish(ctx context.Context) error {
 	if finished {
 		return nil
 	}
-	// A sampled peak needs this last look at the stragglers.
+	// A peak that comes from samples needs one of the processes that are left.
 	if s.peakIsSampled() {
 		_ = s.sampleAll()
 	}
@@ -167,16 +173,18 @@ func (s *Step) remove(ctx context.Context) error {
 	return s.release(true)
 }
 
+// release closes the group and takes the step off the node, the first time.
 func (s *Step) release(removed bool) error {
 	s.mu.Lock()
-	again := s.released
-	s.released, s.removed = true, s.removed || removed
+	wasReleased := s.released
+	s.released = true
+	s.removed = s.removed || removed
 	s.whole.close()
 	for _, account := range s.tasks {
 		account.close()
 	}
 	s.mu.Unlock()
-	if again {
+	if wasReleased {
 		return nil
 	}
 	defer s.node.forget(s.id)
@@ -188,11 +196,12 @@ func (s *Step) close() error {
 	_ = s.ending.Lock(context.Background()) // only a context can make it fail
 	defer s.ending.Unlock()
 	s.mu.Lock()
-	spent := s.finished && !s.node.keepsFinished || len(s.tasks) == 0 && s.joining == 0
+	neverUsed := len(s.tasks) == 0 && s.joining == 0
+	reported := s.finished && !s.node.keepsFinished
 	s.killed = true
 	s.mu.Unlock()
 	var err error
-	if spent {
+	if neverUsed || reported {
 		ctx, cancel := s.bounded(context.Background())
 		defer cancel()
 		err = s.remove(ctx)
@@ -211,9 +220,17 @@ func (s *Step) end(ctx context.Context, work func(context.Context) error) error 
 	return work(ctx)
 }
 
+// lateCleanUp is the time that clean-up gets if its deadline has passed before it begins.
+const lateCleanUp = 5 * time.Second
+
+// bounded returns a context for clean-up, which ends only with time.
 func (s *Step) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
-	if _, ok := ctx.Deadline(); ok {
-		return ctx, func() {}
+	limit := s.node.killTimeout
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = time.Until(deadline)
 	}
-	return context.WithTimeout(ctx, s.node.killTimeout)
+	if limit <= 0 {
+		limit = min(lateCleanUp, s.node.killTimeout)
+	}
+	return context.WithTimeout(context.WithoutCancel(ctx), limit)
 }
