@@ -7,6 +7,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
 // OpenLinux returns a Node that accounts through /proc and rusage, and needs no
@@ -24,6 +25,8 @@ func openProcNode(cfg Config, measures bool) (*Node, error) {
 		return nil, fmt.Errorf("cgroupacct: %w: %w", failure.Unsupported("/proc cannot be read"), err)
 	}
 	table.Sharing = cfg.site.sharing
+	table.Budget = cgroupfs.NewBudget(0)
+	table.Budget.OpenReserve()
 	return NewNode(procDriver{table, measures}, cfg), nil
 }
 
@@ -49,4 +52,7 @@ func (d procDriver) Create(_ context.Context, _ jobstep.StepID, cfg StepConfig) 
 	return d.table.NewGroup(d.measures, cfg.OOMScoreAdjust), nil
 }
 
-func (procDriver) Close() error { return nil }
+func (d procDriver) Close() error {
+	d.table.Budget.CloseReserve()
+	return nil
+}

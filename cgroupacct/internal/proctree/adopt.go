@@ -13,7 +13,10 @@ func CheckAdoptable(sys cgroupfs.System, pid int) error {
 	if pid == sys.Self() || cgroupfs.Exists(sys, fmt.Sprintf("/proc/self/task/%d", pid)) {
 		return fmt.Errorf("pid %d is the manager itself, which would be killed with the step", pid)
 	}
-	status, _ := sys.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	status, err := sys.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	if isShortage(err) {
+		return err
+	}
 	if bytes.Contains(status, []byte("\nState:\tZ")) && bytes.Contains(status, []byte("\nThreads:\t1\n")) {
 		return fmt.Errorf("pid %d has exited: %w", pid, syscall.ESRCH)
 	}

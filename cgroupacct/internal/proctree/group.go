@@ -13,6 +13,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // Group makes a [Step] a cgroupacct.Group.
@@ -84,12 +85,17 @@ func (g Group) Empty() (bool, error) {
 }
 
 func (g Group) Kill(ctx context.Context) error {
-	for pause := (cgroupfs.Backoff{Max: 50 * time.Millisecond}); ; {
+	pause := syncx.Backoff{Max: 50 * time.Millisecond}
+	for {
 		pids, err := g.step.Kill()
-		if len(pids) == 0 {
+		if len(pids) == 0 && !isShortage(err) {
 			return err
 		}
-		if waitErr := pause.Wait(ctx); waitErr != nil {
+		waitErr := pause.Wait(ctx)
+		if waitErr != nil && len(pids) == 0 {
+			return errors.Join(err, waitErr)
+		}
+		if waitErr != nil {
 			return failure.Survivors(pids, os.ReadFile, errors.Join(waitErr, err))
 		}
 	}

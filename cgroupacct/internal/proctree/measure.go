@@ -65,10 +65,14 @@ func (s *Step) Measure(number int) (Totals, error) {
 			return Totals{}, err
 		}
 	}
-	if number != jobstep.WholeStep {
-		return t.measure(s.task(number)), nil
+	t.shortage = nil
+	var totals Totals
+	if number == jobstep.WholeStep {
+		totals = s.measure()
+	} else {
+		totals = t.measure(s.task(number))
 	}
-	return s.measure(), nil
+	return totals, t.shortage
 }
 
 func (s *Step) measure() Totals {
@@ -100,9 +104,10 @@ func (t *Table) refresh(owner *task) []*process {
 	reapedEarlier := make([]Counters, len(processes))
 	for i, p := range processes {
 		reapedEarlier[i] = p.reaped
-		if stat, err := t.stat(p.pid); err == nil && stat.Starttime == p.start {
+		stat, err := t.stat(p.pid)
+		if err == nil && stat.Starttime == p.start {
 			t.note(p, stat)
-		} else {
+		} else if !isShortage(err) {
 			t.retire(p)
 		}
 	}

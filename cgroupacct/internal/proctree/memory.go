@@ -36,13 +36,13 @@ func (t *Table) liveThread(pid int) (tid int, status procfs.ProcStatus) {
 	if err != nil {
 		return pid, status
 	}
-	status, err = main.NewStatus()
+	status, err = read(t, main.NewStatus)
 	if err != nil || status.VmSize > 0 {
 		return pid, status
 	}
-	threads, _ := t.fs.AllThreads(pid)
+	threads, _ := read(t, func() (procfs.Procs, error) { return t.fs.AllThreads(pid) })
 	for _, thread := range threads {
-		if other, err := thread.NewStatus(); err == nil && other.VmSize > 0 {
+		if other, err := read(t, thread.NewStatus); err == nil && other.VmSize > 0 {
 			return thread.PID, other
 		}
 	}
@@ -65,7 +65,8 @@ func (t *Table) countedMemory(p *process) Memory {
 	if stat, err := t.stat(tid); err != nil || stat.State == "D" {
 		return p.proportional
 	}
-	rollup, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%d/smaps_rollup", p.pid, tid))
+	path := fmt.Sprintf("/proc/%d/task/%d/smaps_rollup", p.pid, tid)
+	rollup, err := read(t, func() ([]byte, error) { return os.ReadFile(path) })
 	if os.IsPermission(err) {
 		memory.Peak = 0
 		return memory // a set-user-id program shows only its RSS

@@ -1,11 +1,13 @@
 package proctree
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
+	"math"
 	"os"
 	"slices"
 	"syscall"
@@ -108,7 +110,8 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int) (pid int, e
 	}
 	t.honourEarlierToken(owner, stat)
 	p := t.add(owner, stat)
-	p.managerPeak = t.memoryOf(os.Getpid()).Peak
+	// Without that reading, no peak from rusage can be believed.
+	p.managerPeak = cmp.Or(t.memoryOf(os.Getpid()).Peak, math.MaxInt64)
 	owner.started[p.pid] = p
 	return pid, nil
 }

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/prometheus/procfs"
 )
 
@@ -21,6 +22,8 @@ const scanLifetime = 100 * time.Millisecond
 
 // Table knows which process belongs to which task. One lock guards it all.
 type Table struct {
+	// Budget, which may be nil, is set before the first use.
+	Budget  *cgroupfs.Budget
 	Sharing Sharing // set before the first step
 	fs      procfs.FS
 
@@ -30,6 +33,7 @@ type Table struct {
 	strangers map[int]uint64   // start times of pids whose environment was read in vain
 	born      uint64           // a start time; no task's process is older
 	staleAt   time.Time        // of the last scan
+	shortage  error            // of a read since it was last cleared
 }
 
 // Open checks that /proc is there.
@@ -49,20 +53,24 @@ func (t *Table) stat(pid int) (procfs.ProcStat, error) {
 	if err != nil {
 		return procfs.ProcStat{}, err
 	}
-	return p.Stat()
+	return read(t, p.Stat)
 }
 
 // scan finds the tasks' new processes and notes those that have gone.
 func (t *Table) scan() error {
 	began := time.Now()
-	procs, err := t.fs.AllProcs()
+	procs, err := read(t, t.fs.AllProcs)
 	if err != nil {
 		return err
 	}
 	stats := make([]procfs.ProcStat, 0, len(procs))
 	alive := make(map[int]uint64, len(procs))
 	for _, p := range procs {
-		if stat, err := p.Stat(); err == nil {
+		stat, err := read(t, p.Stat)
+		if isShortage(err) {
+			return err
+		}
+		if err == nil {
 			stats, alive[p.PID] = append(stats, stat), stat.Starttime
 		}
 	}
@@ -117,7 +125,10 @@ func (t *Table) tokensOf(stat procfs.ProcStat) (tokens []string, sure bool) {
 	if err != nil {
 		return nil, false
 	}
-	environment, err := p.Environ()
+	environment, err := read(t, p.Environ)
+	if isShortage(err) {
+		return nil, false
+	}
 	for _, entry := range environment {
 		if list, ok := strings.CutPrefix(entry, trackVariable+"="); ok {
 			tokens = append(tokens, strings.Split(list, ",")...)

@@ -71,28 +71,35 @@ func openDirectory(path string) (directory, error) {
 		return directory{}, err
 	}
 	d := directory{cgroupfs.Cgroup{Hierarchy: new(cgroupfs.Hierarchy), Dir: path}}
-	d.V2 = !d.isV1()
+	isV1, err := d.isV1()
+	if err != nil {
+		return d, err
+	}
+	d.V2 = !isV1
 	if d.V2 {
-		d.Options = d.mountOptions()
+		d.Options, err = d.mountOptions()
 	} else {
 		d.Options = d.detailControllers()
 	}
-	return d, nil
+	return d, err
 }
 
 func (d directory) hasAny(names ...string) bool {
 	return slices.ContainsFunc(names, func(name string) bool { return cgroupfs.Exists(host, d.File(name)) })
 }
 
-func (d directory) isV1() bool {
+func (d directory) isV1() (bool, error) {
 	if d.hasAny("memory.usage_in_bytes", "memory.max_usage_in_bytes", "memory.oom_control", "cpuacct.stat", "tasks") {
-		return true
+		return true, nil
 	}
 	if d.hasAny("memory.current") {
-		return false
+		return false, nil
 	}
-	stat, _ := cgroupfs.NewFile(host, d.File("memory.stat"), nil).Read(make([]byte, readBufferSize))
-	return bytes.Contains(stat, []byte("rss "))
+	stat, err := cgroupfs.NewFile(host, d.File("memory.stat"), nil).Read(make([]byte, readBufferSize))
+	if cgroupfs.OutOfDescriptors(err) {
+		return false, err // Sample reports any other failure
+	}
+	return bytes.Contains(stat, []byte("rss ")), nil
 }
 
 func (d directory) hasCPUTime() bool {
@@ -117,14 +124,18 @@ func (d directory) detailControllers() []string {
 
 // mountOptions returns the options of cgroup v2, which all its mounts share. With
 // memory_localevents, a cgroup's count of OOM kills leaves out its sub-cgroups.
-func (d directory) mountOptions() []string {
+func (d directory) mountOptions() ([]string, error) {
 	if !cgroupfs.OnCgroupFS(d.Dir) {
-		return nil
+		return nil, nil
 	}
 	mounts, err := cgroupfs.ReadMounts(host)
-	unified := slices.IndexFunc(mounts, func(h *cgroupfs.Hierarchy) bool { return h.V2 })
-	if err != nil || unified < 0 {
-		return nil
+	if cgroupfs.OutOfDescriptors(err) {
+		return nil, err
 	}
-	return mounts[unified].Options
+	for _, h := range mounts {
+		if h.V2 {
+			return h.Options, nil
+		}
+	}
+	return nil, nil
 }
