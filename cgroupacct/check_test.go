@@ -59,11 +59,14 @@ func checkFullHost(w *world) {
 		assert.Equal(w, string(w.layout), findings[0].Detail)
 		assert.Contains(w, findings[1].Detail, w.memoryTree().Mount)
 		assert.Contains(w, findings[1].Detail, w.cfg.Prefix)
-		if w.layout == cgrouptest.V1 {
-			assert.Equal(w, []cgroupacct.Feature{cgroupacct.FeatureKill}, lacks(findings), "%s", findings)
-		} else {
-			assert.Empty(w, lacks(findings), "%s", findings)
+		var want []cgroupacct.Feature
+		if !w.tracksPeak() {
+			want = append(want, cgroupacct.FeaturePeak)
 		}
+		if w.layout == cgrouptest.V1 || !w.linuxIsAtLeast(5, 14) {
+			want = append(want, cgroupacct.FeatureKill)
+		}
+		assert.Equal(w, want, lacks(findings), "%s", findings)
 	}
 }
 

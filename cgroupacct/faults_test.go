@@ -114,7 +114,7 @@ func checkUnkillable(t *testing.T, step *cgroupacct.Step, pid int, name string) 
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
 	report, finishErr := step.Finish(ctx)
-	assert.Equal(t, 12, report.Usage.Len(), "the usage is read all the same")
+	assert.Equal(t, 12, plainMetrics(report.Usage), "the usage is read all the same")
 	ctx, cancel = context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
 	for _, err := range []error{finishErr, step.Remove(ctx)} {

@@ -236,7 +236,7 @@ func manageAStep(t *testing.T, wantPath string) {
 	assert.Contains(t, w.read(fmt.Sprintf("/proc/%d/cgroup", task.Process.Pid)), ":"+wantPath+"/uid_0/job_7/step_0/task_0")
 	report := finish(t, step)
 	between(t, report.Tasks[0].Usage, cgroupacct.MemoryPeak, 64*mib, 80*mib)
-	assert.Equal(t, 12, report.Usage.Len())
+	assert.Equal(t, 12, plainMetrics(report.Usage))
 }
 
 func TestKernelStaysBeneathItsOwnCgroup(t *testing.T) {
@@ -357,12 +357,13 @@ func TestKernelReader(t *testing.T) {
 	reader, err := cgroupacct.OpenReader(w.find("step_0")...)
 	require.NoError(t, err)
 	defer reader.Close()
+	var usage jobstep.Usage
+	require.NoError(t, reader.Sample(&usage)) // for a kernel that tracks no peak
 	report := finish(t, step)
 
-	var usage jobstep.Usage
 	require.NoError(t, reader.Sample(&usage))
 	assert.Equal(t, 12, usage.Len())
-	assert.Equal(t, value(t, report.Usage, cgroupacct.MemoryPeak), value(t, usage, cgroupacct.MemoryPeak))
+	assert.InDelta(t, value(t, report.Usage, cgroupacct.MemoryPeak), value(t, usage, cgroupacct.MemoryPeak), mib)
 	require.NoError(t, step.Remove(t.Context()))
 	require.ErrorIs(t, reader.Sample(&usage), os.ErrNotExist)
 	assert.Zero(t, usage.Len())

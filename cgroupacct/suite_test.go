@@ -91,7 +91,7 @@ func peakBelongsToItsTask(w *world) {
 	between(t, report.Tasks[0].Usage, cgroupacct.MemoryRSS, 0, mib)
 	between(t, report.Tasks[1].Usage, cgroupacct.MemoryPeak, 1, 16*mib)
 	between(t, report.Usage, cgroupacct.MemoryPeak, 64*mib, 96*mib)
-	between(t, report.Usage, cgroupacct.MemoryPeakIsSampled, 0, 0)
+	assert.Equal(t, w.tracksPeak(), value(t, report.Usage, cgroupacct.MemoryPeakIsSampled) == 0)
 	between(t, report.Usage, cgroupacct.OOMKills, 0, 0)
 }
 
@@ -149,7 +149,9 @@ func oomKill(w *world) {
 	report := finish(t, step)
 	between(t, report.Tasks[0].Usage, cgroupacct.OOMKills, 0, 0)
 	between(t, report.Usage, cgroupacct.OOMKills, kills, kills)
-	between(t, report.Usage, cgroupacct.MemoryPeak, 30*mib, 40*mib) // a dying process may overdraw
+	if w.tracksPeak() {
+		between(t, report.Usage, cgroupacct.MemoryPeak, 30*mib, 40*mib) // a dying process may overdraw
+	}
 	assert.Equal(t, 137, report.Status())
 }
 
@@ -483,7 +485,9 @@ func closeKeepsFinishedStepsForRecovery(w *world) {
 	steps, err := w.open().Recover(t.Context())
 	require.NoError(t, err)
 	require.Len(t, steps, 1)
-	assert.Equal(t, peak, value(t, finish(t, steps[0]).Usage, cgroupacct.MemoryPeak))
+	if w.tracksPeak() {
+		assert.Equal(t, peak, value(t, finish(t, steps[0]).Usage, cgroupacct.MemoryPeak))
+	}
 	require.NoError(t, steps[0].Remove(t.Context()))
 }
 
@@ -495,6 +499,7 @@ func recoverSteps(w *world) {
 	step := create(t, old, id, cgroupacct.StepConfig{UID: 1000, LeaderJob: "38", CPUs: []int{0}})
 	ended, running := run(t, step, 0, "touch=32"), run(t, step, 5)
 	w.pretend(func(tree *cgrouptest.Tree) { tree.SetMemory(id, 0, 32*mib) })
+	sample(t, step, 0) // for a kernel that tracks no peak
 	wait(t, step, 0, ended)
 	state, err := step.State()
 	require.NoError(t, err)
