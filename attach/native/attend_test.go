@@ -188,11 +188,11 @@ func TestDetachLosesAndRepeatsNoInput(t *testing.T) {
 		k.onInput.Store(nil)
 		go func() { m.Detach(); close(detached) }()
 		backend, _ := native.NewBackend(native.Config{Addresses: []string{k.addr}})
-		for {
-			if _, err := backend.Layout(t.Context(), stepID); err != nil {
-				return nil
-			}
-		}
+		eventually(t, func() bool {
+			_, err := backend.Layout(t.Context(), stepID)
+			return errors.Is(err, attach.ErrNoStep)
+		})
+		return nil
 	}))
 	data := string(random(200_000))
 	v.send(t, data)

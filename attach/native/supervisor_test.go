@@ -125,7 +125,7 @@ func (m *manager) Accept() (net.Conn, error) {
 
 // kill closes the sockets before the server can say a word, as the kernel would.
 func (m *manager) kill() {
-	m.Listener.Close()
+	m.Close()
 	m.mu.Lock()
 	for _, conn := range m.conns {
 		conn.Close()

@@ -15,11 +15,13 @@ func await(ctx context.Context, changed *sync.Cond, done func() bool) error {
 	if done() {
 		return nil
 	}
-	defer context.AfterFunc(ctx, func() {
-		changed.L.Lock()
-		defer changed.L.Unlock()
-		changed.Broadcast()
-	})()
+	if ctx.Done() != nil { // a relay waits often, and with no context to watch
+		defer context.AfterFunc(ctx, func() {
+			changed.L.Lock()
+			defer changed.L.Unlock()
+			changed.Broadcast()
+		})()
+	}
 	for !done() {
 		if err := ctx.Err(); err != nil {
 			return err

@@ -25,8 +25,8 @@ func blank(t Type) message {
 	}[t]
 }
 
-func goldenFrames(t testing.TB) map[string][]byte {
-	text, err := os.ReadFile("testdata/golden/v1.txt")
+func goldenFrames(t testing.TB, name string) map[string][]byte {
+	text, err := os.ReadFile("testdata/golden/" + name)
 	require.NoError(t, err)
 	frames := map[string][]byte{}
 	for line := range strings.Lines(string(text)) {
@@ -40,7 +40,7 @@ func goldenFrames(t testing.TB) map[string][]byte {
 
 func TestGoldenFrames(t *testing.T) {
 	viewer, instance := Token(bytes.Repeat([]byte{0x11}, 16)), Token(bytes.Repeat([]byte{0x22}, 16))
-	golden := goldenFrames(t)
+	golden := goldenFrames(t, "v1.txt")
 	messages := map[string]message{
 		"hello": &Hello{
 			MinVersion: 1, MaxVersion: 1, Lossless: true, Resume: true, InputPending: true,
@@ -75,6 +75,14 @@ func TestGoldenFrames(t *testing.T) {
 	}
 }
 
+func TestGoldenFramesOfATakeover(t *testing.T) {
+	require.Equal(t, map[string][]byte{
+		"hello":    Hello{MinVersion: 1, MaxVersion: 1, Resume: true, AwaitsTakeover: true, Step: "1.0"}.Append(nil),
+		"refusal":  Refusal{TakingOver, "no"}.Append(nil),
+		"handover": AppendEmpty(nil, TypeHandover),
+	}, goldenFrames(t, "v1-takeover.txt"))
+}
+
 func TestReaderRefusesOversizeAndTornFrames(t *testing.T) {
 	_, err := NewReader(strings.NewReader("HTTP/1.1 400")).Next()
 	require.ErrorIs(t, err, ErrProtocol)
@@ -89,7 +97,7 @@ func TestReaderRefusesOversizeAndTornFrames(t *testing.T) {
 }
 
 func FuzzFrames(f *testing.F) {
-	for _, frame := range goldenFrames(f) {
+	for _, frame := range goldenFrames(f, "v1.txt") {
 		f.Add(frame)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
