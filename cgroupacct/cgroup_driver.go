@@ -3,6 +3,7 @@ package cgroupacct
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
@@ -33,7 +34,7 @@ func OpenContext(ctx context.Context, cfg Config) (*Node, error) {
 func (c Config) forHierarchy() hierarchy.Config {
 	return hierarchy.Config{
 		Prefix: c.Prefix, KeepForRecovery: c.KeepForRecovery, SystemdScope: c.SystemdScope,
-		LockTimeout: c.LockTimeout, MaxOpenFiles: c.MaxOpenFiles, FS: c.FS, Logger: c.Logger,
+		Controllers: slices.Clone(c.Controllers), LockTimeout: c.LockTimeout, MaxOpenFiles: c.MaxOpenFiles, FS: c.FS, Logger: c.Logger,
 	}
 }
 
@@ -43,7 +44,10 @@ type cgroupDriver struct{ hierarchy *hierarchy.Driver }
 func (d cgroupDriver) Name() string { return "jobacct_gather/cgroup" }
 
 func (d cgroupDriver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (Group, error) {
-	group, err := d.hierarchy.Create(ctx, id, hierarchy.StepConfig(cfg))
+	group, err := d.hierarchy.Create(ctx, id, hierarchy.StepConfig{
+		UID: cfg.UID, LeaderJob: cfg.LeaderJob, Limits: hierarchy.Limits(cfg.Limits),
+		OOMKillsStep: cfg.OOMKillsStep, OOMScoreAdjust: cfg.OOMScoreAdjust,
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -24,15 +24,19 @@ const (
 	// FeatureDelegation is the right to make cgroups at the prefix. It is
 	// supported where [Open] would succeed.
 	FeatureDelegation Feature = "delegation"
-	FeatureMemory     Feature = "memory"    // the memory metrics and limit
-	FeaturePeak       Feature = "peak"      // a MemoryPeak that the kernel tracks
-	FeatureSwap       Feature = "swap"      // MemorySwap and the swap limit
-	FeatureOOMKills   Feature = "oom_kills" // OOMKills
-	FeatureCPUTime    Feature = "cpu_time"  // CPUUser and CPUSystem
-	FeatureCpuset     Feature = "cpuset"    // StepConfig.CPUs and MemoryNodes
-	FeatureFreeze     Feature = "freeze"    // signals that miss no forking process
-	FeatureKill       Feature = "kill"      // cgroup.kill
-	FeatureClone3     Feature = "clone3"    // a start inside a v2 cgroup without ptrace
+	FeatureMemory     Feature = "memory"     // the memory metrics and limit
+	FeaturePeak       Feature = "peak"       // a MemoryPeak that the kernel tracks
+	FeatureSwap       Feature = "swap"       // MemorySwap and the swap limit
+	FeatureOOMKills   Feature = "oom_kills"  // OOMKills
+	FeatureCPUTime    Feature = "cpu_time"   // CPUUser and CPUSystem
+	FeatureCpuset     Feature = "cpuset"     // StepConfig.CPUs and MemoryNodes
+	FeatureFreeze     Feature = "freeze"     // Step.Suspend, and signals that miss no forking process
+	FeatureKill       Feature = "kill"       // cgroup.kill
+	FeatureClone3     Feature = "clone3"     // a start inside a v2 cgroup without ptrace
+	FeatureCPUQuota   Feature = "cpu_quota"  // Limits.CPUQuota
+	FeaturePids       Feature = "pids"       // Limits.Pids
+	FeatureHugePages  Feature = "huge_pages" // Limits.HugePages
+	FeatureDevices    Feature = "devices"    // Limits.AllowDevices and DenyDevices
 )
 
 // Finding says whether a host has one feature. Its JSON form is stable, but the
@@ -95,6 +99,7 @@ func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error
 	return Findings{
 		s.layout(), s.delegation(), s.memoryAccounting(), s.peak(), s.swap(), s.oomKills(),
 		s.cpuTime(), s.cpusets(), s.freezing(), s.killing(), s.clone3(),
+		s.limit(FeatureCPUQuota, "cpu"), s.limit(FeaturePids, "pids"), s.limit(FeatureHugePages, "hugetlb"), s.limit(FeatureDevices, "devices"),
 	}, nil
 }
 
@@ -219,7 +224,7 @@ func (s survey) freezing() Finding {
 	if s.lacksInnerCgroup() {
 		return untold(FeatureFreeze)
 	}
-	return lacking(FeatureFreeze, "a signal may miss a process that is being forked",
+	return lacking(FeatureFreeze, "steps cannot be suspended, and a signal may miss a process that is being forked",
 		"mount the freezer controller where the manager may write, or use cgroup v2 on Linux 5.2 or later")
 }
 
@@ -239,4 +244,25 @@ func (s survey) clone3() Finding {
 	}
 	return lacking(FeatureClone3, "on cgroup v2, tasks start under ptrace, which is slower",
 		"use Linux 5.7 or later, and let any seccomp filter pass clone3")
+}
+
+// limit is for a limit that takes one further controller.
+func (s survey) limit(feature Feature, controller string) Finding {
+	found := s.Controllers[controller]
+	switch {
+	case found.Problem == nil && found.V2 && feature == FeatureDevices:
+		return supported(feature, "eBPF device programs in "+found.Mount)
+	case found.Problem == nil:
+		return supported(feature, "the "+controller+" controller of "+found.Mount)
+	}
+	if m, ok := errors.AsType[failure.Mendable](found.Problem); ok {
+		return lacking(feature, m.Problem, m.Remedy)
+	}
+	remedy := "mount the " + controller + " controller where the manager may write"
+	if feature == FeatureDevices && found.Mount != "" {
+		remedy = "run the manager as root, outside a user namespace"
+	} else if found.V2 {
+		remedy = "enable " + controller + " in the cgroup.subtree_control of each cgroup above"
+	}
+	return lacking(feature, found.Problem.Error(), remedy)
 }

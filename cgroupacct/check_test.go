@@ -26,7 +26,7 @@ func (w *world) check() cgroupacct.Findings {
 	findings, err := cgroupacct.Check(w.Context(), w.cfg, nil)
 	require.NoError(w, err)
 	assert.Equal(w, before, w.handedDown(), "cgroups or controllers were left changed")
-	require.Len(w, findings, 11)
+	require.Len(w, findings, 15)
 	for _, f := range findings {
 		assert.NotEmpty(w, f.Detail, f.Feature)
 		assert.Equal(w, f.Supported, f.Remedy == "", "%s", f)

@@ -5,11 +5,9 @@ import (
 	"io/fs"
 	"log/slog"
 	"math"
-	"slices"
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
 // Config configures a [Node]. The zero value works.
@@ -50,6 +48,11 @@ type Config struct {
 	// a quarter of the process's limit, at most 16,384; negative means none.
 	MaxOpenFiles int
 
+	// Controllers names further cgroup controllers, such as "io" or "rdma", that
+	// every step and task gets; see [Step.WriteControl]. If the host lacks one,
+	// [Node.Create] fails. "io" and "blkio" mean the same.
+	Controllers []string
+
 	// FS is a fake tree from package cgrouptest; nil means the host's.
 	FS fs.FS
 	// Logger is told of fallbacks; nil means silent.
@@ -78,19 +81,19 @@ type StepConfig struct {
 	// CPUs and MemoryNodes confine the tasks. Empty means all that the prefix has.
 	CPUs, MemoryNodes []int
 
+	// Limits has all the limits. MemoryLimit, SwapLimit, CPUs and MemoryNodes are
+	// other names for four of them, and must not disagree with it.
+	Limits Limits
+	// OOMKillsStep has one OOM kill end every process of the step, as [Step.Kill] does.
+	OOMKillsStep bool
+
 	// OOMScoreAdjust is the oom_score_adj of the tasks, from -1000 to 1000. With 0
 	// they have the manager's, or 0 if that is negative: the kernel cannot end a
 	// protected task at its limit. A recovered step has 0.
 	OOMScoreAdjust int
 }
 
-const (
-	defaultKillTimeout = time.Minute
-	minMemoryLimit     = 1 << 20
-	maxMemoryLimit     = math.MaxInt64 / 2
-)
-
-func (c StepConfig) hasCpuset() bool { return len(c.CPUs)+len(c.MemoryNodes) > 0 }
+const defaultKillTimeout = time.Minute
 
 // checked returns c in its plainest form.
 func (c StepConfig) checked() (StepConfig, error) {
@@ -102,21 +105,11 @@ func (c StepConfig) checked() (StepConfig, error) {
 			return c, fmt.Errorf("LeaderJob: %w", err)
 		}
 	}
-	c.CPUs, c.MemoryNodes = cgroupfs.Union(c.CPUs), cgroupfs.Union(c.MemoryNodes)
-	outOfRange := func(n int) bool { return n < 0 || n > cgroupfs.MaxSetMember }
 	switch {
 	case c.OOMScoreAdjust < -1000 || c.OOMScoreAdjust > 1000:
 		return c, fmt.Errorf("OOMScoreAdjust is %d, not from -1000 to 1000", c.OOMScoreAdjust)
 	case c.UID == math.MaxUint32:
 		return c, fmt.Errorf("UID %d means no user", c.UID)
-	case c.MemoryLimit > 0 && c.MemoryLimit < minMemoryLimit:
-		return c, fmt.Errorf("a memory limit of %s is below the least, 1 MiB; is a unit missing?", c.MemoryLimit)
-	case c.MemoryLimit > maxMemoryLimit || c.SwapLimit > maxMemoryLimit:
-		return c, fmt.Errorf("a memory or swap limit must be below %s; use 0 for none", jobstep.Size(maxMemoryLimit))
-	case c.SwapLimit > 0 && c.MemoryLimit == 0:
-		return c, fmt.Errorf("a SwapLimit of %s needs a MemoryLimit", c.SwapLimit)
-	case slices.ContainsFunc(c.CPUs, outOfRange) || slices.ContainsFunc(c.MemoryNodes, outOfRange):
-		return c, fmt.Errorf("CPUs and memory nodes are numbered from 0 to %d", cgroupfs.MaxSetMember)
 	}
-	return c, nil
+	return c.mergeLimits()
 }

@@ -28,6 +28,7 @@ type Node struct {
 
 	mu    sync.RWMutex
 	steps map[jobstep.StepID]*Step // nil while one is being created
+	jobs  map[*Job]struct{}
 }
 
 // NewNode returns a Node on a driver of your own, which it closes in the end.
@@ -65,6 +66,9 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 	defer n.life.RUnlock()
 	if n.closed {
 		return nil, fs.ErrClosed
+	}
+	if _, onCgroups := n.driver.(cgroupDriver); !onCgroups && cfg.needsCgroups() {
+		return nil, n.lacksCgroups()
 	}
 	if !n.reserve(id) {
 		return nil, failure.ErrStepExists
@@ -133,6 +137,7 @@ func (n *Node) adopt(step *Step) *Step {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.steps[step.id] = step
+	step.enforceOOMKillsStep()
 	return step
 }
 
@@ -189,7 +194,8 @@ func (n *Node) Gather(_ context.Context, target jobstep.Target, usage *jobstep.U
 // Close releases the node. It removes each step that never had a task and,
 // without [Config.KeepForRecovery], each that is finished. It harms no other:
 // those hold processes or usage that may not be stored, and stay for
-// [Node.Recover] or a release agent. Close may be called again.
+// [Node.Recover] or a release agent. Without KeepForRecovery it also releases
+// each [Job]. Close may be called again.
 func (n *Node) Close() error {
 	n.life.Lock()
 	defer n.life.Unlock()
@@ -201,6 +207,7 @@ func (n *Node) Close() error {
 	for _, step := range n.Steps() {
 		errs = append(errs, step.close())
 	}
+	errs = append(errs, n.closeJobs())
 	if err := n.driver.Close(); err != nil {
 		errs = append(errs, fmt.Errorf("cgroupacct: close: %w", err))
 	}

@@ -46,7 +46,7 @@ func (d procDriver) Create(_ context.Context, _ jobstep.StepID, cfg StepConfig) 
 	if cfg.MemoryLimit > 0 {
 		return nil, failure.Unsupported(d.Name() + " cannot enforce a memory limit; that takes cgroups")
 	}
-	if cfg.hasCpuset() {
+	if len(cfg.CPUs)+len(cfg.MemoryNodes) > 0 {
 		return nil, failure.Unsupported(d.Name() + " cannot confine tasks to CPUs or memory nodes; that takes cgroups")
 	}
 	return d.table.NewGroup(d.measures, cfg.OOMScoreAdjust), nil

@@ -32,7 +32,11 @@ type Step struct {
 	alive     context.Context // ends when the step is first killed
 	endStarts context.CancelFunc
 
-	ending syncx.Mutex // held for the length of a Finish, Remove or Close
+	lifetime    context.Context // ends when the step is finished or released
+	endLifetime context.CancelFunc
+
+	changing syncx.Mutex // held for a change of limits or suspension; each join passes through
+	ending   syncx.Mutex // held for the length of a Finish, Remove or Close
 
 	mu       sync.RWMutex
 	tasks    map[int]*account
@@ -45,7 +49,9 @@ type Step struct {
 
 func newStep(node *Node, id jobstep.StepID, uid uint32, group Group) *Step {
 	alive, endStarts := context.WithCancel(context.Background())
+	lifetime, endLifetime := context.WithCancel(context.Background())
 	return &Step{
+		lifetime: lifetime, endLifetime: endLifetime,
 		node: node, id: id, uid: uid, group: group,
 		whole: newAccount(), alive: alive, endStarts: endStarts, tasks: map[int]*account{},
 	}
@@ -84,7 +90,7 @@ func (s *Step) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	if launch.IsForKeeper(ctx) {
 		return s.wrap("start the keeper of", s.startKeeper(ctx, cmd))
 	}
-	err := s.join(task, func() error { return s.start(ctx, task, cmd) })
+	err := s.join(ctx, task, func() error { return s.start(ctx, task, cmd) })
 	if err == nil && !launch.IsThrough(ctx) {
 		launch.SparePidfd(cmd)
 	}
@@ -130,7 +136,7 @@ func (s *Step) start(ctx context.Context, task int, cmd *exec.Cmd) error {
 // task. Memory that it touched and CPU time that it used before are not counted,
 // and its present children are not adopted. Prefer [Step.Start].
 func (s *Step) Attach(ctx context.Context, task, pid int) error {
-	return s.wrapTask("attach to", task, s.join(task, func() error {
+	return s.wrapTask("attach to", task, s.join(ctx, task, func() error {
 		if pid <= 0 || pid > math.MaxInt32 {
 			return fmt.Errorf("%d is not a pid", pid)
 		}
@@ -138,18 +144,14 @@ func (s *Step) Attach(ctx context.Context, task, pid int) error {
 	}))
 }
 
-func (s *Step) join(task int, add func() error) error {
+func (s *Step) join(ctx context.Context, task int, add func() error) error {
 	if task < 0 || task > math.MaxInt32 {
 		return fmt.Errorf("tasks are numbered from 0 to %d", math.MaxInt32)
 	}
-	if err := s.beginJoin(); err != nil {
+	if err := s.admit(ctx); err != nil {
 		return err
 	}
-	defer func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.joining--
-	}()
+	defer s.endJoin()
 	err := add()
 	if err == nil {
 		s.addTask(task)
@@ -168,6 +170,12 @@ func (s *Step) beginJoin() error {
 	}
 	s.joining++
 	return nil
+}
+
+func (s *Step) endJoin() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.joining--
 }
 
 func (s *Step) addTask(task int) *account {

@@ -140,6 +140,7 @@ func (s *Step) seal() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.killed, s.finished = true, true
+	s.endLifetime()
 	s.whole.seal()
 	for _, account := range s.tasks {
 		account.seal()
@@ -179,6 +180,7 @@ func (s *Step) release(removed bool) error {
 	wasReleased := s.released
 	s.released = true
 	s.removed = s.removed || removed
+	s.endLifetime()
 	s.whole.close()
 	for _, account := range s.tasks {
 		account.close()

@@ -31,6 +31,7 @@ var stepID = jobstep.MustStepID("7.0")
 
 func TestMain(m *testing.M) {
 	workload.Main()
+	probeMain()
 	goleak.VerifyTestMain(m)
 }
 

@@ -3,6 +3,7 @@ package cgrouptest
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,7 +18,11 @@ func (k *kernel) controllersOf(c *cgroup) []string {
 	case c.parent != nil:
 		return c.parent.handedDown
 	case k.cfg.Layout == V2:
-		return []string{"cpuset", "memory"}
+		names := []string{"cpuset", "memory"}
+		for _, ctl := range k.controllers {
+			names = append(names, ctl.name)
+		}
+		return names
 	}
 	return nil
 }
@@ -25,19 +30,20 @@ func (k *kernel) controllersOf(c *cgroup) []string {
 // filesOf lists a cgroup's control files.
 func (k *kernel) filesOf(c *cgroup) []string {
 	h, inner := c.hierarchy, c.parent != nil
-	names := []string{"cgroup.procs"}
+	names := slices.AppendSeq([]string{"cgroup.procs"}, maps.Keys(k.controllerFiles(c)))
 	add := func(present bool, more ...string) {
 		if present {
 			names = append(names, more...)
 		}
 	}
+	add(k.hasController(c, "pids"), "pids.current")
 	if !h.isV2() {
 		add(true, "tasks", "cgroup.clone_children", "notify_on_release")
 		add(!inner, "release_agent")
 		add(h.has("memory"), "memory.stat", "memory.usage_in_bytes", "memory.max_usage_in_bytes", "memory.oom_control",
 			"memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.use_hierarchy", "memory.force_empty")
 		add(h.has("cpuacct"), "cpuacct.stat", "cpuacct.usage")
-		add(h.has("freezer") && inner, "freezer.state")
+		add(h.has("freezer") && inner, "freezer.state", "freezer.self_freezing")
 		add(h.has("cpuset"), cgroupfs.CPUsFile, cgroupfs.MemsFile)
 		return names
 	}
@@ -45,7 +51,7 @@ func (k *kernel) filesOf(c *cgroup) []string {
 	add(true, "cgroup.threads", "cgroup.controllers", "cgroup.subtree_control", "cgroup.max.depth", "cpu.stat")
 	add(inner, "cgroup.events", "cgroup.freeze")
 	add(inner && !k.cfg.NoKillFile, "cgroup.kill")
-	add(memory && inner, "memory.stat", "memory.current", "memory.events", "memory.max", "memory.swap.current", "memory.swap.max")
+	add(memory && inner, "memory.stat", "memory.current", "memory.events", "memory.max", "memory.swap.current", "memory.swap.max", "memory.oom.group")
 	add(memory && inner && !k.cfg.NoPeakFile, "memory.peak")
 	add(cpuset, cgroupfs.CPUsFile+".effective", cgroupfs.MemsFile+".effective")
 	add(cpuset && inner, cgroupfs.CPUsFile, cgroupfs.MemsFile)
@@ -55,27 +61,28 @@ func (k *kernel) filesOf(c *cgroup) []string {
 func (k *kernel) hasFile(c *cgroup, name string) bool { return slices.Contains(k.filesOf(c), name) }
 
 // storedDefault is the first value of a file that only stores one.
-func storedDefault(name string) (value string, stores bool) {
+func (k *kernel) storedDefault(c *cgroup, name string) (value string, stores bool) {
 	switch name {
 	case "memory.max", "memory.swap.max", "cgroup.max.depth":
 		return "max", true
 	case "memory.limit_in_bytes", "memory.memsw.limit_in_bytes":
-		return "9223372036854771712", true
+		return unlimitedV1, true
 	case "memory.use_hierarchy":
 		return "1", true
-	case "cgroup.clone_children", "notify_on_release", "cgroup.freeze":
+	case "cgroup.clone_children", "notify_on_release", "cgroup.freeze", "memory.oom.group":
 		return "0", true
 	case "freezer.state":
 		return "THAWED", true
 	case "release_agent", cgroupfs.CPUsFile, cgroupfs.MemsFile:
 		return "", true
 	}
-	return "", false
+	value, stores = k.controllerFiles(c)[name]
+	return value, stores
 }
 
 func (k *kernel) read(c *cgroup, name string) (string, error) {
 	number := func(n uint64) (string, error) { return strconv.FormatUint(n, 10) + "\n", nil }
-	if value, stores := storedDefault(name); stores {
+	if value, stores := k.storedDefault(c, name); stores {
 		return cmp.Or(c.values[name], value) + "\n", nil
 	}
 	switch q := c.total; name {
@@ -90,6 +97,14 @@ func (k *kernel) read(c *cgroup, name string) (string, error) {
 	case "cgroup.events":
 		k.reap()
 		return fmt.Sprintf("populated %d\nfrozen %s\n", min(c.population, 1), cmp.Or(c.values["cgroup.freeze"], "0")), nil
+	case "pids.current":
+		k.reap()
+		return number(uint64(c.population))
+	case "freezer.self_freezing":
+		if _, frozen := c.freezerFile(); frozen {
+			return "1\n", nil
+		}
+		return "0\n", nil
 	case "cgroup.controllers":
 		return strings.Join(k.controllersOf(c), " ") + "\n", nil
 	case "cgroup.subtree_control":
@@ -123,7 +138,7 @@ func (k *kernel) read(c *cgroup, name string) (string, error) {
 
 func (k *kernel) write(c *cgroup, name, data string) error {
 	value := strings.TrimSpace(data)
-	switch _, stores := storedDefault(name); {
+	switch _, stores := k.storedDefault(c, name); {
 	case data == "":
 		return nil
 	case name == "cgroup.procs" || name == "tasks":
@@ -149,6 +164,9 @@ func (k *kernel) write(c *cgroup, name, data string) error {
 	case name == cgroupfs.CPUsFile || name == cgroupfs.MemsFile:
 		k.reap()
 		return c.writeCpuset(name, value)
+	case name == "cgroup.freeze" || name == "freezer.state":
+		c.values[name] = value
+		return k.settleFreezer(c)
 	case stores:
 		c.values[name] = value
 	default:

@@ -30,7 +30,8 @@ type kernel struct {
 	commands *proctree.Table
 
 	mu          sync.Mutex
-	hierarchies []*hierarchy       // memory first
+	hierarchies []*hierarchy // memory first
+	controllers []controller
 	cgroups     map[string]*cgroup // by path
 	steps       map[jobstep.StepID][]*cgroup
 	processes   map[int]*process
@@ -75,6 +76,8 @@ type cgroup struct {
 	processes  map[*process]bool
 	population int // processes in and below it
 
+	devices []cgroupfs.DeviceRules // each of which must allow a device
+
 	own, total quantities
 	peak       uint64
 }
@@ -86,7 +89,7 @@ func newKernel(cfg Config) (*kernel, error) {
 	}
 	cfg.Layout = cmp.Or(cfg.Layout, V2)
 	k := &kernel{
-		cfg: cfg, commands: commands, cgroups: map[string]*cgroup{}, steps: map[jobstep.StepID][]*cgroup{},
+		cfg: cfg, commands: commands, controllers: builtInControllers(), cgroups: map[string]*cgroup{}, steps: map[jobstep.StepID][]*cgroup{},
 		processes: map[int]*process{}, running: map[*process]bool{}, signals: map[int][]syscall.Signal{},
 	}
 	k.dropLocks()
@@ -94,7 +97,7 @@ func newKernel(cfg Config) (*kernel, error) {
 	case V2:
 		k.mount(mountRoot, nil)
 	case V1, Hybrid:
-		for _, controllers := range []string{"memory", "cpu,cpuacct", "cpuset", "freezer"} {
+		for _, controllers := range []string{"memory", "cpu,cpuacct", "cpuset", "freezer", "pids", "devices", "hugetlb"} {
 			k.mount(mountRoot+"/"+controllers, strings.Split(controllers, ","))
 		}
 		if cfg.Layout == Hybrid {
@@ -112,7 +115,7 @@ func newKernel(cfg Config) (*kernel, error) {
 		own, _ := k.mkdirAll(h.top.dir + ownCgroup)
 		own.builtIn, own.parent.builtIn = true, true
 		if cfg.Layout == V2 {
-			h.top.handedDown, own.parent.handedDown = k.controllersOf(h.top), k.controllersOf(h.top)
+			k.delegateAll()
 		}
 		self.place(own)
 	}

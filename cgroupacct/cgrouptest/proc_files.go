@@ -13,6 +13,9 @@ func (k *kernel) readProc(name string) (content string, ok bool) {
 	if name == "/proc/sys/kernel/random/boot_id" {
 		return "00000000-0000-4000-8000-000000000000\n", true
 	}
+	if name == "/proc/vmstat" {
+		return fmt.Sprintf("pgfault 0\noom_kill %d\n", k.hierarchies[0].top.total[oomKills]), true
+	}
 	rest, inProc := strings.CutPrefix(name, "/proc/")
 	owner, file, _ := strings.Cut(rest, "/")
 	pid, _ := strconv.Atoi(owner)

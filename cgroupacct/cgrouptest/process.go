@@ -26,6 +26,9 @@ type process struct {
 	birth      uint64          // tells two commands of one pid apart
 	keeper     *launch.Process // a real process without its descendants, in place of command
 	unkillable bool
+
+	pending                           []syscall.Signal // sent while it was frozen
+	stoppedByFreezer, stoppedBySignal bool
 }
 
 // newProcess puts a process at the top of each hierarchy. Pid 0 is made up.
@@ -196,6 +199,17 @@ func (k *kernel) endAllIn(c *cgroup) {
 
 func (k *kernel) signal(p *process, signal syscall.Signal) error {
 	k.signals[p.pid] = append(k.signals[p.pid], signal)
+	if p.defers(signal) {
+		p.pending = append(p.pending, signal)
+		return nil
+	}
+	return k.deliver(p, signal)
+}
+
+func (k *kernel) deliver(p *process, signal syscall.Signal) error {
+	if signal == syscall.SIGSTOP || signal == syscall.SIGCONT {
+		p.stoppedBySignal = signal == syscall.SIGSTOP
+	}
 	harmless := []syscall.Signal{
 		0, syscall.SIGCHLD, syscall.SIGCONT, syscall.SIGSTOP, syscall.SIGTSTP,
 		syscall.SIGTTIN, syscall.SIGTTOU, syscall.SIGURG, syscall.SIGWINCH,
@@ -258,9 +272,16 @@ func (k *kernel) Start(start launch.Starter, in []cgroupfs.Cgroup, _ int) (launc
 func (k *kernel) admit(in []cgroupfs.Cgroup) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	k.reap()
 	for _, c := range in {
 		if err := k.onCgroup(OpStart, c.Dir, (*cgroup).admits); err != nil {
 			return err
+		}
+		// A task that has processes may be taken over, which forks nothing.
+		if task := k.cgroups[c.Dir]; task.population == 0 {
+			if err := k.onCgroup(OpStart, c.Dir, (*cgroup).admitsFork); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

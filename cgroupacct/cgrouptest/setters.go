@@ -66,6 +66,7 @@ func (t *Tree) OOMKill(id jobstep.StepID, task int) {
 			c.set(oomKills, c.own[oomKills]+1)
 		}
 		t.kernel.endAllIn(cgroups[0])
+		t.kernel.killOOMGroups(cgroups[0])
 		return nil
 	})
 }
@@ -102,7 +103,8 @@ func (t *Tree) SetMemory(id jobstep.StepID, task int, bytes uint64) {
 // MajorFaults, OOMKills, CPUUser or CPUSystem. The rest follows as it would:
 // current memory is RSS plus cache, the cache is at least the shared memory and
 // otherwise inactive, and peaks and the step's figures keep up. A limit is not
-// enforced; call [Tree.OOMKill]. On [V1] CPU time is split between user and
+// enforced; ask [Tree.Allows], and call [Tree.OOMKill].
+// On [V1] CPU time is split between user and
 // system by ticks, so give it in multiples of 10 ms.
 func (t *Tree) Set(id jobstep.StepID, task int, m jobstep.Metric, value uint64) {
 	t.tb.Helper()

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing/fstest"
@@ -144,17 +143,6 @@ func (k *kernel) Chmod(name string, mode fs.FileMode) error {
 
 func (k *kernel) Chown(name string, uid uint32) error {
 	return k.changeInode(name, func(node *inode) { node.uid = uid })
-}
-
-func (k *kernel) LimitMemory(c cgroupfs.Cgroup, memory, swap int64) error {
-	memoryFile, swapFile := "memory.max", "memory.swap.max"
-	if !c.V2 {
-		memoryFile, swapFile, swap = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory+swap
-	}
-	if err := k.WriteFile(c.File(memoryFile), strconv.FormatInt(memory, 10)); err != nil {
-		return err
-	}
-	return k.WriteFile(c.File(swapFile), strconv.FormatInt(swap, 10))
 }
 
 func (k *kernel) Freeze(c cgroupfs.Cgroup) error { return k.writeFreezer(c, "FROZEN", "1") }

@@ -4,8 +4,9 @@
 // A tree lives in memory and follows the kernel's rules: files appear with their
 // directory, a busy cgroup cannot be removed, controllers are handed down, and
 // usage adds up. A command given to Step.Start really runs, and Kill really ends
-// it, but nothing is measured or limited: the test sets the usage. For a task
-// without a command, attach a process from [Tree.Spawn].
+// it, but nothing is measured or limited: the test sets the usage, and
+// [Tree.Allows] says what the limits would let through. For a task without
+// a command, attach a process from [Tree.Spawn].
 package cgrouptest
 
 import (
@@ -21,12 +22,13 @@ type Layout string
 
 // The layouts, all under /sys/fs/cgroup.
 const (
-	V1     Layout = "v1"     // memory, "cpu,cpuacct", cpuset and freezer
+	V1     Layout = "v1"     // memory, "cpu,cpuacct", cpuset, freezer, pids, devices and hugetlb
 	V2     Layout = "v2"     // one unified hierarchy
 	Hybrid Layout = "hybrid" // as V1, and "unified" without controllers
 )
 
-// Config describes a fake host. It has CPUs 0-3 and memory node 0, and the
+// Config describes a fake host. It has CPUs 0-3 and memory node 0, huge pages of
+// 2 MiB and 1 GiB, and a device at any path in /dev. The
 // caller is in /system.slice/manager.service, except in the cpuset hierarchy.
 type Config struct {
 	Layout Layout // the default is V2

@@ -7,24 +7,16 @@ import (
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fs"
-	"github.com/opencontainers/cgroups/fs2"
 )
 
 // LimitMemory implements [System].
 func (Host) LimitMemory(c Cgroup, memory, swap int64) error {
-	limits := &cgroups.Resources{Memory: memory, SkipDevices: true}
+	limits := &cgroups.Resources{Memory: memory}
 	// A kernel that does not account for swap has neither file.
 	if cgroups.PathExists(c.File("memory.swap.max")) || cgroups.PathExists(c.File("memory.memsw.limit_in_bytes")) {
 		limits.MemorySwap = memory + swap
 	}
-	if !c.V2 {
-		return new(fs.MemoryGroup).Set(c.Dir, limits)
-	}
-	manager, err := fs2.NewManager(&cgroups.Cgroup{}, c.Dir)
-	if err != nil {
-		return err
-	}
-	return manager.Set(limits)
+	return setResources(c, new(fs.MemoryGroup), limits)
 }
 
 // Freeze implements [System].

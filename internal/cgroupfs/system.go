@@ -41,7 +41,9 @@ type System interface {
 	NewNotifier() (Notifier, error)
 
 	// LimitMemory allows a cgroup memory bytes, and swap bytes beyond them.
+	// [NoLimit] for memory, with 0 for swap, lifts both limits.
 	LimitMemory(c Cgroup, memory, swap int64) error
+	Limiter
 	// Freeze stops every process below c, or gives up within about a second.
 	Freeze(c Cgroup) error
 	Thaw(c Cgroup) error

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 )
 
@@ -18,6 +17,7 @@ type Config struct {
 	KeepForRecovery bool
 	SystemdScope    bool
 	LockTimeout     time.Duration
+	Controllers     []string
 	MaxOpenFiles    int
 	FS              fs.FS
 	Logger          *slog.Logger
@@ -29,12 +29,9 @@ func (c Config) forSystemd() systemd.Config {
 
 // StepConfig is a cgroupacct.StepConfig that has been checked.
 type StepConfig struct {
-	UID               uint32
-	LeaderJob         string
-	MemoryLimit       jobstep.Size
-	SwapLimit         jobstep.Size
-	CPUs, MemoryNodes []int
-	OOMScoreAdjust    int
+	UID            uint32
+	LeaderJob      string
+	Limits         Limits
+	OOMKillsStep   bool
+	OOMScoreAdjust int
 }
-
-func (c StepConfig) hasCpuset() bool { return len(c.CPUs)+len(c.MemoryNodes) > 0 }

@@ -3,58 +3,76 @@ package hierarchy
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io/fs"
 	"slices"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
 // Create makes and claims a step's cgroups, or nothing at all if it fails.
 func (d *Driver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*Group, error) {
-	trees := d.joined
-	if cfg.hasCpuset() {
-		if d.cpuset == nil {
-			return nil, failure.Unsupported("CPUs and memory nodes need a cpuset controller that this process may write")
-		}
-		trees = distinctTrees(append(slices.Clone(trees), d.cpuset)...)
+	if isHold(id) {
+		return nil, fmt.Errorf("step names that begin with %q are reserved", holdPrefix)
 	}
+	p, err := d.newPlan(cfg.Limits)
+	if err != nil {
+		return nil, err
+	}
+	return d.create(ctx, id, cfg, p)
+}
+
+func (d *Driver) create(ctx context.Context, id jobstep.StepID, cfg StepConfig, p plan) (*Group, error) {
 	g := newGroup(d, id, cfg.UID)
-	g.oomScore = cfg.OOMScoreAdjust
+	g.oomScore, g.oomKillsStep = cfg.OOMScoreAdjust, cfg.OOMKillsStep
+	if !g.holdsJob() {
+		g.devices = &p.devices
+	}
 	job, step := cgroupfs.StepNames(id, cfg.LeaderJob)
-	err := g.create(ctx, trees, []string{cgroupfs.UIDName(cfg.UID), job, step}, cfg)
+	trees := distinctTrees(slices.Concat(d.joined, p.trees, d.treesOfJob(cfg.UID, job))...)
+	err := g.create(ctx, trees, []string{cgroupfs.UIDName(cfg.UID), job, step}, p)
 	if err != nil {
 		return nil, errors.Join(err, g.removeParts(context.WithoutCancel(ctx)), g.Close())
 	}
 	return g, nil
 }
 
-func (g *Group) create(ctx context.Context, trees []*tree, names []string, cfg StepConfig) error {
+func (g *Group) create(ctx context.Context, trees []*tree, names []string, p plan) error {
 	for _, t := range trees {
-		if err := g.addPart(ctx, t, t.prefix.Child(names...), cfg); err != nil {
+		if err := g.addPart(ctx, t, t.prefix.Child(names...), p); err != nil {
 			return err
 		}
 	}
-	mode := openMode
-	if g.driver.cfg.KeepForRecovery {
-		mode |= cgroupfs.KeepMode
+	if g.oomKillsStep {
+		if err := g.markOOMKillsStep(g.allParts()[0].step); err != nil {
+			return err
+		}
 	}
 	// The memory cgroup opens last, which tells Recover that the step is whole.
-	for _, p := range slices.Backward(g.parts) {
-		if err := g.sys.Chmod(p.step.Dir, mode); err != nil {
+	for _, in := range slices.Backward(g.allParts()) {
+		if err := g.sys.Chmod(in.step.Dir, g.driver.stepMode()); err != nil {
 			return err
 		}
 	}
 	return g.open()
 }
 
+// stepMode is the mode of a step's directory once it is whole.
+func (d *Driver) stepMode() fs.FileMode {
+	if d.cfg.KeepForRecovery {
+		return openMode | cgroupfs.KeepMode
+	}
+	return openMode
+}
+
 // addPart makes and claims the step in one tree.
-func (g *Group) addPart(ctx context.Context, t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
+func (g *Group) addPart(ctx context.Context, t *tree, step cgroupfs.Cgroup, p plan) error {
 	return retryIfGone(func() error {
 		if err := g.driver.clearStale(ctx, t, step); err != nil {
 			return err
 		}
-		err := t.lock.Do(ctx, func() error { return g.createPart(t, step, cfg) })
+		err := t.lock.Do(ctx, func() error { return g.createPart(t, step, p) })
 		if err != nil || !t.lock.PassedBy() {
 			return err
 		}
@@ -77,27 +95,33 @@ func retryIfGone(work func() error) (err error) {
 
 // confirmLastPart drops the newest part, and fails, if its cgroup is gone.
 func (g *Group) confirmLastPart() error {
-	last := g.parts[len(g.parts)-1]
+	parts := g.allParts()
+	last := parts[len(parts)-1]
 	_, err := g.sys.Stat(last.step.Dir)
 	if cgroupfs.IsGone(err) {
 		last.release()
-		g.parts = g.parts[:len(g.parts)-1]
+		g.setParts(parts[:len(parts)-1])
 	}
 	return err
 }
 
 // createPart needs the lock. If it fails, it leaves the tree as it was.
-func (g *Group) createPart(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
+func (g *Group) createPart(t *tree, step cgroupfs.Cgroup, p plan) error {
 	err := t.makeJob(step.Parent())
 	if err == nil && cgroupfs.Exists(g.sys, step.Dir) {
 		err = inTheWay(step, "was just made by another manager")
+	}
+	// Before the hold is there, since v1 takes any device rules only without children.
+	if err == nil && g.holdsJob() {
+		err = g.driver.limitNew(t, step.Parent(), p)
 	}
 	if err != nil {
 		return errors.Join(err, t.prune(step.Parent()))
 	}
 	var release func()
-	if _, err = t.makeInner(step, privateMode); err == nil {
-		err = g.limit(t, step, cfg)
+	_, err = t.makeInner(step, privateMode)
+	if err == nil && !g.holdsJob() {
+		err = g.driver.limitNew(t, step, p)
 	}
 	if err == nil {
 		release, err = g.driver.claims.Claim(step)
@@ -105,20 +129,7 @@ func (g *Group) createPart(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error 
 	if err != nil {
 		return errors.Join(err, t.prune(step))
 	}
-	g.parts = append(g.parts, &part{tree: t, step: step, release: release})
-	return nil
-}
-
-func (g *Group) limit(t *tree, step cgroupfs.Cgroup, cfg StepConfig) error {
-	if t == g.driver.memory && cfg.MemoryLimit > 0 {
-		if err := g.sys.LimitMemory(step, int64(cfg.MemoryLimit), int64(cfg.SwapLimit)); err != nil {
-			return err
-		}
-	}
-	// A v1 cpuset that shares its mount must be filled in, wanted or not.
-	if t.Has("cpuset") || t == g.driver.cpuset && cfg.hasCpuset() {
-		return t.confine(step, cfg)
-	}
+	g.appendPart(&part{tree: t, step: step, release: release})
 	return nil
 }
 

@@ -25,11 +25,15 @@ type Driver struct {
 	bootID string
 
 	commands commands
+	oom      oomMonitor
 
 	memory               *tree
 	cpu, freezer, cpuset *tree   // nil where the host has none that we may write
 	joined               []*tree // those that every task is in, memory first
 	trackers             []*tree // further ones that only keepers are in
+	optional             []*tree // further ones that a step is in only if its limits need them
+
+	controllers map[string]*tree // where each one is that a limit may need
 }
 
 // Open finds the hierarchies, and proves that the prefix can be made in them.
@@ -58,6 +62,9 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 	}
 	if err == nil {
 		err = d.chooseTrees(ctx, mounts)
+	}
+	if err == nil {
+		err = d.findControllers(mounts)
 	}
 	if err == nil {
 		err = d.findTrackers(mounts)
@@ -148,7 +155,9 @@ func distinctTrees(trees ...*tree) []*tree {
 }
 
 // allTrees returns every tree that a step may be in, memory first.
-func (d *Driver) allTrees() []*tree { return distinctTrees(d.memory, d.cpu, d.freezer, d.cpuset) }
+func (d *Driver) allTrees() []*tree {
+	return append(distinctTrees(d.memory, d.cpu, d.freezer, d.cpuset), d.optional...)
+}
 
 // Dirs returns the prefix's directory in each tree, that of memory first.
 func (d *Driver) Dirs() []string {

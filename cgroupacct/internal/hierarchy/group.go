@@ -25,9 +25,13 @@ type Group struct {
 	id       jobstep.StepID
 	uid      uint32
 	instance string
-	parts    []*part // memory first
+	parts    atomic.Pointer[[]*part] // memory first; a change of limits may add one
 
-	oomScore int
+	oomScore     int
+	oomKillsStep bool
+	devices      *cgroupfs.DeviceRules // in force, or nil if unknown; only a change of limits uses it
+	suspended    atomic.Bool
+	forking      syncx.Mutex // held by a start in a v1 pids cgroup
 
 	setup   syncx.Mutex // held while task directories are made or unmade
 	pending map[int]int // joins under way for each task; under setup
@@ -57,15 +61,28 @@ func newGroup(d *Driver, id jobstep.StepID, uid uint32) *Group {
 
 // open makes a group usable once it has all its parts.
 func (g *Group) open() error {
-	info, err := g.sys.Stat(g.parts[0].step.Dir)
+	info, err := g.sys.Stat(g.allParts()[0].step.Dir)
 	g.instance = fmt.Sprintf("%s/%d", g.driver.bootID, info.Inode)
 	g.addReader(jobstep.WholeStep)
 	return err
 }
 
+// allParts returns a list that never changes.
+func (g *Group) allParts() []*part {
+	if parts := g.parts.Load(); parts != nil {
+		return *parts
+	}
+	return nil
+}
+
+// setParts has one caller at a time: a Create, a Recover or a change of limits.
+func (g *Group) setParts(parts []*part) { g.parts.Store(&parts) }
+
+func (g *Group) appendPart(p *part) { g.setParts(append(slices.Clip(g.allParts()), p)) }
+
 // partIn returns the step's cgroup in a tree. A recovered step may lack one.
 func (g *Group) partIn(t *tree) (cgroupfs.Cgroup, bool) {
-	for _, p := range g.parts {
+	for _, p := range g.allParts() {
 		if p.tree == t && !p.removed.Load() {
 			return p.step, true
 		}
@@ -75,7 +92,7 @@ func (g *Group) partIn(t *tree) (cgroupfs.Cgroup, bool) {
 
 // liveParts leaves out those whose names another step may have taken by now.
 func (g *Group) liveParts() []*part {
-	return slices.DeleteFunc(slices.Clone(g.parts), func(p *part) bool { return p.removed.Load() })
+	return slices.DeleteFunc(slices.Clone(g.allParts()), func(p *part) bool { return p.removed.Load() })
 }
 
 func (g *Group) reader(task int) *stat.Reader {
@@ -174,7 +191,7 @@ func (g *Group) forceEmpty(ctx context.Context, step cgroupfs.Cgroup) error {
 
 // removeParts takes the memory cgroup last, since it holds most of the usage.
 func (g *Group) removeParts(ctx context.Context) error {
-	for _, p := range slices.Backward(g.parts) {
+	for _, p := range slices.Backward(g.allParts()) {
 		// The job chose how much there is below, so the lock is not held for that.
 		if !p.removed.Load() {
 			if err := cgroupfs.RemoveBelow(ctx, g.sys, p.step.Dir); err != nil {
@@ -206,7 +223,7 @@ func (g *Group) Close() error {
 		_ = reader.Close()
 	}
 	g.readers = nil
-	for _, p := range g.parts {
+	for _, p := range g.allParts() {
 		p.release()
 	}
 	return nil

@@ -21,6 +21,11 @@ func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 				return err
 			}
 			defer g.starts.end()
+			restore, err := g.makeRoomForFork(ctx)
+			if err != nil {
+				return err
+			}
+			defer restore()
 			process, err := g.sys.Start(start, in, g.oomScore)
 			if err == nil {
 				g.driver.commands.add(g, command{process, task})
@@ -68,8 +73,8 @@ func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup
 			return fmt.Errorf("its cgroup under %s has been removed", t.Mount)
 		}
 	}
-	in := make([]cgroupfs.Cgroup, len(g.parts))
-	for i, p := range g.parts {
+	in := make([]cgroupfs.Cgroup, len(g.allParts()))
+	for i, p := range g.allParts() {
 		in[i] = p.step.Child(cgroupfs.TaskName(task))
 	}
 
@@ -105,7 +110,7 @@ func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup
 // makeTask returns how many of the cgroups it got to.
 func (g *Group) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int, err error) {
 	for i, c := range in {
-		t := g.parts[i].tree
+		t := g.allParts()[i].tree
 		err := t.lock.Do(ctx, func() error {
 			reached = i + 1
 			return t.makeTask(c, g.uid)
@@ -120,7 +125,7 @@ func (g *Group) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int
 func (g *Group) unmakeTask(ctx context.Context, in []cgroupfs.Cgroup) error {
 	var errs []error
 	for i, c := range in {
-		errs = append(errs, g.parts[i].tree.lock.Do(ctx, func() error {
+		errs = append(errs, g.allParts()[i].tree.lock.Do(ctx, func() error {
 			err := g.sys.Rmdir(c.Dir)
 			if errors.Is(err, syscall.EBUSY) {
 				return nil // the failed child is still on its way out; Remove gets it

@@ -17,6 +17,16 @@ import (
 
 // Signal sends a signal once to every process of the step.
 func (g *Group) Signal(ctx context.Context, signal syscall.Signal) error {
+	err := g.signalWith(ctx, signal, func() error { return g.signalAll(signal) })
+	if signal == syscall.SIGKILL && g.KnownSuspended() {
+		// On v1 a frozen process dies only once it is thawed.
+		return errors.Join(err, g.Resume())
+	}
+	return err
+}
+
+// signalWith calls send, with the step frozen if it can be.
+func (g *Group) signalWith(ctx context.Context, signal syscall.Signal, send func() error) error {
 	// A signal that stops must wait for the starts under way. No other does, since
 	// it may be meant to end a start that hangs.
 	if isStop(signal) {
@@ -30,29 +40,15 @@ func (g *Group) Signal(ctx context.Context, signal syscall.Signal) error {
 	if !isStop(signal) {
 		excluded := g.starts.tryExclude()
 		if !excluded {
-			return g.signalAll(signal)
+			return send()
 		}
 		defer g.starts.readmit()
 	}
-	return g.whileFrozen(func() error { return g.signalAll(signal) })
+	return g.whileFrozen(send)
 }
 
 func isStop(signal syscall.Signal) bool {
 	return slices.Contains([]syscall.Signal{syscall.SIGSTOP, syscall.SIGTSTP, syscall.SIGTTIN, syscall.SIGTTOU}, signal)
-}
-
-// whileFrozen keeps the step from forking or exiting between a listing and the
-// signals. If it does not freeze, work runs all the same. Starts must be excluded.
-func (g *Group) whileFrozen(work func() error) error {
-	step, ok := g.partIn(g.driver.freezer)
-	if !ok {
-		return work()
-	}
-	if err := g.sys.Freeze(step); err != nil {
-		g.driver.cfg.Logger.Debug("cgroupacct: signalling without freezing", "step", g.id, "reason", err)
-	}
-	err := work()
-	return errors.Join(err, cgroupfs.IgnoreGone(g.sys.Thaw(step)))
 }
 
 func (g *Group) signalAll(signal syscall.Signal) error {

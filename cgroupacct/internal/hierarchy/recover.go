@@ -22,6 +22,10 @@ func (f foundStep) in(t *tree) cgroupfs.Cgroup {
 
 // Recover claims the steps that no live manager has.
 func (d *Driver) Recover(ctx context.Context) ([]*Group, error) {
+	return d.recoverWhere(ctx, func(id jobstep.StepID) bool { return !isHold(id) })
+}
+
+func (d *Driver) recoverWhere(ctx context.Context, wanted func(jobstep.StepID) bool) ([]*Group, error) {
 	found := map[foundStep]bool{}
 	var errs []error
 	for _, t := range d.allTrees() {
@@ -32,6 +36,9 @@ func (d *Driver) Recover(ctx context.Context) ([]*Group, error) {
 	}
 	var groups []*Group
 	for f := range found {
+		if !wanted(f.id) {
+			continue
+		}
 		g := newGroup(d, f.id, f.uid)
 		whole, err := g.recover(ctx, f)
 		if err == nil && whole {
@@ -90,7 +97,7 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 		err := t.lock.Do(ctx, func() error {
 			release, err := g.driver.claims.Claim(f.in(t))
 			if err == nil {
-				g.parts = append(g.parts, &part{tree: t, step: f.in(t), release: release})
+				g.appendPart(&part{tree: t, step: f.in(t), release: release})
 			}
 			return cgroupfs.IgnoreGone(err)
 		})
@@ -99,7 +106,7 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 		}
 	}
 	var tasks []int
-	for _, p := range g.parts {
+	for _, p := range g.allParts() {
 		info, statErr := g.sys.Stat(p.step.Dir)
 		names, listErr := g.sys.Subdirs(p.step.Dir)
 		populated, populatedErr := cgroupfs.Populated(g.sys, p.step)
@@ -119,11 +126,8 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 	for _, task := range tasks {
 		g.addReader(task)
 	}
-	// The last manager may have died while it had the step frozen for a signal.
-	if step, ok := g.partIn(g.driver.freezer); ok {
-		if err := cgroupfs.IgnoreGone(g.sys.Thaw(step)); err != nil {
-			return false, err
-		}
+	if err := errors.Join(g.recoverFreeze(), g.recoverOOMKillsStep()); err != nil {
+		return false, err
 	}
 	return true, g.open()
 }

@@ -22,6 +22,8 @@ type Survey struct {
 	Prefix  string
 
 	Memory, CPU, Freezer, Cpuset *Specimen // nil where there is no hierarchy for it
+	// Controllers has those that a limit may need.
+	Controllers map[string]Availability
 }
 
 // Specimen is the telling files of a cgroup, which may be gone by now.
@@ -100,7 +102,8 @@ func (s *Survey) tryPrefix(ctx context.Context, cfg Config) (err error) {
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()
 	specimens := map[*tree]*Specimen{}
-	for _, t := range d.allTrees() {
+	s.tryControllers(ctx, d)
+	for _, t := range distinctTrees(d.memory, d.cpu, d.freezer, d.cpuset) {
 		err := t.lock.Do(ctx, func() error {
 			err := t.makePrefix()
 			specimens[t] = takeSpecimen(s.Sys, t.prefix)
@@ -158,6 +161,7 @@ func (s *Survey) lookAround() {
 	s.Memory = s.nearby(cmp.Or(v1("memory"), unified), "memory.current")
 	s.CPU = s.nearby(cmp.Or(unified, v1("cpuacct")), "cgroup.events")
 	s.Freezer = s.nearby(cmp.Or(unified, v1("freezer")), "cgroup.events")
+	s.lookForControllers()
 	s.Cpuset = nil
 	if h := cmp.Or(v1("cpuset"), unified); h != nil {
 		c := h.Top()

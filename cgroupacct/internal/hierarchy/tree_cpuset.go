@@ -1,57 +1,122 @@
 package hierarchy
 
 import (
+	"errors"
 	"fmt"
+	"slices"
+	"syscall"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-// confine gives a new step its CPUs and memory nodes. It needs the tree's lock.
-func (t *tree) confine(step cgroupfs.Cgroup, cfg StepConfig) error {
-	job := step.Parent()
-	if t.V2 {
-		names, _ := cgroupfs.Below(t.base.Dir, job.Dir)
-		for depth := range len(names) + 1 {
-			if err := t.handDown(t.base.Child(names[:depth]...), "cpuset"); err != nil {
-				return err
-			}
+// eachCpusetFile calls set for the CPUs and then for the memory nodes of a step or
+// job, with the members that it is to have. On v2 none means those of its parent.
+func (t *tree) eachCpusetFile(c cgroupfs.Cgroup, limits Limits, set func(file string, wanted cgroupfs.Set) error) error {
+	for _, kind := range []struct {
+		file, what string
+		wanted     cgroupfs.Set
+	}{{cgroupfs.CPUsFile, "CPUs", limits.CPUs}, {cgroupfs.MemsFile, "memory nodes", limits.MemoryNodes}} {
+		source := t.prefix.File(kind.file)
+		if t.V2 {
+			// v2 would accept CPUs that the parent lacks, and silently use others.
+			source = c.Parent().File(kind.file + ".effective")
+		} else if t.isHeld(c.Parent()) {
+			source = c.Parent().File(kind.file)
 		}
-	}
-	if err := t.confineTo(step, cgroupfs.CPUsFile, "CPUs", cfg.CPUs); err != nil {
-		return err
-	}
-	return t.confineTo(step, cgroupfs.MemsFile, "memory nodes", cfg.MemoryNodes)
-}
-
-func (t *tree) confineTo(step cgroupfs.Cgroup, file, what string, wanted cgroupfs.Set) error {
-	job := step.Parent()
-	source := t.prefix.File(file)
-	if t.V2 {
-		// v2 would accept CPUs that the parent lacks, and silently use others.
-		source = job.File(file + ".effective")
-	}
-	available, err := cgroupfs.ReadSet(t.sys, source)
-	if err != nil {
-		return err
-	}
-	if !available.Contains(wanted) {
-		return fmt.Errorf("%s %s are wanted, but %s has only %s", what, wanted, source, available)
-	}
-	if t.V2 {
-		return cgroupfs.WriteSet(t.sys, step.File(file), wanted) // empty inherits
-	}
-	if len(wanted) == 0 {
-		wanted = available
-	}
-	// On v1 a child must lie within its parent, which an agent may have narrowed.
-	for _, parent := range []cgroupfs.Cgroup{job.Parent(), job} {
-		has, err := cgroupfs.ReadSet(t.sys, parent.File(file))
-		if err == nil && !has.Contains(wanted) {
-			err = cgroupfs.WriteSet(t.sys, parent.File(file), cgroupfs.Union(has, wanted))
-		}
+		available, err := cgroupfs.ReadSet(t.sys, source)
 		if err != nil {
 			return err
 		}
+		if !available.Contains(kind.wanted) {
+			return fmt.Errorf("%s %s are wanted, but %s has only %s", kind.what, kind.wanted, source, available)
+		}
+		if len(kind.wanted) == 0 && !t.V2 {
+			kind.wanted = available
+		}
+		if err := set(kind.file, kind.wanted); err != nil {
+			return err
+		}
 	}
-	return cgroupfs.WriteSet(t.sys, step.File(file), wanted)
+	return nil
+}
+
+// prepareCpuset confines a step or job. If it has a v1 cpuset already, that is left
+// to changeCpuset. It needs the tree's lock.
+func (t *tree) prepareCpuset(c cgroupfs.Cgroup, limits Limits) error {
+	return t.eachCpusetFile(c, limits, func(file string, wanted cgroupfs.Set) error {
+		if t.V2 {
+			return t.writeCpusetV2(c, file, wanted)
+		}
+		// On v1 a child must lie within its parent, which an agent may have narrowed.
+		names, _ := cgroupfs.Below(t.prefix.Dir, c.Dir)
+		for depth := 1; depth < len(names); depth++ {
+			if _, err := t.widen(t.prefix.Child(names[:depth]...), file, wanted); err != nil {
+				return err
+			}
+		}
+		has, err := cgroupfs.ReadSet(t.sys, c.File(file))
+		if err != nil || len(has) > 0 {
+			return err
+		}
+		return cgroupfs.WriteSet(t.sys, c.File(file), wanted)
+	})
+}
+
+func (t *tree) writeCpusetV2(c cgroupfs.Cgroup, file string, wanted cgroupfs.Set) error {
+	err := cgroupfs.WriteSet(t.sys, c.File(file), wanted)
+	if len(wanted) > 0 || !errors.Is(err, syscall.ENOSPC) {
+		return err
+	}
+	// A set cannot be emptied while it has processes, so it is given all there is.
+	all, err := cgroupfs.ReadSet(t.sys, t.base.File(file+".effective"))
+	if err != nil {
+		return err
+	}
+	return cgroupfs.WriteSet(t.sys, c.File(file), all)
+}
+
+// widen adds wanted to a v1 cpuset, and returns what that had before.
+func (t *tree) widen(c cgroupfs.Cgroup, file string, wanted cgroupfs.Set) (cgroupfs.Set, error) {
+	had, err := cgroupfs.ReadSet(t.sys, c.File(file))
+	if err == nil && !had.Contains(wanted) {
+		err = cgroupfs.WriteSet(t.sys, c.File(file), cgroupfs.Union(had, wanted))
+	}
+	return had, err
+}
+
+// changeCpuset follows prepareCpuset. On v1 each cgroup below has a copy of the set,
+// and the job chooses how many there are, so the lock must not be held.
+func (t *tree) changeCpuset(c cgroupfs.Cgroup, limits Limits) error {
+	if t.V2 {
+		return nil
+	}
+	return t.eachCpusetFile(c, limits, func(file string, wanted cgroupfs.Set) error { return t.resize(c, file, wanted) })
+}
+
+// resize widens from the top down and narrows from the bottom up, as v1 demands. A
+// child that had all of c's set gets the new one. Any other keeps what it can of
+// its own, as on v2.
+func (t *tree) resize(c cgroupfs.Cgroup, file string, wanted cgroupfs.Set) error {
+	had, err := t.widen(c, file, wanted)
+	if err != nil || slices.Equal(had, wanted) {
+		return err
+	}
+	children, err := t.sys.Subdirs(c.Dir)
+	if err != nil {
+		return err
+	}
+	for _, name := range children {
+		own, err := cgroupfs.ReadSet(t.sys, c.Child(name).File(file))
+		if err == nil && len(own) > 0 {
+			kept := slices.DeleteFunc(slices.Clone(own), func(n int) bool { return !slices.Contains(wanted, n) })
+			if len(kept) == 0 || slices.Equal(own, had) {
+				kept = wanted
+			}
+			err = t.resize(c.Child(name), file, kept)
+		}
+		if err := cgroupfs.IgnoreGone(err); err != nil {
+			return err
+		}
+	}
+	return cgroupfs.WriteSet(t.sys, c.File(file), wanted)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
@@ -103,14 +104,16 @@ func (t *tree) comeHome() error {
 	if children, err := t.sys.Subdirs(home.Dir); err != nil || len(children) > 1 {
 		return err
 	}
-	for _, controller := range []string{"cpuset", "memory"} {
-		if on, _ := cgroupfs.Lists(t.sys, home.File(cgroupfs.SubtreeControl), controller); on {
-			if err := t.sys.WriteFile(home.File(cgroupfs.SubtreeControl), "-"+controller); err != nil {
-				return err
-			}
+	enabled, err := t.sys.ReadFile(home.File(cgroupfs.SubtreeControl))
+	if err != nil {
+		return err
+	}
+	for controller := range strings.FieldsSeq(string(enabled)) {
+		if err := t.sys.WriteFile(home.File(cgroupfs.SubtreeControl), "-"+controller); err != nil {
+			return err
 		}
 	}
-	err := t.sys.WriteFile(home.File("cgroup.procs"), strconv.Itoa(t.sys.Self()))
+	err = t.sys.WriteFile(home.File("cgroup.procs"), strconv.Itoa(t.sys.Self()))
 	if err == nil {
 		err = t.sys.Rmdir(leaf.Dir)
 	}

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
@@ -208,23 +209,7 @@ func (s *Step) Kill() ([]int, error) {
 }
 
 func (s *Step) signal(signal syscall.Signal) (pids []int, err error) {
-	t := s.table
-	if err := t.scan(); err != nil {
-		return nil, err
-	}
-	for _, owner := range s.tasks {
-		for _, p := range t.refresh(owner) {
-			if p.exited {
-				continue
-			}
-			pids = append(pids, p.pid)
-			if killErr := syscall.Kill(p.pid, signal); killErr != nil && !errors.Is(killErr, syscall.ESRCH) {
-				err = fmt.Errorf("pid %d: %w", p.pid, killErr)
-			}
-		}
-	}
-	slices.Sort(pids)
-	return pids, err
+	return s.signalTask(jobstep.WholeStep, signal)
 }
 
 // Close forgets the step's processes.

@@ -1,0 +1,208 @@
+package hierarchy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+// A job's cgroup goes with its last step. To keep it, a manager holds the job: it
+// makes a step that never gets a task, named jobstep-hold-N. That step is claimed,
+// kept for recovery and removed like any other, so every release of the release
+// agent respects it, and several managers can each hold one job.
+const holdPrefix = "jobstep-hold-"
+
+func isHold(id jobstep.StepID) bool { return strings.HasPrefix(id.Step(), holdPrefix) }
+
+func (g *Group) holdsJob() bool { return isHold(g.id) }
+
+// isHeld reports whether c is a job that somebody holds in this tree.
+func (t *tree) isHeld(c cgroupfs.Cgroup) bool {
+	names, _ := t.sys.Subdirs(c.Dir) // a job that is not there is not held
+	return slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, cgroupfs.StepPrefix+holdPrefix) })
+}
+
+// treesOfJob returns the further trees in which a job has limits for its steps.
+func (d *Driver) treesOfJob(uid uint32, job string) []*tree {
+	return slices.DeleteFunc(d.allTrees(), func(t *tree) bool {
+		return slices.Contains(d.joined, t) || !t.isHeld(t.prefix.Child(cgroupfs.UIDName(uid), job))
+	})
+}
+
+// Job is one hold on a job. Only Sample is safe for concurrent use.
+type Job struct {
+	hold   *Group
+	reader *stat.Reader
+}
+
+// Joiner runs change on the running step of that id, while no process joins it.
+// It reports false if the step is not the caller's.
+type Joiner func(id jobstep.StepID, change func(*Group) error) (own bool, err error)
+
+// OpenJob makes a job or joins it. Limits that are absent stay as they are.
+func (d *Driver) OpenJob(ctx context.Context, id string, uid uint32, limits Limits, steps Joiner) (*Job, error) {
+	p, err := d.newPlan(limits)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.extendSteps(ctx, uid, id, p, steps); err != nil {
+		return nil, err
+	}
+	for n := 0; ; n++ {
+		holdID, err := jobstep.NewStepID(id, fmt.Sprint(holdPrefix, n))
+		if err != nil {
+			return nil, err
+		}
+		hold, adopted, err := d.takeHold(ctx, holdID, uid, p)
+		if errors.Is(err, cgroupfs.ErrClaimed) || errors.Is(err, failure.ErrStepExists) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		err = hold.change(ctx, p)
+		if err == nil {
+			return newJob(hold), nil
+		}
+		if !adopted {
+			err = errors.Join(err, hold.removeParts(context.WithoutCancel(ctx)))
+		}
+		return nil, errors.Join(err, hold.Close())
+	}
+}
+
+// takeHold adopts a hold that a dead manager left, or else makes it.
+func (d *Driver) takeHold(ctx context.Context, id jobstep.StepID, uid uint32, p plan) (hold *Group, adopted bool, err error) {
+	job, step := cgroupfs.StepNames(id, "")
+	left := newGroup(d, id, uid)
+	whole, err := left.recover(ctx, foundStep{id, uid, job, step})
+	if err == nil && whole {
+		return left, true, nil
+	}
+	if err := errors.Join(err, left.Close()); err != nil {
+		return nil, false, err
+	}
+	hold, err = d.create(ctx, id, StepConfig{UID: uid}, p)
+	return hold, false, err
+}
+
+// extendSteps puts a job's running steps in the trees that its new limits need. On
+// v1 a limit would otherwise miss them. Only a step's own manager can move it.
+func (d *Driver) extendSteps(ctx context.Context, uid uint32, id string, p plan, steps Joiner) error {
+	in := func(t *tree) cgroupfs.Cgroup { return t.prefix.Child(cgroupfs.UIDName(uid), cgroupfs.JobPrefix+id) }
+	names, err := d.sys.Subdirs(in(d.memory).Dir)
+	if err != nil {
+		return cgroupfs.IgnoreGone(err)
+	}
+	for _, name := range names {
+		stepID, isStep := cgroupfs.ParseStepNames(filepath.Base(in(d.memory).Dir), name)
+		if !isStep || isHold(stepID) {
+			continue
+		}
+		missing := slices.DeleteFunc(slices.Clone(p.trees), func(t *tree) bool {
+			return slices.Contains(d.joined, t) || cgroupfs.Exists(d.sys, in(t).Child(name).Dir)
+		})
+		if len(missing) == 0 {
+			continue
+		}
+		own, err := steps(stepID, func(g *Group) error {
+			if err := g.addParts(ctx, plan{trees: missing}); err != nil {
+				return err
+			}
+			return g.moveInto(ctx, missing)
+		})
+		if err != nil {
+			return err
+		}
+		if own {
+			continue
+		}
+		// A step that is being made or removed lacks some of its parts, and has no process.
+		populated, err := cgroupfs.Populated(d.sys, in(d.memory).Child(name))
+		if err != nil {
+			return err
+		}
+		if populated {
+			return failure.Mendable{
+				Problem: fmt.Sprintf("step %s of another manager is not in %s, so the job's limit would miss it", stepID, missing[0].Mount),
+				Remedy:  "give the job that limit before its first step, or name the controller in Config.Controllers",
+			}
+		}
+	}
+	return nil
+}
+
+// RecoverJobs takes over the holds that no live manager has.
+func (d *Driver) RecoverJobs(ctx context.Context) ([]*Job, error) {
+	holds, err := d.recoverWhere(ctx, isHold)
+	jobs := make([]*Job, len(holds))
+	for i, hold := range holds {
+		jobs[i] = newJob(hold)
+	}
+	return jobs, err
+}
+
+func newJob(hold *Group) *Job {
+	in := func(t *tree) *cgroupfs.Cgroup {
+		c, has := hold.partIn(t)
+		if !has {
+			return nil
+		}
+		return new(c.Parent())
+	}
+	d := hold.driver
+	return &Job{hold, stat.NewReader(d.sys, in(d.memory), in(d.cpu), d.budget)}
+}
+
+// ID returns the job's id.
+func (j *Job) ID() string { return j.hold.id.Job() }
+
+// UID returns the job's user.
+func (j *Job) UID() uint32 { return j.hold.uid }
+
+// SetLimits replaces the job's limits.
+func (j *Job) SetLimits(ctx context.Context, limits Limits, steps Joiner) error {
+	d := j.hold.driver
+	p, err := d.newPlan(limits)
+	if err != nil {
+		return err
+	}
+	if err := d.extendSteps(ctx, j.UID(), j.ID(), p, steps); err != nil {
+		return err
+	}
+	// Another holder may have set limits in further trees, or other device rules.
+	p.replaces = true
+	p.trees = distinctTrees(append(p.trees, d.treesOfJob(j.UID(), cgroupfs.JobPrefix+j.ID())...)...)
+	if t := d.controllers[devicesController]; t != nil && t.V2 {
+		j.hold.devices = nil
+	}
+	return j.hold.change(ctx, p)
+}
+
+// Sample sets the usage of all the job's steps, past and present.
+func (j *Job) Sample(usage *jobstep.Usage) error {
+	var read jobstep.Usage
+	err := j.reader.Sample(&read)
+	memory := j.hold.driver.memory
+	// Elsewhere the kernel forgets a step's OOM kills when the step is removed.
+	keepsOOMKills := memory.V2 && !slices.Contains(memory.Options, "memory_localevents")
+	for m, value := range read.All() {
+		if m != stat.OOMKills || keepsOOMKills {
+			usage.Set(m, value)
+		}
+	}
+	return err
+}
+
+// Release removes the hold, and the job if nothing else is in it.
+func (j *Job) Release(ctx context.Context) error { return j.hold.removeParts(ctx) }
+
+// Close is the last call, with or without Release.
+func (j *Job) Close() error { return errors.Join(j.reader.Close(), j.hold.Close()) }

@@ -1,0 +1,64 @@
+package hierarchy
+
+import (
+	"context"
+	"strconv"
+	"strings"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
+)
+
+// makeRoomForFork lets a task have the last process that its limit allows. On v1
+// the thread that forks is inside the task's cgroup meanwhile, and counts. So a
+// step's starts take turns, and a limit with room for just one more is raised by
+// one until restore is called.
+func (g *Group) makeRoomForFork(ctx context.Context) (restore func(), err error) {
+	t := g.driver.controllers[pidsController]
+	step, has := g.partIn(t)
+	if !has || t.V2 {
+		return func() {}, nil
+	}
+	if err := g.forking.Lock(ctx); err != nil {
+		return nil, err
+	}
+	var raised []cgroupfs.Cgroup
+	restore = func() {
+		defer g.forking.Unlock()
+		for _, c := range raised {
+			if err := g.addToPidsLimit(context.WithoutCancel(ctx), t, c, -1); err != nil {
+				g.driver.cfg.Logger.Warn("cgroupacct: a limit on processes stays one too high", "cgroup", c.Dir, "error", err)
+			}
+		}
+	}
+	for _, c := range []cgroupfs.Cgroup{step, step.Parent()} {
+		limit, limited := g.readCount(c.File("pids.max"))
+		current, _ := g.readCount(c.File("pids.current"))
+		if !limited || current != limit-1 {
+			continue
+		}
+		if err := g.addToPidsLimit(ctx, t, c, +1); err != nil {
+			restore()
+			return nil, err
+		}
+		raised = append(raised, c)
+	}
+	return restore, nil
+}
+
+// addToPidsLimit takes the lock, because several managers may share a job's limit.
+func (g *Group) addToPidsLimit(ctx context.Context, t *tree, c cgroupfs.Cgroup, change int64) error {
+	return t.lock.Do(ctx, func() error {
+		limit, limited := g.readCount(c.File("pids.max"))
+		if !limited {
+			return nil
+		}
+		return g.sys.LimitPids(c, limit+change)
+	})
+}
+
+// readCount reports false for "max", and for a file that cannot be read.
+func (g *Group) readCount(path string) (count int64, ok bool) {
+	text, _ := g.sys.ReadFile(path)
+	count, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	return count, err == nil
+}

@@ -1,0 +1,169 @@
+package cgroupacct
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/internal/syncx"
+)
+
+// ErrSuspended is the error of adding a process to a step that is suspended.
+var ErrSuspended = errors.New("the step is suspended")
+
+// TaskSignaller is a [Group] that supports [Step.Pids] and [Step.SignalTask].
+type TaskSignaller interface {
+	// Pids lists the processes of a task, or of [jobstep.WholeStep], in order.
+	Pids(task int) ([]int, error)
+	SignalTask(ctx context.Context, task int, signal syscall.Signal) error
+}
+
+// Suspend freezes every process of the step until [Step.Resume] or [Step.Kill],
+// also across a restart of the manager. The processes get no signal and cannot
+// resist. Signals that are sent meanwhile wait, but SIGKILL for the whole step
+// ends it. Suspending a suspended step changes nothing.
+//
+// It waits for any task that is being started, and then until all processes have
+// stopped. If ctx ends first, or [Config.KillTimeout] where it has no deadline,
+// the step is left running.
+func (s *Step) Suspend(ctx context.Context) error {
+	return s.wrap("suspend", s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error { return group.Suspend(ctx) }))
+}
+
+// Resume lets a suspended step run again. For any other it changes nothing.
+func (s *Step) Resume(ctx context.Context) error {
+	if err := s.changing.Lock(ctx); err != nil {
+		return s.wrap("resume", err)
+	}
+	defer s.changing.Unlock()
+	return s.wrap("resume", s.withCgroups((*hierarchy.Group).Resume))
+}
+
+// Suspended reports whether the step is frozen. It asks the kernel, so it is right
+// after [Node.Recover]. A step without cgroups never is, nor one that was killed.
+func (s *Step) Suspended() (bool, error) {
+	group, onCgroups := s.group.(*hierarchy.Group)
+	s.mu.RLock()
+	ended := s.killed || s.released
+	s.mu.RUnlock()
+	if !onCgroups || ended {
+		return false, nil
+	}
+	suspended, err := group.Suspended()
+	return suspended, s.wrap("look at", err)
+}
+
+func (s *Step) knownSuspended() bool {
+	group, onCgroups := s.group.(*hierarchy.Group)
+	return onCgroups && group.KnownSuspended()
+}
+
+// Pids returns the processes of one task, or of [jobstep.WholeStep], in order. It
+// leaves out those of a pid namespace that the caller cannot see. The error for
+// a task that was never started matches [fs.ErrNotExist].
+func (s *Step) Pids(task int) ([]int, error) {
+	group, err := s.taskSignaller(task)
+	if err != nil {
+		return nil, s.wrap("list the processes of", err)
+	}
+	pids, err := group.Pids(task)
+	return pids, s.wrap("list the processes of", err)
+}
+
+// SignalTask is [Step.Signal] for the processes of one task, or of [jobstep.WholeStep].
+func (s *Step) SignalTask(ctx context.Context, task int, signal syscall.Signal) error {
+	if task == jobstep.WholeStep {
+		return s.Signal(ctx, signal)
+	}
+	group, err := s.taskSignaller(task)
+	if err == nil {
+		err = group.SignalTask(ctx, task, signal)
+	}
+	return s.wrapTask("signal", task, err)
+}
+
+func (s *Step) taskSignaller(task int) (TaskSignaller, error) {
+	if _, err := s.account(task); err != nil {
+		return nil, err
+	}
+	if s.isReleased() {
+		return nil, errRemoved
+	}
+	group, ok := s.group.(TaskSignaller)
+	if !ok {
+		return nil, failure.Unsupported(s.node.driver.Name() + " cannot tell which processes a task has")
+	}
+	return group, nil
+}
+
+func (s *Step) isReleased() bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.released
+}
+
+// withCgroups runs work on a step that has cgroups, and is not yet removed.
+func (s *Step) withCgroups(work func(*hierarchy.Group) error) error {
+	group, onCgroups := s.group.(*hierarchy.Group)
+	if !onCgroups {
+		return s.node.lacksCgroups()
+	}
+	if s.isReleased() {
+		return errRemoved
+	}
+	return work(group)
+}
+
+func (n *Node) lacksCgroups() error {
+	return failure.Unsupported("that needs jobacct_gather/cgroup, and the node has " + n.driver.Name())
+}
+
+// change runs work while no process joins the step. It counts as a join itself, so
+// that the step is not removed beneath it.
+func (s *Step) change(ctx context.Context, work func(context.Context, *hierarchy.Group) error) error {
+	ctx, cancel := s.bounded(ctx)
+	defer cancel()
+	return s.withCgroups(func(group *hierarchy.Group) error {
+		if err := s.changing.Lock(ctx); err != nil {
+			return err
+		}
+		defer s.changing.Unlock()
+		if err := s.beginJoin(); err != nil {
+			return err
+		}
+		defer s.endJoin()
+		pause := syncx.Backoff{Max: 50 * time.Millisecond}
+		for s.joins() > 1 {
+			if err := pause.Wait(ctx); err != nil {
+				return errors.Join(errors.New("a task is still being started"), err)
+			}
+		}
+		return work(ctx, group)
+	})
+}
+
+func (s *Step) joins() int {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.joining
+}
+
+// admit is beginJoin for a new process, which must wait for a change to end.
+func (s *Step) admit(ctx context.Context) error {
+	if err := s.changing.Lock(ctx); err != nil {
+		return err
+	}
+	defer s.changing.Unlock()
+	if err := s.beginJoin(); err != nil {
+		return err
+	}
+	if s.knownSuspended() {
+		s.endJoin()
+		return ErrSuspended
+	}
+	return nil
+}

@@ -1,0 +1,78 @@
+package cgroupfs
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Limiter is the part of a [System] that sets limits. Each method needs the
+// cgroup to have the controller, and takes [NoLimit] to lift the limit.
+type Limiter interface {
+	// LimitCPU allows that many microseconds of CPU time in each [CPUPeriod].
+	LimitCPU(c Cgroup, quota int64) error
+	LimitPids(c Cgroup, pids int64) error
+	// LimitHugePages takes a page size as [HugePageName] spells it.
+	LimitHugePages(c Cgroup, pageSize string, bytes int64) error
+	// LimitDevices replaces the cgroup's rules. On v1, while it has children,
+	// whatever was denied before stays denied.
+	LimitDevices(c Cgroup, rules DeviceRules) error
+	// FindDevice returns the device that a path leads to.
+	FindDevice(path string) (Device, error)
+}
+
+const (
+	// NoLimit lifts a limit.
+	NoLimit = -1
+	// CPUPeriod is the kernel's default, in microseconds.
+	CPUPeriod = 100_000
+	// AnyMinor stands for every device of a major number.
+	AnyMinor = -1
+)
+
+// Device is a device as the kernel knows it, whatever path leads to it.
+type Device struct {
+	Block        bool
+	Major, Minor int64
+}
+
+// DeviceRules says which devices may be opened: those in Allow, or all if it is
+// empty, but none in Deny.
+type DeviceRules struct{ Allow, Deny []Device }
+
+// IsZero reports whether the rules allow everything.
+func (r DeviceRules) IsZero() bool { return len(r.Allow)+len(r.Deny) == 0 }
+
+// Allows reports whether a device may be opened.
+func (r DeviceRules) Allows(d Device) bool {
+	if slices.Contains(r.Deny, d) {
+		return false
+	}
+	return len(r.Allow) == 0 || slices.Contains(r.Allow, d) || slices.Contains(r.Allow, Device{d.Block, d.Major, AnyMinor})
+}
+
+// Within reports whether r allows nothing that other does not.
+func (r DeviceRules) Within(other DeviceRules) bool {
+	if len(r.Allow) > 0 {
+		return !slices.ContainsFunc(r.Allow, func(d Device) bool { return r.Allows(d) && !other.Allows(d) })
+	}
+	return len(other.Allow) == 0 && !slices.ContainsFunc(other.Deny, r.Allows)
+}
+
+// HugePageName spells a page size as the names of the hugetlb files do.
+func HugePageName(bytes uint64) string {
+	switch {
+	case bytes >= 1<<30:
+		return fmt.Sprint(bytes>>30, "GB")
+	case bytes >= 1<<20:
+		return fmt.Sprint(bytes>>20, "MB")
+	}
+	return fmt.Sprint(bytes>>10, "KB")
+}
+
+// HugePageLimitFile returns the file that limits a cgroup's pages of one size.
+func HugePageLimitFile(c Cgroup, pageSize string) string {
+	if c.V2 {
+		return c.File("hugetlb." + pageSize + ".max")
+	}
+	return c.File("hugetlb." + pageSize + ".limit_in_bytes")
+}
