@@ -16,6 +16,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/testkit/testbed"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -93,16 +94,7 @@ func (w *world) memoryTree() *cgroupfs.Hierarchy {
 	return w.mounts().V1(w.sys, "memory")
 }
 
-func (w *world) cgroups() []string {
-	var dirs []string
-	for _, h := range w.mounts() {
-		require.NoError(w, cgroupfs.WalkUp(w.sys, h.Mount, func(dir string) error {
-			dirs = append(dirs, dir)
-			return nil
-		}))
-	}
-	return dirs
-}
+func (w *world) cgroups() []string { return testbed.AllCgroups(w, w.sys, w.mounts()) }
 
 func (w *world) newCgroups() []string {
 	return slices.DeleteFunc(w.cgroups(), func(dir string) bool { return slices.Contains(w.before, dir) })

@@ -75,7 +75,10 @@ func (b *Budget) retry(work func() error) error {
 		if err == nil || b == nil || !OutOfDescriptors(err) {
 			return err
 		}
-		freed := b.dropCache() || b.lend()
+		freed := b.dropCache()
+		if !freed {
+			freed = b.lend()
+		}
 		if !freed {
 			return err
 		}
@@ -121,7 +124,8 @@ func (b *Budget) dropCache() (closedAny bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for f := range b.cache {
-		closedAny = b.evict(f) || closedAny
+		closed := b.evict(f)
+		closedAny = closedAny || closed
 	}
 	return closedAny
 }

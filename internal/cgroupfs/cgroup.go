@@ -21,7 +21,8 @@ type Cgroup struct {
 // File returns the path of one of the cgroup's control files.
 func (c Cgroup) File(name string) string {
 	// The old /dev/cpuset mount has cpus in place of cpuset.cpus.
-	if short, ok := strings.CutPrefix(name, "cpuset."); ok && c.Has("noprefix") {
+	short, isCpusets := strings.CutPrefix(name, "cpuset.")
+	if isCpusets && c.Has("noprefix") {
 		name = short
 	}
 	return c.Dir + "/" + name
@@ -51,27 +52,6 @@ func Exists(sys System, path string) bool {
 func Lists(sys System, path, word string) (bool, error) {
 	data, err := sys.ReadFile(path)
 	return slices.Contains(strings.Fields(string(data)), word), err
-}
-
-// WalkUp visits every directory below dir, each before its parent, and dir
-// last. What vanishes meanwhile is passed over.
-func WalkUp(sys System, dir string, visit func(dir string) error) error {
-	info, err := sys.Stat(dir)
-	if err != nil {
-		return IgnoreGone(err)
-	}
-	if info.HasSubdirs {
-		names, err := sys.Subdirs(dir)
-		if err != nil {
-			return IgnoreGone(err)
-		}
-		for _, name := range names {
-			if err := WalkUp(sys, dir+"/"+name, visit); err != nil {
-				return err
-			}
-		}
-	}
-	return IgnoreGone(visit(dir))
 }
 
 // Pids returns the processes in dir itself. A process of another pid namespace

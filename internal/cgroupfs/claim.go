@@ -33,7 +33,8 @@ func ClaimFile(uid Cgroup) string {
 // ClaimOffset returns the byte of the [ClaimFile] that stands for a step.
 func ClaimOffset(step Info) int64 { return int64(step.Inode % math.MaxInt64) }
 
-// Claims holds one manager's claims.
+// Claims holds one manager's claims. mu guards files and all that is in it, and is
+// taken after the hierarchy's Lock.
 type Claims struct {
 	sys   System
 	mu    sync.Mutex
@@ -83,9 +84,11 @@ func (c *Claims) Claim(step Cgroup) (release func(), err error) {
 	if file.held[offset] {
 		return nil, ErrClaimed
 	}
-	if ok, err := file.TryLock(offset); err != nil {
+	locked, err := file.TryLock(offset)
+	if err != nil {
 		return nil, err
-	} else if !ok {
+	}
+	if !locked {
 		return nil, ErrClaimed
 	}
 	file.held[offset] = true
@@ -99,7 +102,8 @@ func (c *Claims) Claim(step Cgroup) (release func(), err error) {
 }
 
 func (c *Claims) closeIfIdle(key claimKey) {
-	if file := c.files[key]; len(file.held) == 0 {
+	file := c.files[key]
+	if len(file.held) == 0 {
 		_ = file.Close()
 		delete(c.files, key)
 	}

@@ -36,7 +36,8 @@ func ParseSet(list string) (Set, error) {
 		}
 		first, firstErr := strconv.ParseUint(from, 10, 16)
 		last, lastErr := strconv.ParseUint(to, 10, 16)
-		if firstErr != nil || lastErr != nil || last < first || len(set) > 0 && int(first) <= set[len(set)-1] {
+		goesBack := len(set) > 0 && int(first) <= set[len(set)-1]
+		if firstErr != nil || lastErr != nil || last < first || goesBack {
 			return nil, fmt.Errorf("%.40q is not an ascending list of numbers and ranges up to %d", list, MaxSetMember)
 		}
 		for n := first; n <= last; n++ {

@@ -82,8 +82,11 @@ func (c *hostCursor) WriteFile(name, data string) error {
 
 func (c *hostCursor) Subdirs() ([]string, error) {
 	var st unix.Stat_t
-	if err := unix.Fstat(c.fd, &st); err != nil || !hasSubdirs(&st) {
+	if err := unix.Fstat(c.fd, &st); err != nil {
 		return nil, c.wrap("stat", ".", err)
+	}
+	if !hasSubdirs(&st) {
+		return nil, nil
 	}
 	if _, err := unix.Seek(c.fd, 0, unix.SEEK_SET); err != nil {
 		return nil, c.wrap("list", ".", err)

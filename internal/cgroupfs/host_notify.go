@@ -67,7 +67,8 @@ func (n *inotify) Wait(ctx context.Context) ([]Event, error) {
 		close(interrupted)
 	})
 	defer func() {
-		if !stop() {
+		stoppedInTime := stop()
+		if !stoppedInTime {
 			<-interrupted
 			_ = n.file.SetReadDeadline(time.Time{})
 		}
@@ -79,7 +80,8 @@ func (n *inotify) Wait(ctx context.Context) ([]Event, error) {
 		} else if err != nil {
 			return nil, err
 		}
-		if events := parseEvents(n.buffer[:size]); len(events) > 0 {
+		events := parseEvents(n.buffer[:size])
+		if len(events) > 0 {
 			return events, nil
 		}
 	}

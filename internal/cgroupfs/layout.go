@@ -46,7 +46,8 @@ func StepNames(id jobstep.StepID, leader string) (job, step string) {
 func ParseStepNames(jobName, stepName string) (jobstep.StepID, bool) {
 	job, isJob := strings.CutPrefix(jobName, JobPrefix)
 	step, isStep := strings.CutPrefix(stepName, StepPrefix)
-	if number, component, ok := strings.Cut(step, "."); ok {
+	number, component, isComponent := strings.Cut(step, ".")
+	if isComponent {
 		job, step = component, number
 	}
 	id, err := jobstep.NewStepID(job, step)

@@ -49,7 +49,8 @@ func (h *Hierarchy) listedIn(sys System, path string) (Cgroup, error) {
 			continue
 		}
 		first, _, _ := strings.Cut(fields[1], ",")
-		if h.V2 && fields[0] == "0" || h.Has(first) {
+		isUnified := h.V2 && fields[0] == "0"
+		if isUnified || h.Has(first) {
 			below, ok := Below(h.Root, fields[2])
 			if !ok || slices.Contains(below, "..") {
 				return Cgroup{}, errkind.Mendable{
@@ -145,7 +146,8 @@ func (m Mounts) best(sys System, match func(*Hierarchy) bool) *Hierarchy {
 				rank = 2
 			}
 		}
-		if rank > bestRank || rank == bestRank && len(h.Root) < len(best.Root) {
+		winsTie := rank == bestRank && len(h.Root) < len(best.Root)
+		if rank > bestRank || winsTie {
 			best, bestRank = h, rank
 		}
 	}

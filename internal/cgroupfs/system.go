@@ -94,7 +94,8 @@ func SystemOf(tree fs.FS) (System, error) {
 	if tree == nil {
 		return Host{}, nil
 	}
-	if system, ok := tree.(System); ok {
+	system, isFake := tree.(System)
+	if isFake {
 		return system, nil
 	}
 	return nil, fmt.Errorf("Config.FS is a %T, which cannot act as a cgroup tree: leave it nil, or take it from cgrouptest", tree)

@@ -55,7 +55,7 @@ func RemoveBelow(ctx context.Context, sys System, dir string) error {
 			// Nearly every cgroup is a leaf, for which one call is enough.
 			err := c.Rmdir(child)
 			if err == nil {
-				return fs.ErrNotExist
+				return fs.ErrNotExist // so there is nothing to go into
 			}
 			if !errors.Is(err, syscall.EBUSY) {
 				return err

@@ -100,14 +100,26 @@ func (b *Bed) V1(controller string) string {
 
 // Cgroups returns those that were not there at first, each before its parent.
 func (b *Bed) Cgroups() []string {
-	var dirs []string
-	for _, h := range b.Mounts {
-		assert.NoError(b, cgroupfs.WalkUp(b.Sys, h.Mount, func(dir string) error {
-			if !slices.Contains(b.before, dir) {
-				dirs = append(dirs, dir)
-			}
-			return nil
-		}))
+	all := AllCgroups(b, b.Sys, b.Mounts)
+	return slices.DeleteFunc(all, func(dir string) bool { return slices.Contains(b.before, dir) })
+}
+
+// AllCgroups returns the whole path of every cgroup, each before its parent.
+func AllCgroups(tb testing.TB, sys cgroupfs.System, mounts cgroupfs.Mounts) (dirs []string) {
+	var add func(dir string)
+	add = func(dir string) {
+		names, err := sys.Subdirs(dir)
+		if err != nil {
+			assert.NoError(tb, cgroupfs.IgnoreGone(err))
+			return
+		}
+		for _, name := range names {
+			add(dir + "/" + name)
+		}
+		dirs = append(dirs, dir)
+	}
+	for _, h := range mounts {
+		add(h.Mount)
 	}
 	return dirs
 }
