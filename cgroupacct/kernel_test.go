@@ -13,7 +13,6 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"unsafe"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
@@ -323,15 +322,7 @@ func TestKernelWithoutClone3(t *testing.T) {
 		return
 	}
 	require.True(t, cgroupfs.Host{}.CanCloneInto())
-	filter := []unix.SockFilter{
-		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.SYS_CLONE3, Jf: 1},
-		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS)},
-		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
-	}
-	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
-	require.Zero(t, errno)
+	forbid(t, unix.SYS_CLONE3)
 	require.False(t, cgroupfs.Host{}.CanCloneInto())
 	manageAStep(t, "/service/jobstep")
 }

@@ -35,6 +35,8 @@ var suite = map[string]func(*world){
 	"Cpuset":                    cpuset,
 	"SignalReachesDaemons":      signalReachesDaemons,
 	"KillEndsAForkingTree":      killEndsAForkingTree,
+	"StopWaitsForAStart":        stopWaitsForAStart,
+	"CommandLeavesItsCgroup":    signalsFollowACommandOutOfItsCgroup,
 	"WaitEmpty":                 waitEmpty,
 	"Attach":                    attach,
 	"FailedStartLeavesNothing":  failedStartLeavesNothing,
@@ -95,15 +97,21 @@ func peakBelongsToItsTask(w *world) {
 	between(t, report.Usage, cgroupacct.OOMKills, 0, 0)
 }
 
+func ownCPUTime(tb testing.TB) time.Duration {
+	var usage unix.Rusage
+	require.NoError(tb, unix.Getrusage(unix.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
 // cpuTime holds each task to its own rusage, since a loaded emulator inflates both.
 func cpuTime(w *world) {
 	t := w.T
 	step := create(t, w.open(), stepID, cgroupacct.StepConfig{})
 	var used, starting [2]time.Duration
 	for number, spin := range []string{"spin=1s", "spin=0s"} {
-		began := time.Now()
+		before := ownCPUTime(t)
 		task := start(t, step, number, workload.Command(spin, "input"))
-		starting[number] = time.Since(began) // on v1 the forking thread is counted too
+		starting[number] = ownCPUTime(t) - before // on v1 the forking thread is counted too
 		require.Zero(t, wait(t, step, number, task))
 		user, system := task.ProcessState.UserTime(), task.ProcessState.SystemTime()
 		used[number] = user + system
@@ -359,7 +367,7 @@ func removeTakesJobsOwnCgroups(w *world) {
 
 func heldLock(w *world) {
 	t := w.T
-	w.cfg.LockTimeout = 50 * time.Millisecond
+	w.cfg.LockTimeout = time.Nanosecond // a free lock is taken however short the time
 	node := w.open()
 	step := create(t, node, stepID, cgroupacct.StepConfig{})
 	before := w.newCgroups()

@@ -1,7 +1,9 @@
 package launch
 
 import (
+	"encoding/json"
 	"os"
+	"os/exec"
 	"runtime"
 	"testing"
 
@@ -30,4 +32,50 @@ func TestProbingForClone3DoesNotFork(t *testing.T) {
 	faultsOfWriting()
 	CanCloneInto()
 	assert.Less(t, faultsOfWriting(), pages/2)
+}
+
+func TestIsLockedToThread(t *testing.T) {
+	assert.False(t, isLockedToThread())
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	assert.True(t, isLockedToThread())
+}
+
+func TestPrefetchReadsNothingButPrograms(t *testing.T) {
+	pipe := t.TempDir() + "/pipe"
+	require.NoError(t, unix.Mkfifo(pipe, 0o755))
+	writer, err := os.OpenFile(pipe, os.O_RDWR, 0)
+	require.NoError(t, err)
+	defer writer.Close()
+	_, err = writer.WriteString("#!/bin/sh\n")
+	require.NoError(t, err)
+
+	head, err := readHead(pipe)
+	require.NoError(t, err)
+	assert.Empty(t, head)
+}
+
+func TestAReusedPidIsNotSignalled(t *testing.T) {
+	cmd := exec.Command("sleep", "600")
+	require.NoError(t, Start(cmd, Placement{}))
+	defer func() { _ = cmd.Process.Kill() }()
+	process, err := Identify(cmd.Process.Pid)
+	require.NoError(t, err)
+	earlier := Process{Pid: process.Pid, Birth: process.Birth - 1}
+	require.ErrorIs(t, earlier.Signal(unix.SIGKILL), unix.ESRCH)
+
+	require.NoError(t, process.Signal(unix.SIGTERM))
+	AwaitExit(process.Pid)
+	require.ErrorIs(t, process.Check(), unix.ESRCH, "a zombie has ended")
+	require.EqualError(t, cmd.Wait(), "signal: terminated")
+}
+
+func TestAPlacementOfThisReleaseStillReads(t *testing.T) {
+	const stored = `{"cgroups":[{"dir":"/m/t","mount":"/m","root":"/","options":["memory"]},{"dir":"/u/t","mount":"/u","root":"/","v2":true}],"oom_score":5,"env":["A=b"]}`
+	var p Placement
+	require.NoError(t, json.Unmarshal([]byte(stored), &p))
+	assert.Equal(t, Placement{
+		Cgroups:  []Cgroup{{Dir: "/m/t", Mount: "/m", Root: "/", Options: []string{"memory"}}, {Dir: "/u/t", Mount: "/u", Root: "/", V2: true}},
+		OOMScore: 5, Env: []string{"A=b"},
+	}, p)
 }
