@@ -85,8 +85,10 @@ func (s *start) chooseAndFork() error {
 	}
 	defer restoreAffinity(own)
 	s.cpus = everyCPU()
-	if s.callerIsLocked && !isAffinityOfProcess(own) {
-		s.cpus = own // the caller has bound its thread for the command to inherit
+	// A caller that has bound its own thread means the command to inherit that.
+	isBound := s.callerIsLocked && !isAffinityOfProcess(own)
+	if isBound {
+		s.cpus = own
 	}
 
 	if s.v2 != nil && !CanCloneInto() {
@@ -104,12 +106,26 @@ func (s *start) chooseAndFork() error {
 		return s.forkForMainThread()
 	}
 	if s.v2 != nil && cloneMayIgnoreCpuset() {
+		// A kernel of that age either ignores the cpuset or drops the binding.
 		covered := s.narrowToCpuset()
-		if !covered && s.mayTrace() {
-			return s.forkTraced()
+		if isBound || !covered {
+			return s.forkAndBind(homes)
 		}
 	}
 	return s.forkInside(homes)
+}
+
+// forkAndBind is for a child that cannot inherit the right CPUs. Only under
+// ptrace does it have them before its first instruction.
+func (s *start) forkAndBind(homes []*os.File) error {
+	if s.mayTrace() {
+		return s.forkTraced()
+	}
+	if err := s.forkInside(homes); err != nil {
+		return err
+	}
+	_ = setAffinity(s.cmd.Process.Pid, s.cpus) // it may have ended already
+	return nil
 }
 
 func isMainThread() bool { return unix.Gettid() == unix.Getpid() }
