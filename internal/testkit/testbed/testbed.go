@@ -140,7 +140,7 @@ func (b *Bed) Mkdir(dir string) string {
 	defer root.Close()
 	require.NoError(b, root.Mkdir(dir[len(Root)+1:], 0o755))
 	if strings.HasPrefix(dir, Root+"/cpuset/") {
-		require.NoError(b, cgroupfs.InheritCpuset(b.Sys, cgroupfs.Cgroup{Dir: dir}))
+		require.NoError(b, cgroupfs.InheritCpuset(b.Sys, cgroupfs.Cgroup{Hierarchy: b.Mounts.V1(b.Sys, "cpuset"), Dir: dir}))
 	}
 	return dir
 }
