@@ -13,7 +13,8 @@ func Compress(names []string) string {
 		} else {
 			g.writeTo(&b)
 		}
-		if names = names[max(n, 1):]; len(names) > 0 {
+		names = names[max(n, 1):]
+		if len(names) > 0 {
 			b.WriteByte(',')
 		}
 	}
@@ -26,12 +27,14 @@ func leadingGroup(names []string) (g group, n int) {
 		prefix := strings.TrimRight(name, "0123456789")
 		digits := name[len(prefix):]
 		number, ok := parseNumber(digits)
-		if !ok || n > 0 && prefix != g.text {
+		otherPrefix := n > 0 && prefix != g.text
+		if !ok || otherPrefix {
 			break
 		}
 		g.text = prefix
 		n++
-		if i := len(g.spans) - 1; i >= 0 && g.spans[i].format(g.spans[i].last+1) == digits {
+		i := len(g.spans) - 1
+		if i >= 0 && g.spans[i].format(g.spans[i].last+1) == digits {
 			g.spans[i].last++
 		} else {
 			g.spans = append(g.spans, span{first: number, last: number, width: len(digits)})

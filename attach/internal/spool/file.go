@@ -51,8 +51,11 @@ func (f *blockFile) load(e extent, buffer []byte) ([]byte, error) {
 		return nil, err
 	}
 	// Give the space back once the reader has caught up. If that fails, the slots stay usable.
-	if f.free = append(f.free, e.slot); int64(len(f.free)) == f.slots && f.file.Truncate(0) == nil {
-		f.slots, f.free = 0, nil
+	f.free = append(f.free, e.slot)
+	if int64(len(f.free)) == f.slots {
+		if err := f.file.Truncate(0); err == nil {
+			f.slots, f.free = 0, nil
+		}
 	}
 	return buffer, nil
 }

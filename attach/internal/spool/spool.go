@@ -9,6 +9,8 @@ import (
 	"io"
 	"io/fs"
 	"sync"
+
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // BlockSize is the unit of storage, and the most that one Write takes.
@@ -28,9 +30,9 @@ type Config struct {
 // writers to one reader. Notes stay in memory and are never refused.
 type Queue[N any] struct {
 	memoryBlocks int
-	ready        chan struct{} // holds a token when the reader should look again
+	ready        syncx.Wakeup // tells the reader to look again
 
-	mu       sync.Mutex
+	mu       sync.Mutex  // guards the rest, and is never held while waiting for the reader
 	blocks   []*block[N] // oldest first; only the last one grows
 	inMemory int
 	spare    [][]byte
@@ -62,7 +64,7 @@ type Batch[N any] struct {
 func New[N any](cfg Config) *Queue[N] {
 	return &Queue[N]{
 		memoryBlocks: int(max(cfg.Memory/BlockSize, 1)),
-		ready:        make(chan struct{}, 1),
+		ready:        syncx.NewWakeup(),
 		file:         blockFile{dir: cfg.Dir, limit: cfg.File / BlockSize},
 	}
 }
@@ -98,7 +100,7 @@ func (q *Queue[N]) Write(data []byte) error {
 		last = q.grow(buffer)
 	}
 	last.data = append(last.data, data...)
-	q.wake()
+	q.ready.Send()
 	return nil
 }
 
@@ -109,7 +111,7 @@ func (q *Queue[N]) Note(value N) {
 	if q.err == nil {
 		last := q.last()
 		last.notes = append(last.notes, Note[N]{len(last.data), value})
-		q.wake()
+		q.ready.Send()
 	}
 }
 
@@ -119,14 +121,15 @@ func (q *Queue[N]) Finish() {
 	defer q.mu.Unlock()
 	if q.err == nil {
 		q.err = io.EOF
-		q.wake()
+		q.ready.Send()
 	}
 }
 
 // Next waits for the oldest batch. Only one goroutine may call it.
 func (q *Queue[N]) Next(ctx context.Context) (Batch[N], error) {
 	for ctx.Err() == nil {
-		if batch, ok, err := q.take(); ok || err != nil {
+		batch, ok, err := q.take()
+		if ok || err != nil {
 			return batch, err
 		}
 		select {
@@ -149,7 +152,8 @@ func (q *Queue[N]) take() (batch Batch[N], ok bool, err error) {
 	first := q.blocks[0]
 	q.blocks[0] = nil
 	q.blocks, q.full = q.blocks[1:], nil
-	if q.lent = first.data; q.lent != nil {
+	q.lent = first.data
+	if q.lent != nil {
 		q.inMemory--
 	} else if first.stored.length > 0 {
 		if q.lent, err = q.file.load(first.stored, q.buffer()); err != nil {
@@ -164,7 +168,7 @@ func (q *Queue[N]) Close() error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.blocks, q.spare, q.err = nil, nil, fs.ErrClosed
-	q.wake()
+	q.ready.Send()
 	return q.file.close()
 }
 
@@ -194,11 +198,4 @@ func (q *Queue[N]) buffer() []byte {
 	buffer := q.spare[n-1]
 	q.spare = q.spare[:n-1]
 	return buffer
-}
-
-func (q *Queue[N]) wake() {
-	select {
-	case q.ready <- struct{}{}:
-	default:
-	}
 }
