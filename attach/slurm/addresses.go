@@ -2,20 +2,26 @@ package slurm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"syscall"
+	"time"
 
-	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/attach/internal/hostlist"
+	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// maxSiteNodes bounds the work of expanding a site's NodeName lines.
-const maxSiteNodes = 1 << 20
+// maxSlurmdPatience caps the wait for a slurmd that refuses connections.
+const maxSlurmdPatience = 10 * time.Second
+
+// errWrongNode means that an address led to another node's slurmd.
+var errWrongNode = fmt.Errorf("wrong node: %w", attach.ErrUnreachable)
 
 type endpoint struct {
 	host string
@@ -26,25 +32,41 @@ func (e endpoint) String() string {
 	return net.JoinHostPort(strings.Trim(e.host, "[]"), strconv.Itoa(int(e.port)))
 }
 
-// locate finds the slurmd of each node. The controller knows best, since
-// addresses can change while it runs; slurm.conf fills in the rest.
-func (b *Backend) locate(ctx context.Context, v slurmwire.Version, nodes []string) (map[string]endpoint, error) {
-	var told map[string]netip.AddrPort
-	if v.HasNodeAddresses() {
-		var err error
-		if told, err = b.askAddresses(ctx, nodes); err != nil {
-			b.log.Debug("the controller gave no node addresses; using slurm.conf", "error", err)
-		}
-	}
-	untold := slices.DeleteFunc(slices.Clone(nodes), func(node string) bool { return told[node].IsValid() })
-	found, err := b.site.nodeEndpoints(untold)
-	if err != nil {
+// An addressBook finds the slurmd of some nodes. It is safe for concurrent use.
+//
+// Each source can be wrong. The controller tells addresses as it resolves them,
+// so a node on its own host may be 127.0.1.1; slurm.conf knows nothing of dynamic
+// nodes, or of an address that has changed. So there is a first choice and a second:
+//
+//	a node with a NodeName line:  that line, then the controller's address
+//	any other node:               the controller's address, then the node's name
+//
+// The controller is asked only when needed, since that counts against a rate limit.
+type addressBook struct {
+	backend *Backend
+	listed  map[string]endpoint
+	told    func() map[string]netip.AddrPort
+}
+
+func (b *Backend) newAddressBook(ctx context.Context, v slurmwire.Version, nodes []string) (*addressBook, error) {
+	listed, err := b.site.nodeEndpoints(nodes)
+	if err != nil && !v.HasNodeAddresses() {
 		return nil, err
 	}
-	for node, address := range told {
-		found[node] = endpoint{address.Addr().String(), address.Port()}
+	if err != nil {
+		b.log.Debug("slurm.conf gives no node addresses", "error", err)
 	}
-	return found, nil
+	told := sync.OnceValue(func() map[string]netip.AddrPort {
+		if !v.HasNodeAddresses() {
+			return nil
+		}
+		addresses, err := b.askAddresses(ctx, nodes)
+		if err != nil {
+			b.log.Debug("the controller gave no node addresses", "error", err)
+		}
+		return addresses
+	})
+	return &addressBook{backend: b, listed: listed, told: told}, nil
 }
 
 func (b *Backend) askAddresses(ctx context.Context, nodes []string) (map[string]netip.AddrPort, error) {
@@ -58,126 +80,103 @@ func (b *Backend) askAddresses(ctx context.Context, nodes []string) (map[string]
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, b.site.timeout)
-	defer cancel()
-	uid, payload, err := b.auth.Decode(ctx, token)
-	if err == nil {
-		err = b.checkReplier(uid)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return slurmwire.ParseAddresses(payload)
+	return b.openAddressToken(ctx, token)
 }
 
-// slurmdAddress gives the caller's resolver the last word on a node's address.
-func (b *Backend) slurmdAddress(ctx context.Context, node string, found endpoint) (string, error) {
-	if b.nodeAddress == nil {
-		return found.String(), nil
-	}
-	address, err := b.nodeAddress(ctx, node)
-	if err != nil {
-		return "", fmt.Errorf("finding the address of %s: %w", node, err)
-	}
-	if _, _, err := net.SplitHostPort(address); err == nil {
-		return address, nil
-	}
-	if address != "" {
-		found.host = address
-	}
-	return found.String(), nil
-}
-
-// nodeEndpoints reads the NodeName lines. A node that has none gets its own
-// name and SlurmdPort.
-func (s site) nodeEndpoints(nodes []string) (map[string]endpoint, error) {
-	found := make(map[string]endpoint, len(nodes))
-	if len(nodes) == 0 {
-		return found, nil
-	}
-	for _, node := range nodes {
-		found[node] = endpoint{node, s.slurmdPort}
-	}
-	defaultPorts := []string{strconv.Itoa(int(s.slurmdPort))}
-	budget := listBudget(3 * maxSiteNodes) // a name, an address and a port for each
-	for _, line := range s.nodeLines {
-		ports := defaultPorts
-		if setting, ok := line.Lookup("Port"); ok {
-			var err error
-			if ports, err = budget.ports(setting); err != nil {
-				return nil, err
-			}
+// reach runs call with the node's addresses until one leads to its slurmd. It
+// waits for a slurmd that is restarting.
+func (a *addressBook) reach(ctx context.Context, node string, call func(address string) error) error {
+	b := a.backend
+	giveUp := time.Now().Add(b.site.slurmdPatience)
+	for round := 0; ; round++ {
+		err := a.tryAddresses(ctx, node, call)
+		restarting := errors.Is(err, errNoConnection) && errors.Is(err, syscall.ECONNREFUSED)
+		if !restarting || time.Now().After(giveUp) {
+			return err
 		}
-		if strings.EqualFold(line[0].Value, "DEFAULT") {
-			defaultPorts = ports
-		} else if err := readNodeLine(line, ports, &budget, found); err != nil {
-			return nil, err
+		if round == 0 {
+			b.waiting(fmt.Sprintf("slurmd on %s: %v", node, err))
+		}
+		if err := syncx.Sleep(ctx, b.retryPause); err != nil {
+			return err
 		}
 	}
-	return found, nil
 }
 
-// readNodeLine updates those nodes of found that the line describes.
-func readNodeLine(line jobstep.Record, ports []string, budget *listBudget, found map[string]endpoint) error {
-	names, err := budget.expand(line[0])
+func (a *addressBook) tryAddresses(ctx context.Context, node string, call func(address string) error) error {
+	chosen, err := a.callersChoice(ctx, node)
 	if err != nil {
 		return err
 	}
-	hosts := names
-	for _, key := range []string{"NodeHostname", "NodeAddr"} {
-		if setting, _ := line.Lookup(key); setting.Value != "" {
-			if hosts, err = budget.expand(setting); err != nil {
-				return err
-			}
-		}
+	if chosen != "" {
+		return call(chosen)
 	}
-	for i, name := range names {
-		if _, wanted := found[name]; !wanted {
-			continue
-		}
-		host, hasHost := byPosition(hosts, i)
-		portText, hasPort := byPosition(ports, i)
-		if !hasHost || !hasPort {
-			return line[0].Wrap(fmt.Errorf("%d nodes have %d addresses and %d ports; give one of each, or one for each node", len(names), len(hosts), len(ports)))
-		}
-		port, err := parsePort(portText)
-		if err != nil {
-			return line[0].Wrap(err)
-		}
-		found[name] = endpoint{host, port}
+	first := a.firstChoice(node)
+	firstErr := call(first.String())
+	if !misdirected(firstErr) {
+		return firstErr
 	}
-	return nil
+	second := a.secondChoice(node)
+	if second == first {
+		return firstErr
+	}
+	err = call(second.String())
+	if !misdirected(err) {
+		return err
+	}
+	return joinOnOneLine(firstErr, err)
 }
 
-// byPosition returns the value for node i from a list, or the only value.
-func byPosition(values []string, i int) (string, bool) {
-	if len(values) == 1 {
-		i = 0
-	}
-	if i >= len(values) {
-		return "", false
-	}
-	return values[i], true
+func misdirected(err error) bool {
+	return errors.Is(err, errNoConnection) || errors.Is(err, errWrongNode)
 }
 
-// A listBudget is how many more names may be expanded.
-type listBudget int
-
-func (b *listBudget) expand(s jobstep.Setting) ([]string, error) {
-	values, err := hostlist.Expand(s.Value)
-	if *b -= listBudget(len(values)); *b < 0 {
-		err = fmt.Errorf("slurm.conf describes more than %d nodes", maxSiteNodes)
+// callersChoice returns what Config.NodeAddress says, which is final unless "".
+func (a *addressBook) callersChoice(ctx context.Context, node string) (string, error) {
+	if a.backend.nodeAddress == nil {
+		return "", nil
 	}
+	address, err := a.backend.nodeAddress(ctx, node)
 	if err != nil {
-		return nil, s.Wrap(err)
+		return "", fmt.Errorf("finding the address of %s: %w", node, err)
 	}
-	return values, nil
+	_, _, noPort := net.SplitHostPort(address)
+	if address == "" || noPort == nil {
+		return address, nil
+	}
+	return endpoint{address, a.firstChoice(node).port}.String(), nil
 }
 
-// ports expands a list of ports, whose ranges need no brackets.
-func (b *listBudget) ports(s jobstep.Setting) ([]string, error) {
-	if !strings.Contains(s.Value, "[") {
-		s.Value = "[" + s.Value + "]"
+func (a *addressBook) firstChoice(node string) endpoint {
+	if listed, ok := a.listed[node]; ok {
+		return listed
 	}
-	return b.expand(s)
+	return a.toldOr(node, endpoint{node, a.backend.site.slurmdPort})
+}
+
+func (a *addressBook) secondChoice(node string) endpoint {
+	if listed, ok := a.listed[node]; ok {
+		return a.toldOr(node, listed)
+	}
+	return endpoint{node, a.firstChoice(node).port}
+}
+
+func (a *addressBook) toldOr(node string, otherwise endpoint) endpoint {
+	address, ok := a.told()[node]
+	if !ok {
+		return otherwise
+	}
+	return endpoint{address.Addr().String(), address.Port()}
+}
+
+// callStepManager sends a request to the slurmd of the node that manages a job's steps.
+func (a *addressBook) callStepManager(ctx context.Context, node string, newest slurmwire.Version, build request) (reply slurmwire.Message, err error) {
+	err = a.reach(ctx, node, func(address string) error {
+		reply, _, err = a.backend.negotiate(ctx, address, newest, build)
+		return err
+	})
+	if err != nil {
+		return reply, fmt.Errorf("step manager on %s: %w", node, err)
+	}
+	return reply, nil
 }

@@ -8,25 +8,25 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/internal/hostlist"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // maxRequests is how many nodes are asked at a time.
 const maxRequests = 64
 
-// launchPauses give a node time to start a step that the controller already
-// lists. Its answer is the same as when the step's tasks there have ended.
-var launchPauses = []time.Duration{50 * time.Millisecond, 150 * time.Millisecond, 300 * time.Millisecond, 500 * time.Millisecond}
-
 var errNoTasks = fmt.Errorf("%w on this node: its tasks ended before the attach, or have not started", attach.ErrNotRunning)
 
 // Attach asks every node of the step to connect back, and returns when each
-// has done so or failed. The link is neither an [attach.Resizer] nor an
-// [attach.Signaler], since Slurm's attach protocol carries neither.
+// has done so or failed. It takes the same ids as [Backend.Layout].
+//
+// The link is an [attach.Signaler], for all of the step's tasks at once. It is
+// no [attach.Resizer], since Slurm's attach protocol carries no window sizes.
 func (b *Backend) Attach(ctx context.Context, req attach.Request) (attach.Link, error) {
 	l, err := b.attach(ctx, req)
 	if err != nil {
@@ -41,9 +41,9 @@ func (b *Backend) attach(ctx context.Context, req attach.Request) (*link, error)
 		return nil, err
 	}
 	if s.FrontEnd != "" {
-		return nil, fmt.Errorf("it runs behind the front end %q; use sattach on this cluster: %w", s.FrontEnd, errors.ErrUnsupported)
+		return nil, failure(errors.ErrUnsupported, "it runs behind the front end %q; use sattach on this cluster", s.FrontEnd)
 	}
-	endpoints, err := b.locate(ctx, s.version, s.Nodes)
+	book, err := b.newAddressBook(ctx, s.version, s.Nodes)
 	if err != nil {
 		return nil, err
 	}
@@ -54,23 +54,25 @@ func (b *Backend) attach(ctx context.Context, req attach.Request) (*link, error)
 	}
 
 	failures := make([]error, len(l.nodes))
-	turns := make(chan struct{}, maxRequests)
+	requests := make(chan struct{}, maxRequests) // has an element for each one in flight
 	var joining sync.WaitGroup
 	for i, n := range l.nodes {
 		joining.Go(func() {
-			conn, err := l.join(ctx, n, endpoints[n.name], turns)
-			if failures[i] = err; err != nil {
+			conn, err := l.join(ctx, n, book, requests)
+			if err != nil {
+				failures[i] = err
 				l.finishNode(n, err)
 				return
 			}
-			n.input.open(conn)
+			n.input.conn = conn
 			l.workers.Go(func() { l.finishNode(n, l.drain(n, conn)) })
 		})
 	}
 	joining.Wait()
 	l.ioListener.Close()
 
-	if err = ctx.Err(); err == nil && !slices.Contains(failures, nil) {
+	err = ctx.Err()
+	if err == nil && !slices.Contains(failures, nil) {
 		err = noNodeJoined(s.Nodes, failures)
 	}
 	if err != nil {
@@ -84,7 +86,7 @@ func noNodeJoined(nodes []string, failures []error) error {
 	i := slices.IndexFunc(failures, func(err error) bool { return !errors.Is(err, errNoTasks) })
 	switch {
 	case i < 0:
-		return fmt.Errorf("%w: it has no tasks on %s; they have ended or not yet started", attach.ErrNotRunning, hostlist.Compress(nodes))
+		return failure(attach.ErrNotYet, "%w: it has no tasks on %s; they have ended or not yet started", attach.ErrNotRunning, hostlist.Compress(nodes))
 	case len(nodes) == 1:
 		return fmt.Errorf("node %s: %w", nodes[i], failures[i])
 	}
@@ -92,28 +94,20 @@ func noNodeJoined(nodes []string, failures []error) error {
 }
 
 // join asks one node to reattach, and waits for its I/O connection.
-func (l *link) join(ctx context.Context, n *node, found endpoint, turns chan struct{}) (*net.TCPConn, error) {
-	defer l.door.dismiss(n)
-	for try := 0; ; try++ {
+func (l *link) join(ctx context.Context, n *node, book *addressBook, requests chan struct{}) (*net.TCPConn, error) {
+	defer l.keys.forget(n)
+	reattach := func(address string) error {
 		select {
-		case turns <- struct{}{}:
+		case requests <- struct{}{}:
+			defer func() { <-requests }()
+			return l.reattach(ctx, n, address)
 		case <-ctx.Done():
-			return nil, ctx.Err()
+			return ctx.Err()
 		}
-		err := l.reattach(ctx, n, found)
-		<-turns
-		if err == nil {
-			break
-		}
-		if !refusedWith(err, slurmwire.CodeNoSuchJob, slurmwire.CodeStepNotRunning) {
-			return nil, err
-		}
-		if try == len(launchPauses) {
-			return nil, errNoTasks
-		}
-		if err := sleep(ctx, launchPauses[try]); err != nil {
-			return nil, err
-		}
+	}
+	err := l.backend.awaitLaunch(ctx, n.name, func() error { return book.reach(ctx, n.name, reattach) })
+	if err != nil {
+		return nil, err
 	}
 
 	select {
@@ -123,17 +117,40 @@ func (l *link) join(ctx context.Context, n *node, found endpoint, turns chan str
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	case <-time.After(l.backend.site.timeout):
-		return nil, fmt.Errorf("%w: the node did not connect back to port %d; %s", attach.ErrUnreachable, portOf(l.ioListener), firewallHint)
+		if l.outOfDescriptors.Load() {
+			return nil, fmt.Errorf("cannot accept the node's connection: %w; %s", syscall.EMFILE, descriptorHint)
+		}
+		return nil, failure(attach.ErrUnreachable, "the node did not connect back to port %d; %s", portOf(l.ioListener), firewallHint)
+	}
+}
+
+// awaitLaunch gives a node time to start a step that the controller already
+// lists. Its answer is the same as when the step's tasks there have ended.
+func (b *Backend) awaitLaunch(ctx context.Context, node string, reattach func() error) error {
+	start, told := time.Now(), false
+	pause := syncx.Backoff{First: 100 * time.Millisecond, Max: 500 * time.Millisecond}
+	for {
+		err := reattach()
+		if !refusedWith(err, slurmwire.CodeNoSuchJob, slurmwire.CodeStepNotRunning) {
+			return err
+		}
+		waited := time.Since(start)
+		if waited >= b.launchWait {
+			return errNoTasks
+		}
+		if waited >= defaultLaunchWait && !told {
+			told = true
+			b.waiting("the step's tasks to start on " + node)
+		}
+		if err := pause.Wait(ctx); err != nil {
+			return err
+		}
 	}
 }
 
 const firewallHint = "a firewall or NAT must let it reach this host, within SrunPortRange if that is set"
 
-func (l *link) reattach(ctx context.Context, n *node, found endpoint) error {
-	address, err := l.backend.slurmdAddress(ctx, n.name, found)
-	if err != nil {
-		return err
-	}
+func (l *link) reattach(ctx context.Context, n *node, address string) error {
 	request := slurmwire.Reattach{
 		Step: l.step.id, MessagePort: n.messagePort, IOPort: portOf(l.ioListener),
 		UID: l.backend.uid, GID: uint32(os.Getegid()), Time: time.Now(),
@@ -141,7 +158,7 @@ func (l *link) reattach(ctx context.Context, n *node, found endpoint) error {
 	// A node may run an older release than its controller.
 	message, _, err := l.backend.negotiate(ctx, address, l.step.version, func(v slurmwire.Version) slurmwire.Message {
 		request.Key = slurmwire.NewKey(v)
-		l.door.expect(n, request.Key)
+		l.keys.expect(n, request.Key)
 		return request.Message(v)
 	})
 	if err != nil {
@@ -152,6 +169,9 @@ func (l *link) reattach(ctx context.Context, n *node, found endpoint) error {
 		return err
 	}
 	l.backend.log.Debug("reattached", "node", n.name, "reply", reply)
+	if reply.Node != "" && reply.Node != n.name {
+		return failure(errWrongNode, "%s is the slurmd of %.64q", address, reply.Node)
+	}
 	if reply.Code != slurmwire.CodeOK {
 		return refusal{code: reply.Code}
 	}

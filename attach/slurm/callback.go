@@ -1,7 +1,6 @@
 package slurm
 
 import (
-	"context"
 	"crypto/sha256"
 	"errors"
 	"net"
@@ -18,50 +17,50 @@ type arrival struct {
 	greeting slurmwire.Greeting
 }
 
-// A door admits I/O connections by their key. Each node has its own, good for
+// A keyTable admits I/O connections by their key. Each node has its own, good for
 // one connection, so the key also says who is calling; the node id in a
 // greeting cannot, as it repeats in a heterogeneous step.
-type door struct {
-	mu sync.Mutex
+type keyTable struct {
+	mu sync.Mutex // guards both maps, and the sending of an arrival
 	// Keys are held as digests, so that the time of a lookup tells nothing of them.
 	nodes map[[sha256.Size]byte]*node
 	keys  map[*node][sha256.Size]byte
 }
 
 // expect makes key the only one that admits n.
-func (d *door) expect(n *node, key string) {
-	d.dismiss(n)
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.nodes == nil {
-		d.nodes, d.keys = make(map[[sha256.Size]byte]*node), make(map[*node][sha256.Size]byte)
+func (t *keyTable) expect(n *node, key string) {
+	t.forget(n)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.nodes == nil {
+		t.nodes, t.keys = make(map[[sha256.Size]byte]*node), make(map[*node][sha256.Size]byte)
 	}
 	digest := sha256.Sum256([]byte(key))
-	d.nodes[digest], d.keys[n] = n, digest
+	t.nodes[digest], t.keys[n] = n, digest
 }
 
 // admit hands a connection to the node that waits for its key, calling keep first.
-func (d *door) admit(a arrival, keep func()) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+func (t *keyTable) admit(a arrival, keep func()) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	digest := sha256.Sum256([]byte(a.greeting.Key))
-	n, ok := d.nodes[digest]
+	n, ok := t.nodes[digest]
 	if !ok {
 		return errors.New("the I/O key is wrong or used up")
 	}
-	delete(d.nodes, digest)
+	delete(t.nodes, digest)
 	keep()
 	n.arrival <- a
 	return nil
 }
 
-// dismiss stops waiting for n. A connection that nobody would read is closed,
+// forget stops waiting for n. A connection that nobody would read is closed,
 // or it would block the job.
-func (d *door) dismiss(n *node) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.nodes, d.keys[n])
-	delete(d.keys, n)
+func (t *keyTable) forget(n *node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.nodes, t.keys[n])
+	delete(t.keys, n)
 	select {
 	case a := <-n.arrival:
 		a.conn.Close()
@@ -75,7 +74,7 @@ func (l *link) greet(conn *net.TCPConn, keep func()) error {
 		return err
 	}
 	l.backend.log.Debug("greeting", "from", conn.RemoteAddr(), "node", greeting.Node, "stdouts", greeting.Stdouts, "stderrs", greeting.Stderrs)
-	return l.door.admit(arrival{conn, greeting}, keep)
+	return l.keys.admit(arrival{conn, greeting}, keep)
 }
 
 // receiveMessage takes one message from a node of g, and acknowledges it at
@@ -86,13 +85,7 @@ func (l *link) receiveMessage(conn net.Conn, g group) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(l.life, l.backend.site.timeout)
-	defer cancel()
-	uid, err := message.Verify(ctx, l.backend.auth)
-	if err == nil {
-		err = l.backend.checkSender(uid)
-	}
-	if err != nil {
+	if err := l.backend.verify(l.life, message, l.backend.checkSender); err != nil {
 		return err
 	}
 	if message.Type != slurmwire.TypeTaskExit {
@@ -106,15 +99,27 @@ func (l *link) receiveMessage(conn net.Conn, g group) error {
 	l.backend.log.Debug("task exit", "step", exit.Step, "tasks", exit.Tasks, "status", exit.Status)
 	// Another step's exit is meant for an earlier user of this port. It is not
 	// recorded, but the answer spares that step the wait.
+	version := message.Version
 	if exit.Step == l.step.id {
 		l.recordExit(exit, g)
+		version = l.step.answerVersion(version)
 	}
-	ack := slurmwire.CodeReply(message.Version, slurmwire.CodeOK)
-	if err := ack.Sign(ctx, l.backend.auth); err != nil {
+	ack := slurmwire.CodeReply(version, slurmwire.CodeOK)
+	if err := l.backend.sign(l.life, &ack); err != nil {
 		return err
 	}
 	_, err = conn.Write(ack.Marshal())
 	return err
+}
+
+// answerVersion returns the version in which to answer a slurmstepd's message.
+// One that was started before an upgrade labels its messages with our version,
+// but cannot read it, and would fill the job's stderr with errors.
+func (s step) answerVersion(labelled slurmwire.Version) slurmwire.Version {
+	if s.StartVersion == 0 {
+		return labelled
+	}
+	return min(labelled, s.StartVersion)
 }
 
 func (l *link) recordExit(exit slurmwire.TaskExit, g group) {
@@ -123,7 +128,12 @@ func (l *link) recordExit(exit slurmwire.TaskExit, g group) {
 		status = attach.Status{Known: true, Signal: syscall.SIGKILL, OutOfMemory: true}
 	}
 	for _, id := range exit.Tasks {
-		if n := g[id]; n != nil && !n.tasks[n.byID[id]].exited.Swap(true) {
+		n := g[id]
+		if n == nil {
+			continue
+		}
+		isRepeat := n.tasks[n.byID[id]].exited.Swap(true)
+		if !isRepeat {
 			l.backlog.Note(taskExited{n, n.byID[id], status})
 		}
 	}

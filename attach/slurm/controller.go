@@ -5,54 +5,108 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
+	"time"
 
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// callController tries the controllers in failover order, starting with the
-// one that answered last. It returns the version in which the request went.
-func (b *Backend) callController(ctx context.Context, build request) (reply slurmwire.Message, v slurmwire.Version, err error) {
+// A controller is where one slurmctld listens.
+type controller struct {
+	host  string
+	ports portRange
+}
+
+// address picks any of the ports, to spread the load as Slurm's clients do.
+func (c controller) address() string {
+	return endpoint{c.host, c.ports.first + uint16(rand.IntN(c.ports.size()))}.String()
+}
+
+// callController sends a request to the controller that is in charge, and
+// returns the version in which it went. It outlasts what Slurm's clients do.
+func (b *Backend) callController(ctx context.Context, build request) (slurmwire.Message, slurmwire.Version, error) {
+	var waitingFor string
+	var since time.Time
+	for {
+		start := time.Now()
+		reply, v, err := b.tryControllers(ctx, build)
+		what, patience := b.controllerPatience(err)
+		if what == "" {
+			return reply, v, err
+		}
+		if what != waitingFor {
+			waitingFor, since = what, start
+			b.waiting(fmt.Sprintf("%s: %v", what, err))
+		}
+		if time.Since(since) >= patience {
+			return reply, v, failure(attach.ErrNotYet, "gave up on %s after %v: %w", what, patience, err)
+		}
+		if ended := syncx.Sleep(ctx, b.retryPause); ended != nil {
+			return reply, v, failure(ended, "stopped waiting for %s: %w", what, err)
+		}
+	}
+}
+
+// controllerPatience says what there is to wait for after err, if anything, and for how long.
+func (b *Backend) controllerPatience(err error) (what string, patience time.Duration) {
+	switch {
+	case errors.Is(err, errRateLimited):
+		return "our turn", math.MaxInt64
+	case errors.Is(err, errSignalUnconfirmed):
+		return "", 0
+	case errors.Is(err, errStandby):
+		return "a controller to take over", b.site.takeoverTimeout * 3 / 2
+	case errors.Is(err, errNoConnection):
+		return "the controller", b.site.timeout
+	}
+	return "", 0
+}
+
+// tryControllers goes once through the controllers in failover order, starting
+// with the one that answered last.
+func (b *Backend) tryControllers(ctx context.Context, build request) (reply slurmwire.Message, v slurmwire.Version, err error) {
 	var failures error
-	first, ports := int(b.active.Load()), b.site.controllerPorts
-	for i := range b.site.controllers {
-		i = (first + i) % len(b.site.controllers)
-		address := endpoint{b.site.controllers[i], ports.first + uint16(rand.IntN(ports.size()))}.String()
+	first := int(b.active.Load())
+	for n := range b.site.controllers {
+		i := (first + n) % len(b.site.controllers)
+		address := b.site.controllers[i].address()
 		reply, v, err = b.callControllerAt(ctx, address, build)
-		if !errors.Is(err, attach.ErrUnreachable) {
+		inCharge := errors.Is(err, errRateLimited) || errors.Is(err, errSignalUnconfirmed)
+		if inCharge || !errors.Is(err, attach.ErrUnreachable) {
 			b.active.Store(int32(i))
 			return reply, v, err
 		}
-		if err = fmt.Errorf("controller %s: %w", address, err); failures != nil {
-			err = fmt.Errorf("%w; %w", failures, err)
+		if errors.Is(err, errStandby) {
+			err = fmt.Errorf("%s: %w", address, err)
 		}
-		failures = err
+		failures = joinOnOneLine(failures, err)
 	}
 	return reply, v, failures
 }
 
 func (b *Backend) callControllerAt(ctx context.Context, address string, build request) (reply slurmwire.Message, v slurmwire.Version, err error) {
-	if v = cmp.Or(b.pinned, slurmwire.Version(b.version.Load())); v != 0 {
+	v = cmp.Or(b.pinned, slurmwire.Version(b.version.Load()))
+	if v != 0 {
 		reply, err = b.call(ctx, address, build(v))
 		if !errors.Is(err, errVersion) {
 			return reply, v, err
 		}
 		if b.pinned != 0 {
-			return reply, v, fmt.Errorf("controller %s does not take the pinned version %v; leave it to be discovered (%w): %w", address, v, errors.ErrUnsupported, err)
+			return reply, v, failure(errors.ErrUnsupported, "controller %s does not take the pinned version %v (%w); leave it to be discovered", address, v, err)
 		}
 		// The cluster may have been upgraded since the version was discovered.
 	}
-	// Only a controller may be pinged: a slurmd logs it as a security violation.
-	_, v, err = b.negotiate(ctx, address, slurmwire.Versions()[0], func(v slurmwire.Version) slurmwire.Message {
-		return slurmwire.Message{Version: v, Type: slurmwire.TypePing}
-	})
-	if err != nil {
+	reply, v, err = b.negotiate(ctx, address, slurmwire.Versions()[0], build)
+	_, refused := errors.AsType[refusal](err)
+	if err != nil && !refused {
 		return reply, v, err
 	}
-	b.version.Store(uint32(v))
-	if reply, err = b.call(ctx, address, build(v)); errors.Is(err, errVersion) {
-		err = fmt.Errorf("%w: it answered a ping in version %v, but not the request", attach.ErrUnreachable, v)
+	if b.site.tls && v.HasTLS() {
+		return reply, v, errTLS
 	}
+	b.version.Store(uint32(v))
 	return reply, v, err
 }

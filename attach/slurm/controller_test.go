@@ -12,9 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/attach/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/authsock"
 	"github.com/jobstep/jobstep/attach/internal/pack"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
@@ -27,10 +26,10 @@ func TestDiscoveryKeepsTheNewestVersion(t *testing.T) {
 		miss    []byte
 		want    string
 	}{
-		{43, nil, "1008@43 5021@43 5021@43"},
-		{42, slurmwire.CodeReply(42, slurmwire.CodeBadCredential).Marshal(), "1008@43 1008@42 5021@42 5021@42"},
-		{41, httpAnswer, "1008@43 1008@42 1008@41 5021@41 5021@41"},
-		{39, nil, "1008@43 1008@42 1008@41 1008@40 1008@38 5021@38 5021@38"},
+		{45, nil, "5021@45 5021@45"},
+		{42, slurmwire.CodeReply(42, slurmwire.CodeBadCredential).Marshal(), "5021@45 5021@42 5021@42"},
+		{43, httpAnswer, "5021@45 5021@44 5021@43 5021@43"},
+		{39, nil, "5021@45 5021@44 5021@43 5021@42 5021@41 5021@40 5021@38 5021@38"},
 	} {
 		c := newCluster(t, []uint32{0})
 		c.controller.speak(test.version, test.miss)
@@ -70,22 +69,22 @@ func TestPinnedVersion(t *testing.T) {
 	assert.ErrorContains(t, err, "pinned version 42 (Slurm 24.11)")
 	assert.Equal(t, "5021@40 5021@42", c.controller.seen())
 
-	for _, protocol := range []int{39, 44, -1, 256 + 42} {
+	for _, protocol := range []int{39, 46, -1, 256 + 42} {
 		_, err = Open(Config{Protocol: protocol, Conf: parseConf(t)})
-		assert.ErrorContains(t, err, "is not one of [43 (Slurm 25.05) 42")
+		assert.ErrorContains(t, err, "is not one of [45 (Slurm 26.05) 44")
 	}
 }
 
 func TestControllerErrors(t *testing.T) {
-	code := func(code slurmwire.Code) []byte { return slurmwire.CodeReply(43, code).Marshal() }
+	code := func(code slurmwire.Code) []byte { return slurmwire.CodeReply(45, code).Marshal() }
 	for _, test := range []struct {
 		answer []byte
 		is     error
 		text   string
 	}{
-		{httpAnswer, errors.ErrUnsupported, "it must be Slurm 22.05 to 26.05"},
-		{slurmwire.CodeReply(47, slurmwire.CodeBadCredential).Marshal(), errors.ErrUnsupported, "the daemon speaks 47"},
-		{nil, errors.ErrUnsupported, "accepts none of the protocol versions [43 42 41 40 38]"},
+		{httpAnswer, errors.ErrUnsupported, "it must be Slurm 22.05 to 27.11 (23.11 from 23.11.5 on)"},
+		{slurmwire.CodeReply(49, slurmwire.CodeBadCredential).Marshal(), errors.ErrUnsupported, "the daemon speaks 49"},
+		{nil, errors.ErrUnsupported, "accepts none of our protocol versions"},
 		{[]byte("\x15\x03\x03\x00\x02\x02\x28"), errors.ErrUnsupported, "requires TLS"},
 		{code(slurmwire.CodeTLSRequired), errors.ErrUnsupported, "requires TLS"},
 		{code(slurmwire.CodeBadCredential), attach.ErrDenied, "check the MUNGE key"},
@@ -96,9 +95,10 @@ func TestControllerErrors(t *testing.T) {
 	} {
 		c := newCluster(t, []uint32{0})
 		c.controller.speak(0, test.answer)
-		_, err := c.backend(Config{}).Layout(t.Context(), testStep)
+		_, err := c.backend(Config{}, "SlurmctldTimeout=0").Layout(t.Context(), testStep)
 		assert.ErrorIs(t, err, test.is)
 		assert.ErrorContains(t, err, test.text)
+		assert.NotContains(t, err.Error(), "\n")
 	}
 }
 
@@ -117,40 +117,43 @@ func TestFailover(t *testing.T) {
 	c := newCluster(t, []uint32{0})
 	backup := startDaemon(t, fmt.Sprint("127.0.0.2:", c.controller.address.Port), c.answerAsController)
 	c.controller.refuse(slurmwire.CodeStandbyBackup)
-	b := c.backend(Config{}, "SlurmctldHost=backup(127.0.0.2)")
+	b := c.backend(Config{}, "SlurmctldHost=backup(127.0.0.2)", "SlurmctldTimeout=0")
 	for range 2 {
 		_, err := b.Layout(t.Context(), testStep)
 		require.NoError(t, err)
 	}
-	assert.Equal(t, "1008@43", c.controller.seen())
-	assert.Equal(t, "1008@43 5021@43 5021@43", backup.seen())
+	assert.Equal(t, "5021@45", c.controller.seen())
+	assert.Equal(t, "5021@45 5021@45", backup.seen())
 
 	backup.speak(0, []byte{0, 0, 0, 9})
 	_, err := b.Layout(t.Context(), testStep)
 	assert.ErrorIs(t, err, attach.ErrUnreachable)
-	assert.Regexp(t, "controller 127.0.0.2:.*unexpected EOF; controller 127.0.0.1:.*standby", err.Error())
+	assert.Regexp(t, "127.0.0.2:.*unexpected EOF; 127.0.0.1:.*standby", err.Error())
 }
 
 func TestRateLimitIsWaitedOut(t *testing.T) {
 	c := newCluster(t, []uint32{0})
 	var calls atomic.Int32
 	c.controller.intercept(func(m slurmwire.Message, next func() []byte) []byte {
-		if calls.Add(1) == 1 {
+		if calls.Add(1) <= 3 {
 			return slurmwire.CodeReply(m.Version, slurmwire.CodeRateLimited).Marshal()
 		}
 		return next()
 	})
-	_, err := c.backend(Config{}).Layout(t.Context(), testStep)
+	var told []string
+	b := c.backend(Config{Waiting: func(reason string) { told = append(told, reason) }})
+	_, err := b.Layout(t.Context(), testStep)
 	require.NoError(t, err)
-	assert.Equal(t, "1008@43 1008@43 5021@43", c.controller.seen())
+	assert.Equal(t, "5021@45 5021@45 5021@45 5021@45", c.controller.seen())
+	assert.Equal(t, []string{"our turn: the controller is limiting this user's requests (Slurm error 1804)"}, told)
 }
 
 func TestNoMunged(t *testing.T) {
 	socket := filepath.Join(t.TempDir(), "absent")
-	b, err := Open(Config{Conf: parseConf(t, "SlurmctldHost=127.0.0.1", fmt.Sprint("SlurmctldPort=", deadPort(t)), "AuthInfo=socket="+socket)})
+	b, err := Open(Config{Conf: parseConf(t, "SlurmctldHost=127.0.0.1", fmt.Sprint("SlurmctldPort=", deadPort(t)), "AuthInfo=socket="+socket, "MessageTimeout=1")})
 	require.NoError(t, err)
 	_, err = b.Layout(t.Context(), testStep)
-	assert.ErrorIs(t, err, munge.ErrNoDaemon)
+	assert.ErrorIs(t, err, authsock.ErrNoDaemon)
 	assert.ErrorContains(t, err, socket)
 	assert.ErrorContains(t, err, "start munged")
 }
@@ -171,35 +174,23 @@ func TestStepManagerAtTheControllersAddress(t *testing.T) {
 		}
 		return signed(slurmUID, m)
 	})
-	layout, err := c.backend(Config{}).Layout(t.Context(), testStep)
+	layout, err := c.backend(Config{}, fmt.Sprint("NodeName=n0 NodeAddr=127.0.0.1 Port=", deadPort(t))).Layout(t.Context(), testStep)
 	require.NoError(t, err)
 	assert.Equal(t, []attach.Node{{Name: "n0", TaskIDs: []int{0, 1}}}, layout.Nodes)
-	assert.Equal(t, "5021@43", manager.seen())
+	assert.Equal(t, "5021@45", manager.seen())
 }
 
-func TestStepIDs(t *testing.T) {
-	for text, want := range map[string]slurmwire.StepID{
-		"36.0": {Job: 36}, "036.010": {Job: 36, Step: 10}, "36.interactive": {Job: 36, Step: slurmwire.InteractiveStep},
-	} {
-		id, err := rawStepID(jobstep.MustStepID(text))
-		require.NoError(t, err)
-		assert.Equal(t, want, id)
+func TestTLSMattersFrom2505(t *testing.T) {
+	for version, refused := range map[slurmwire.Version]bool{0: true, 41: false, 42: false, 43: true, 45: true} {
+		c := newCluster(t, []uint32{0})
+		c.controller.speak(version, nil)
+		b := c.backend(Config{}, "TLSType=tls/s2n")
+		for range 2 {
+			_, err := b.Layout(t.Context(), testStep)
+			assert.Equal(t, refused, err != nil, version)
+			assert.Equal(t, refused, errors.Is(err, errTLS), version)
+		}
 	}
-	for text, want := range map[string]string{
-		"36_1.0":        `"scontrol show job 36_1"`,
-		"38+1.0":        `"scontrol show job 38+1"`,
-		"38.0+1":        "attached together, as 38.0",
-		"36.batch":      "batch and extern steps",
-		"36.extern":     "batch and extern steps",
-		"36.4294967291": "not a Slurm step id", // the number of the batch step
-		"36.4294967296": "not a Slurm step id",
-		"36.0x":         "not a Slurm step id",
-		"4294967332.0":  "not a Slurm job id", // 36, if it were cut to 32 bits
-		"36_.0":         "not a Slurm job id",
-		"36.1.0":        "not a Slurm job id",
-		"0.0":           "not a Slurm job id",
-	} {
-		_, err := rawStepID(jobstep.MustStepID(text))
-		assert.ErrorContains(t, err, want, text)
-	}
+	_, err := Open(Config{Protocol: 43, Conf: parseConf(t, "SlurmctldHost=127.0.0.1", "TLSType=tls/s2n")})
+	assert.ErrorIs(t, err, errTLS)
 }

@@ -1,10 +1,13 @@
-// Package slurm is the [attach.Backend] for real Slurm clusters, releases 22.05
-// to 26.05. It speaks to munged, slurmctld and slurmd itself, and needs none of
-// Slurm's libraries or programs.
+// Package slurm is the [attach.Backend] for real Slurm clusters, from release
+// 22.05 on. It speaks to the daemons itself, and needs none of Slurm's libraries
+// or programs. The backend is also an [attach.Lister].
 //
 // The caller must be the step's owner, root or SlurmUser, on a host that runs
-// munged with the cluster's key. The nodes connect back to that host, on ports
-// within SrunPortRange if the site sets one.
+// munged with the cluster's key or, under auth/slurm, sackd or slurmd. The nodes
+// connect back to that host, on ports within SrunPortRange if the site sets one.
+//
+// Calls wait for a daemon that is restarting or busy as long as Slurm's own
+// clients do. Under a rate limit only their context ends that.
 //
 // Slurm stops a task's writes while any viewer is not reading. A link therefore
 // always reads, from the moment it is attached, and keeps what its viewer has
@@ -13,6 +16,6 @@
 // process cannot read, so a program on a terminal should catch SIGTSTP and
 // ignore SIGTTOU while it is attached.
 //
-// Clusters with AuthType=auth/slurm or with TLS are refused with an error that
-// matches [errors.ErrUnsupported].
+// Slurm 23.11.0 to 23.11.4, and clusters that use TLS from 25.05 on, are refused
+// with an error that matches [errors.ErrUnsupported].
 package slurm

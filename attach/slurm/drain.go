@@ -55,9 +55,9 @@ func (l *link) drain(n *node, conn *net.TCPConn) error {
 	case !closed:
 		return err
 	case len(d.partial) > 0:
-		return fmt.Errorf("%w: slurmstepd hung up in the middle of its output", attach.ErrUnreachable)
+		return failure(attach.ErrUnreachable, "slurmstepd hung up in the middle of its output")
 	case exits == 0:
-		return fmt.Errorf("%w: slurmstepd hung up without reporting an exit; it died, or its tasks had just ended", attach.ErrUnreachable)
+		return failure(attach.ErrUnreachable, "slurmstepd hung up without reporting an exit; it died, or its tasks had just ended")
 	}
 	return nil
 }
@@ -113,8 +113,11 @@ func (d *drainer) sift(data []byte) (kept []byte, err error) {
 
 // drop counts frames as lost.
 func (d *drainer) drop(frames []byte, cause error) {
-	if d.loss != nil && d.loss.add(frames) {
-		return
+	if d.loss != nil {
+		added := d.loss.add(frames)
+		if added {
+			return
+		}
 	}
 	d.loss = &loss{node: d.node, cause: cause, missed: make(map[taskStream]int64)}
 	d.loss.add(frames)
@@ -127,7 +130,7 @@ type loss struct {
 	node  *node
 	cause error
 
-	mu     sync.Mutex
+	mu     sync.Mutex           // the drainer adds while the viewer takes
 	missed map[taskStream]int64 // nil once it has been reported
 }
 

@@ -29,12 +29,12 @@ func Example() {
 }
 
 func ExampleOpen_unsupportedCluster() {
-	conf, err := jobstep.ParseConf("slurm.conf", strings.NewReader("SlurmctldHost=ctl\nAuthType=auth/slurm\n"))
+	conf, err := jobstep.ParseConf("slurm.conf", strings.NewReader("SlurmctldHost=ctl\nAuthType=auth/none\n"))
 	if err != nil {
 		log.Fatal(err)
 	}
 	_, err = slurm.Open(slurm.Config{Conf: conf})
 	fmt.Println(err)
 	// Output:
-	// slurm: slurm.conf:2: AuthType: only auth/munge is implemented, not "auth/slurm"; use sattach on this cluster: unsupported operation
+	// slurm: slurm.conf:2: AuthType: only auth/munge and auth/slurm are implemented, not "auth/none"; use sattach on this cluster
 }

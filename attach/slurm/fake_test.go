@@ -43,11 +43,11 @@ type signer uint32
 func (signer) Plugin() uint32 { return slurmwire.PluginMUNGE }
 
 func (s signer) Encode(_ context.Context, payload []byte) (string, error) {
-	return fmt.Sprintf("%d %x", s, payload), nil
+	return fmt.Sprintf("MUNGE:%d %x", s, payload), nil
 }
 
 func (signer) Decode(_ context.Context, credential string) (uid uint32, payload []byte, err error) {
-	if _, err := fmt.Sscanf(credential, "%d %x", &uid, &payload); err != nil {
+	if _, err := fmt.Sscanf(credential, "MUNGE:%d %x", &uid, &payload); err != nil {
 		return 0, nil, munge.ErrRefused
 	}
 	return uid, payload, nil
@@ -140,11 +140,12 @@ func deadPort(t testing.TB) int {
 }
 
 type cluster struct {
-	t          testing.TB
-	tasks      [][]uint32
-	controller *daemon
-	slurmds    []*daemon
-	stepds     []chan *stepd
+	t            testing.TB
+	tasks        [][]uint32
+	controller   *daemon
+	slurmds      []*daemon
+	stepds       []chan *stepd
+	startVersion slurmwire.Version
 	// connect is what a node does before it answers a reattach.
 	connect func(*stepd)
 }
@@ -161,17 +162,15 @@ func newCluster(t testing.TB, tasks ...[]uint32) *cluster {
 }
 
 func (c *cluster) answerAsController(m slurmwire.Message) []byte {
-	switch m.Type {
-	case slurmwire.TypePing:
-		return signed(slurmUID, slurmwire.CodeReply(m.Version, slurmwire.CodeOK))
-	case slurmwire.TypeLayoutRequest:
+	if m.Type == slurmwire.TypeLayoutRequest {
 		return c.layoutReply(m.Version, "")
 	}
 	return slurmwire.CodeReply(m.Version, 1900).Marshal() // no addresses
 }
 
 func (c *cluster) layoutReply(v slurmwire.Version, frontEnd string) []byte {
-	body := pack.Buffer(nil).U16(1).String(frontEnd).String(fmt.Sprintf("n[0-%d]", len(c.tasks)-1)).U32(uint32(len(c.tasks))).Zeros(10)
+	body := pack.Buffer(nil).U16(1).String(frontEnd).String(fmt.Sprintf("n[0-%d]", len(c.tasks)-1)).U32(uint32(len(c.tasks)))
+	body = body.U8(uint8(c.startVersion)).Zeros(9)
 	for _, ids := range c.tasks {
 		body = body.U32s(ids)
 	}
@@ -182,7 +181,7 @@ func (c *cluster) answerAsNode(node int, m slurmwire.Message) []byte {
 	require.Equal(c.t, slurmwire.TypeReattachRequest, m.Type)
 	s := &stepd{t: c.t, version: m.Version, tasks: c.tasks[node]}
 	r := pack.NewReader(m.Body)
-	r.Skip(map[slurmwire.Version]int{38: 12, 40: 12, 41: 12, 42: 20, 43: 24}[m.Version])
+	r.Skip(map[slurmwire.Version]int{38: 12, 40: 12, 41: 12, 42: 20, 43: 24, 44: 24, 45: 24}[m.Version])
 	if m.Version > 38 {
 		s.key = r.String()
 	}
@@ -193,11 +192,11 @@ func (c *cluster) answerAsNode(node int, m slurmwire.Message) []byte {
 	}
 	c.connect(s)
 	c.stepds[node] <- s
-	return signed(0, reattachReply(m.Version, slurmwire.CodeOK, s.tasks))
+	return signed(0, reattachReply(m.Version, fmt.Sprint("n", node), slurmwire.CodeOK, s.tasks))
 }
 
-func reattachReply(v slurmwire.Version, code slurmwire.Code, tasks []uint32) slurmwire.Message {
-	body := pack.Buffer(nil).String("node").U32(uint32(code)).U32(uint32(len(tasks))).U32s(tasks).U32(uint32(len(tasks)))
+func reattachReply(v slurmwire.Version, node string, code slurmwire.Code, tasks []uint32) slurmwire.Message {
+	body := pack.Buffer(nil).String(node).U32(uint32(code)).U32(uint32(len(tasks))).U32s(tasks).U32(uint32(len(tasks)))
 	for _, id := range tasks {
 		body = body.U32(100 + id)
 	}
@@ -221,7 +220,14 @@ func (c *cluster) backend(cfg Config, conf ...string) *Backend {
 	cfg.Conf = parseConf(c.t, append(lines, conf...)...)
 	b, err := Open(cfg)
 	require.NoError(c.t, err)
-	b.auth, b.uid = signer(ownUID), ownUID
+	b.auth, b.munge, b.uid = signer(ownUID), signer(ownUID), ownUID
+	b.retryPause, b.site.slurmdPatience = time.Millisecond, 0
+	b.lookupHost = func(_ context.Context, host string) ([]string, error) {
+		if net.ParseIP(host) == nil {
+			return []string{"127.0.0.1"}, nil // and no name server is asked
+		}
+		return []string{host}, nil
+	}
 	return b
 }
 

@@ -6,12 +6,12 @@ import (
 	"fmt"
 	"math"
 	"net"
-	"os"
 	"slices"
-	"time"
 
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/internal/stdio"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // inputBatch is about the most that is framed before it is sent.
@@ -45,6 +45,21 @@ func (l *link) CloseInput(ctx context.Context, tasks []attach.Task) error {
 
 // inputTargets returns the tasks in the order of their nodes.
 func (l *link) inputTargets(tasks []attach.Task) ([]*task, error) {
+	targets, err := l.controlTargets(tasks)
+	if err != nil {
+		return nil, err
+	}
+	for _, t := range targets {
+		if t.ID > math.MaxUint16 {
+			return nil, failure(errors.ErrUnsupported, "slurm: stdin reaches only tasks 0 to %d, not task %d", math.MaxUint16, t.ID)
+		}
+	}
+	slices.SortStableFunc(targets, func(a, b *task) int { return a.Node - b.Node })
+	return targets, nil
+}
+
+// controlTargets checks that something may be sent to the tasks.
+func (l *link) controlTargets(tasks []attach.Task) ([]*task, error) {
 	if l.life.Err() != nil {
 		return nil, errClosed
 	}
@@ -53,14 +68,11 @@ func (l *link) inputTargets(tasks []attach.Task) ([]*task, error) {
 	}
 	targets := make([]*task, len(tasks))
 	for i, t := range tasks {
-		if targets[i] = l.task(t); targets[i] == nil {
+		targets[i] = l.task(t)
+		if targets[i] == nil {
 			return nil, fmt.Errorf("slurm: the step has no task %d on node %d", t.ID, t.Node)
 		}
-		if t.ID > math.MaxUint16 {
-			return nil, fmt.Errorf("slurm: stdin reaches only tasks 0 to %d, not task %d: %w", math.MaxUint16, t.ID, errors.ErrUnsupported)
-		}
 	}
-	slices.SortStableFunc(targets, func(a, b *task) int { return a.Node - b.Node })
 	return targets, nil
 }
 
@@ -98,45 +110,30 @@ func (l *link) send(ctx context.Context, targets []*task, appendFrames func(b []
 
 // An input is the sending half of a node's I/O connection.
 type input struct {
-	conn net.Conn      // nil if the node was not reached
-	turn chan struct{} // held by the one writer
+	conn net.Conn // nil if the node was not reached
+
+	mu syncx.Mutex // guards writing to conn, and unsent
 	// unsent is what an interrupted write left. It goes first next time, since
 	// the node would read anything else as the rest of a frame.
 	unsent []byte
 }
-
-func (in *input) open(conn net.Conn) { in.conn, in.turn = conn, make(chan struct{}, 1) }
 
 // write fails only if ctx ends. A broken connection is the drainer's to report.
 func (in *input) write(ctx context.Context, frames []byte) error {
 	if in.conn == nil || len(frames) == 0 || ctx.Err() != nil {
 		return ctx.Err()
 	}
-	select {
-	case in.turn <- struct{}{}:
-		defer func() { <-in.turn }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := in.mu.Lock(ctx); err != nil {
+		return err
 	}
-
-	_ = in.conn.SetWriteDeadline(time.Time{}) // fails only where Write will
-	interrupted := make(chan struct{})
-	stop := context.AfterFunc(ctx, func() {
-		_ = in.conn.SetWriteDeadline(time.Unix(1, 0))
-		close(interrupted)
-	})
-	defer func() {
-		if !stop() {
-			<-interrupted // or it could hit the next writer
-		}
-	}()
-
+	defer in.mu.Unlock()
 	for _, data := range [][]byte{in.unsent, frames} {
 		in.unsent = nil
 		if len(data) == 0 {
 			continue
 		}
-		if n, err := in.conn.Write(data); errors.Is(err, os.ErrDeadlineExceeded) {
+		n, err := stdio.Write(ctx, in.conn, data)
+		if err != nil && ctx.Err() != nil {
 			in.unsent = slices.Clone(data[n:])
 			return ctx.Err()
 		}

@@ -57,6 +57,7 @@ func TestLabAnotherUsersStep(t *testing.T) {
 		}
 		return s.id != ""
 	})
+	assert.NotContains(t, listed(t), s.id)
 	s.view("stepattach").fails("access denied: only the step's owner")
 	assert.Zero(t, s.view("sattach").wait())
 	assert.Zero(t, s.view("stepattach", "--layout").wait())

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -22,16 +21,20 @@ import (
 
 // These tests cover the kinds of step, the protocol's traps and the errors.
 
-func TestLabEveryUsableVersion(t *testing.T) {
-	inLab(t)
-	protocols := []int{38}
+// usableProtocols returns the versions in which the lab's release can attach.
+func usableProtocols(t *testing.T) []int {
 	switch r := release(t); {
 	case r >= "26.05":
-		protocols = []int{42, 43}
+		return []int{42, 43, 44, 45}
 	case r >= "24.11":
-		protocols = []int{40, 41, 42}
+		return []int{40, 41, 42}
 	}
-	for _, protocol := range protocols {
+	return []int{38}
+}
+
+func TestLabEveryUsableVersion(t *testing.T) {
+	inLab(t)
+	for _, protocol := range usableProtocols(t) {
 		s := launch(t, "-N2 -n2", `read -r line; echo $line; exit $ID`)
 		s.read("id.1")
 		// From 40 on, the addresses can only have come from the controller.
@@ -138,6 +141,8 @@ func TestLabHeterogeneousStep(t *testing.T) {
 	s.id = jobstep.MustStepID(s.id).Job() + ".0"
 	assert.Equal(t, output(t, "sattach", "--layout", s.id), output(t, viewer("stepattach").Path, "--layout", s.id))
 
+	assert.Regexp(t, `NAME\n`+s.id+` +3 +\S+ +n1,n\[2-3\] +bash$`, stepattach(t, "--list", jobstep.MustStepID(s.id).Job()))
+
 	session := s.attach(Config{})
 	require.NoError(t, session.WriteInput(t.Context(), []byte("rank\n")))
 	// Each task must exit with its own status, though two have the id 0.
@@ -152,33 +157,6 @@ func TestLabHeterogeneousStep(t *testing.T) {
 	}
 }
 
-// checkSuffix follows the advice in the refusal, and must reach the step that printed want.
-func checkSuffix(t *testing.T, job, want string) {
-	refused := start(t, viewer("stepattach", job+".0"))
-	refused.fails("raw job id")
-	assert.Empty(t, refused.stdout.String())
-	advice := regexp.MustCompile(`"scontrol (.*)" prints as JobId`).FindStringSubmatch(refused.stderr.String())
-	require.NotNil(t, advice)
-	raw := regexp.MustCompile(`(?m)^JobId=(\d+)`).FindAllStringSubmatch(output(t, "scontrol", strings.Fields(advice[1])...), -1)
-	require.Len(t, raw, 1)
-	assert.Equal(t, want+"\n", start(t, viewer("stepattach", raw[0][1]+".0")).sees("\n", 1).stdout.String())
-}
-
-func TestLabArraySuffix(t *testing.T) {
-	inLab(t)
-	s := prepare(t, `echo element $SLURM_ARRAY_TASK_ID; echo $SLURM_ARRAY_JOB_ID >up.$SLURM_ARRAY_TASK_ID; gate end`)
-	s.run(exec.Command("sbatch", "--array=0-1", "--exclude=n4", "--wrap=srun bash task"))
-	s.read("up.1")
-	checkSuffix(t, s.read("up.0")+"_0", "element 0")
-}
-
-func TestLabHeterogeneousJobSuffix(t *testing.T) {
-	inLab(t)
-	s := prepare(t, `echo component $ID; gate end`).run(exec.Command("srun", "-wn1", "bash", "task", ":", "-wn2", "bash", "task"))
-	s.read("id.1")
-	checkSuffix(t, jobstep.MustStepID(s.id).Job()+"+1", "component 1")
-}
-
 func TestLabStepManager(t *testing.T) {
 	inLab(t)
 	if release(t) < "24.05" {
@@ -189,6 +167,11 @@ func TestLabStepManager(t *testing.T) {
 	var log testbuf.Buffer
 	session := s.attach(Config{Logger: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))})
 	assert.Contains(t, log.String(), "reply=8003")
+	job := jobstep.MustStepID(s.id).Job()
+	assert.Equal(t, []string{s.id}, listed(t, job))
+	assert.Contains(t, listed(t), s.id)
+	assert.Contains(t, stepattach(t, "--layout", job), "2 tasks")
+	assert.NoError(t, session.Signal(t.Context(), syscall.SIGCONT))
 	s.open("go")
 	result, lines := copyAll(t, session)
 	assert.NoError(t, result.Err())
@@ -227,14 +210,22 @@ func TestLabMisconfiguredHost(t *testing.T) {
 	for line, want := range map[string]string{
 		"AuthInfo=socket=" + stranger + ".absent": "start munged",
 		"AuthInfo=socket=" + stranger:             "MUNGE key",
-		fmt.Sprint("SlurmctldPort=", deadPort(t)): "controller ctl:.*connection refused",
-		"AuthType=auth/slurm":                     "only auth/munge",
-		"TLSType=tls/s2n":                         "requires TLS",
+		fmt.Sprint("SlurmctldPort=", deadPort(t)): "gave up on the controller after 2s: cannot connect to ctl:[0-9]+: connection refused",
+		"AuthType=auth/none":                      "only auth/munge and auth/slurm",
+		"AuthType=auth/slurm":                     "start sackd",
 	} {
-		s.write("slurm.conf", labConf(t, "", line))
+		s.write("slurm.conf", labConf(t, "", line, "MessageTimeout=2"))
 		cmd := viewer("stepattach", s.id)
 		cmd.Env = append(os.Environ(), "SLURM_CONF="+filepath.Join(s.dir, "slurm.conf"))
 		start(t, cmd).fails(want)
+	}
+	s.write("slurm.conf", labConf(t, "", "TLSType=tls/s2n"))
+	cmd := viewer("stepattach", "--layout", s.id)
+	cmd.Env = append(os.Environ(), "SLURM_CONF="+filepath.Join(s.dir, "slurm.conf"))
+	if release(t) >= "25.05" {
+		start(t, cmd).fails("requires TLS")
+	} else {
+		assert.Zero(t, start(t, cmd).wait())
 	}
 	refused := map[bool]string{true: "43", false: "38"}[release(t) < "24.11"]
 	s.view("stepattach", "--slurm-protocol="+refused).fails("does not take the pinned version " + refused)

@@ -2,10 +2,8 @@ package slurm
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"regexp"
-	"strconv"
+	"slices"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
@@ -13,7 +11,8 @@ import (
 )
 
 // Layout asks the controller, or the job's step manager, which tasks run where.
-// The job must be given by its raw id, without an array or heterogeneous suffix.
+// The job may be a raw id, an array element (123_4), a heterogeneous component
+// (123+1) or a SLUID.
 func (b *Backend) Layout(ctx context.Context, id jobstep.StepID) (attach.Layout, error) {
 	s, err := b.findStep(ctx, id)
 	if err != nil {
@@ -42,78 +41,74 @@ func (s step) layout() attach.Layout {
 }
 
 func (b *Backend) findStep(ctx context.Context, id jobstep.StepID) (s step, err error) {
-	if s.id, err = rawStepID(id); err != nil {
+	name, err := parseJobName(id.Job())
+	if err != nil {
 		return s, err
 	}
-	build := func(v slurmwire.Version) slurmwire.Message { return slurmwire.LayoutRequest(v, s.id) }
+	if s.id.Step, err = parseStepNumber(id); err != nil {
+		return s, err
+	}
+	if s.id.Job, err = b.resolveJob(ctx, name); err != nil {
+		return s, err
+	}
 	var reply slurmwire.Message
-	if reply, s.version, err = b.callController(ctx, build); err != nil {
-		return s, err
+	reply, s.version, err = b.askLayout(ctx, s.id)
+	if refusedWith(err, slurmwire.CodeNoSuchJob) {
+		return s, b.explainMissingStep(ctx, s.id)
 	}
-	if reply.Type == slurmwire.TypeRedirect {
-		if reply, err = b.callStepManager(ctx, reply, s.version, build); err != nil {
-			return s, err
-		}
+	if err != nil {
+		return s, err
 	}
 	if s.Layout, err = slurmwire.ParseLayout(reply); err != nil {
 		return s, fmt.Errorf("reading the layout: %w", err)
 	}
 	if len(s.Nodes) == 0 {
-		return s, fmt.Errorf("%w: it has no nodes yet", attach.ErrNotRunning)
+		return s, failure(attach.ErrNotYet, "%w: it has no nodes yet", attach.ErrNotRunning)
 	}
 	return s, nil
 }
 
-func (b *Backend) callStepManager(ctx context.Context, redirect slurmwire.Message, v slurmwire.Version, build request) (reply slurmwire.Message, err error) {
-	node, err := slurmwire.ParseRedirect(redirect)
+func (b *Backend) askLayout(ctx context.Context, id slurmwire.StepID) (slurmwire.Message, slurmwire.Version, error) {
+	build := func(v slurmwire.Version) slurmwire.Message { return slurmwire.LayoutRequest(v, id) }
+	reply, v, err := b.callController(ctx, build)
+	if err != nil || reply.Type != slurmwire.TypeRedirect {
+		return reply, v, err
+	}
+	node, err := slurmwire.ParseRedirect(reply)
 	if err != nil {
-		return reply, err
+		return reply, v, err
 	}
-	found, err := b.locate(ctx, v, []string{node})
+	book, err := b.newAddressBook(ctx, v, []string{node})
 	if err != nil {
-		return reply, err
+		return reply, v, err
 	}
-	address, err := b.slurmdAddress(ctx, node, found[node])
-	if err != nil {
-		return reply, err
-	}
-	if reply, _, err = b.negotiate(ctx, address, v, build); err != nil {
-		return reply, fmt.Errorf("step manager on %s: %w", node, err)
-	}
-	return reply, nil
+	reply, err = book.callStepManager(ctx, node, v, build)
+	return reply, v, err
 }
 
-var (
-	suffixedJob  = regexp.MustCompile(`^[0-9]+[_+][0-9]+$`)
-	suffixedStep = regexp.MustCompile(`^([0-9]+)\+[0-9]+$`)
-)
-
-// rawStepID refuses suffixes: the number before one is another job's id.
-func rawStepID(id jobstep.StepID) (raw slurmwire.StepID, err error) {
-	if suffixedJob.MatchString(id.Job()) {
-		return raw, fmt.Errorf("an array element or heterogeneous component needs its raw job id, which \"scontrol show job %s\" prints as JobId: %w",
-			id.Job(), errors.ErrUnsupported)
+// explainMissingStep tells apart what the controller answers alike: an unknown
+// job, a step that has ended, and one that may still come.
+func (b *Backend) explainMissingStep(ctx context.Context, id slurmwire.StepID) error {
+	records, err := b.stepsOf(ctx, id.Job)
+	if err != nil {
+		return err
 	}
-	job, err := strconv.ParseUint(id.Job(), 10, 32)
-	if err != nil || job == 0 || job > slurmwire.MaxID {
-		return raw, fmt.Errorf("%w: %q is not a Slurm job id, which is a number from 1 up", attach.ErrNoStep, id.Job())
+	if len(records) == 0 {
+		jobs, err := b.jobsOf(ctx, id.Job)
+		if err != nil {
+			return err
+		}
+		if err := checkRunning(jobs...); err != nil {
+			return err
+		}
 	}
-	raw.Job = uint32(job)
-
-	switch id.Step() {
-	case jobstep.InteractiveStep:
-		raw.Step = slurmwire.InteractiveStep
-		return raw, nil
-	case jobstep.BatchStep, jobstep.ExternStep:
-		return raw, fmt.Errorf("batch and extern steps have no streams to attach to; read the job's output file, or attach to a step that srun started: %w", errors.ErrUnsupported)
+	// A job's steps are numbered in order. This one may have started since it was asked for.
+	justStarted := slices.ContainsFunc(records, func(s slurmwire.StepRecord) bool { return s.ID == id })
+	overtaken := slices.ContainsFunc(records, func(s slurmwire.StepRecord) bool {
+		return s.ID.Job == id.Job && id.Step < s.ID.Step && s.ID.Step <= slurmwire.MaxID
+	})
+	if overtaken && !justStarted {
+		return fmt.Errorf("%w: it has ended, and the job has gone on to later steps", attach.ErrNoStep)
 	}
-	if m := suffixedStep.FindStringSubmatch(id.Step()); m != nil {
-		return raw, fmt.Errorf("the components of a heterogeneous step are attached together, as %d.%s: %w", job, m[1], errors.ErrUnsupported)
-	}
-	number, err := strconv.ParseUint(id.Step(), 10, 32)
-	if err != nil || number > slurmwire.MaxID {
-		return raw, fmt.Errorf("%w: %q is not a Slurm step id, which is a number or \"interactive\"", attach.ErrNoStep, id.Step())
-	}
-	raw.Step = uint32(number)
-	return raw, nil
+	return failure(attach.ErrNotYet, "%w: the job is running, but this step has ended or not started", attach.ErrNoStep)
 }

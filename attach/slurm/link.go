@@ -17,6 +17,9 @@ var errClosed = fmt.Errorf("slurm: detached: %w", fs.ErrClosed)
 
 // A link is the attachment to one step. One goroutine for each node drains its
 // connection into the backlog, and Stream turns the backlog into events.
+//
+// The key table, the backlog and each node's input have a lock of their own, and
+// none is held while another is taken. The rest is atomic, or fixed once Attach returns.
 type link struct {
 	backend  *Backend
 	step     step
@@ -24,10 +27,12 @@ type link struct {
 	nodes    []*node
 
 	ioListener net.Listener
-	door       door
+	keys       keyTable
 	backlog    *spool.Queue[note]
 	unfinished atomic.Int64 // nodes
 	streaming  atomic.Bool
+
+	outOfDescriptors atomic.Bool // at some time, on accepting a connection
 
 	life    context.Context // ends at Close, and takes every socket with it
 	end     context.CancelFunc
@@ -83,7 +88,8 @@ func streamIndex(t slurmwire.FrameType) int { return int(t - slurmwire.FrameStdo
 // taskOf returns the position in n.tasks of a frame's task. A frame has only
 // 16 bits of the id, so in a larger step its index has to settle the matter.
 func (n *node) taskOf(f slurmwire.Frame) (int, bool) {
-	if i := int(f.Index); i < len(n.tasks) && uint16(n.tasks[i].ID) == f.Task {
+	i := int(f.Index)
+	if i < len(n.tasks) && uint16(n.tasks[i].ID) == f.Task {
 		return i, true
 	}
 	i, ok := n.byID[uint32(f.Task)]
@@ -93,7 +99,8 @@ func (n *node) taskOf(f slurmwire.Frame) (int, bool) {
 // finishNode records that nothing more will come from n, and why if that is a failure.
 func (l *link) finishNode(n *node, err error) {
 	l.backlog.Note(nodeFinished{n, err})
-	if l.unfinished.Add(-1) == 0 {
+	left := l.unfinished.Add(-1)
+	if left == 0 {
 		l.backlog.Finish()
 	}
 }

@@ -38,12 +38,36 @@ func TestOlderNodesAreSteppedDownToAndNeverPinged(t *testing.T) {
 	c.slurmds[1].speak(42, slurmwire.CodeReply(42, slurmwire.CodeBadCredential).Marshal())
 	c.slurmds[2].speak(38, nil)
 	l := c.attach(c.backend(Config{}))
-	for i, want := range []string{"6007@43", "6007@43 6007@42", "6007@43 6007@42 6007@41 6007@40 6007@38"} {
+	for i, want := range []string{"6007@45", "6007@45 6007@42", "6007@45 6007@44 6007@43 6007@42 6007@41 6007@40 6007@38"} {
 		assert.Equal(t, want, c.slurmds[i].seen())
 		(<-c.stepds[i]).finish()
 	}
 	assert.ElementsMatch(t, []string{"n0/0 exited with exit code 0", "n1/1 exited with exit code 0", "n2/2 exited with exit code 0"}, events(t, l))
 	assert.Equal(t, attach.Process{Task: attach.Task{Node: 2, ID: 2}, Host: "n2", PID: 102, Executable: "a.out"}, l.Processes()[2])
+}
+
+func TestExitIsAnsweredInTheStartVersion(t *testing.T) {
+	for start, want := range map[slurmwire.Version]slurmwire.Version{0: 45, 42: 42, 45: 45, 46: 45} {
+		c := newCluster(t, []uint32{0})
+		c.startVersion = start
+		c.attach(c.backend(Config{}))
+		s := <-c.stepds[0]
+		exit := signed(0, s.exitMessage(7, 1, 0, 0))
+		s.version = want
+		assert.True(t, s.tell(exit), "start version %d", start)
+	}
+}
+
+func TestSignalIsForTheWholeStepAndIsNeverRepeated(t *testing.T) {
+	c := newCluster(t, []uint32{0, 1})
+	l := c.attach(c.backend(Config{}))
+	signaler, tasks := l.(attach.Signaler), l.Layout().Tasks()
+	assert.ErrorIs(t, signaler.Signal(t.Context(), tasks[:1], syscall.SIGUSR1), errors.ErrUnsupported)
+	assert.ErrorContains(t, signaler.Signal(t.Context(), tasks, 65536+9), "not a signal")
+	assert.NoError(t, signaler.Signal(t.Context(), nil, syscall.SIGUSR1))
+	c.controller.speak(0, nil)
+	assert.ErrorContains(t, signaler.Signal(t.Context(), tasks, syscall.SIGUSR1), "may or may not have been sent")
+	assert.Equal(t, "5021@45 5005@45", c.controller.seen())
 }
 
 func TestCallbacksMayPrecedeTheReply(t *testing.T) {
@@ -118,7 +142,7 @@ func TestIOKeyIsChecked(t *testing.T) {
 }
 
 func TestKeyAdmitsOneConnection(t *testing.T) {
-	var d door
+	var d keyTable
 	n := &node{arrival: make(chan arrival, 1)}
 	admit := func(key string) error { return d.admit(arrival{greeting: slurmwire.Greeting{Key: key}}, func() {}) }
 	d.expect(n, "old")
@@ -171,8 +195,8 @@ func TestLostNodesAreNamedAndTheOthersStream(t *testing.T) {
 		tasks = append(tasks, []uint32{id})
 	}
 	c := newCluster(t, tasks...)
-	c.slurmds[1].speak(0, signed(0, reattachReply(43, slurmwire.CodeNoSuchJob, nil)))
-	c.slurmds[2].speak(0, reattachReply(43, slurmwire.CodeOK, nil).Marshal())
+	c.slurmds[1].speak(0, signed(0, reattachReply(43, "", slurmwire.CodeNoSuchJob, nil)))
+	c.slurmds[2].speak(0, reattachReply(43, "", slurmwire.CodeOK, nil).Marshal())
 	dead := fmt.Sprint("127.0.0.1:", deadPort(t))
 	l := c.attach(c.backend(Config{NodeAddress: func(_ context.Context, node string) (string, error) {
 		return map[string]string{"n3": dead, "n0": "127.0.0.1"}[node], nil
@@ -193,7 +217,7 @@ func TestLostNodesAreNamedAndTheOthersStream(t *testing.T) {
 
 	all := strings.Join(events(t, l), "\n")
 	for _, want := range []string{
-		"n0/0 1 fine", "n1 lost: .*ended before the attach", "n2 lost: .*has no credential", "n3 lost: unreachable: .*connection refused",
+		"n0/0 1 fine", "n1 lost: .*ended before the attach", "n2 lost: .*has no credential", "n3 lost: cannot connect to [0-9.:]+: connection refused\n",
 		"n4 lost: .*without reporting an exit", "n5 lost: .*middle of its output", "n6 lost: .*1073741824 bytes", "n7 lost: .*task 99",
 	} {
 		assert.Regexp(t, want, all)
@@ -206,8 +230,9 @@ func TestAttachFails(t *testing.T) {
 		is      error
 		text    string
 	}{
-		{func(c *cluster) { c.slurmds[0].speak(0, signed(0, reattachReply(43, slurmwire.CodeNotOwner, nil))) }, attach.ErrDenied, "only the step's owner"},
+		{func(c *cluster) { c.slurmds[0].speak(0, signed(0, reattachReply(43, "", slurmwire.CodeNotOwner, nil))) }, attach.ErrDenied, "only the step's owner"},
 		{func(c *cluster) { c.slurmds[0].refuse(slurmwire.CodeStepNotRunning) }, attach.ErrNotRunning, "no tasks on n0"},
+		{func(c *cluster) { c.slurmds[0].refuse(slurmwire.CodeJobCredential) }, errors.ErrUnsupported, "23.11.5 is the first"},
 		{func(c *cluster) { c.connect = func(*stepd) {} }, attach.ErrUnreachable, "firewall or NAT"},
 		{func(c *cluster) { c.controller.speak(0, c.layoutReply(43, "fe")) }, errors.ErrUnsupported, `front end "fe"`},
 	} {
@@ -227,7 +252,7 @@ func TestStepThatIsStillLaunching(t *testing.T) {
 	var calls atomic.Int32
 	c.slurmds[0].intercept(func(m slurmwire.Message, next func() []byte) []byte {
 		if calls.Add(1) == 1 {
-			return signed(0, reattachReply(m.Version, slurmwire.CodeNoSuchJob, nil))
+			return signed(0, reattachReply(m.Version, "", slurmwire.CodeNoSuchJob, nil))
 		}
 		return next()
 	})
@@ -395,7 +420,7 @@ func TestSilentHostIsLostButBusyTasksAreNot(t *testing.T) {
 		require.NoError(t, err)
 	}
 	require.NoError(t, l.WriteInput(t.Context(), tasks[1:2], []byte("in flight")))
-	const lost = " lost: unreachable: the node stopped answering: connection timed out"
+	const lost = " lost: the node stopped answering: connection timed out"
 	assert.ElementsMatch(t, []string{"n0" + lost, "n1" + lost}, []string{<-seen, <-seen})
 	(<-c.stepds[2]).print(0, "alive")
 	assert.Equal(t, "n2/2 1 alive", <-seen)

@@ -1,15 +1,17 @@
 package slurm
 
 import (
-	"container/list"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
 	"strconv"
-	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/jobstep/jobstep/attach/internal/accept"
+	"github.com/jobstep/jobstep/attach/internal/authsock"
 )
 
 // spareCallers is how many connections a port holds, beyond one for each node,
@@ -63,38 +65,48 @@ func (l *link) serve(handle func(conn *net.TCPConn, keep func()) error) (net.Lis
 	if err != nil {
 		return nil, err
 	}
-	l.workers.Go(func() {
-		<-l.life.Done()
-		listener.Close()
-	})
-	l.workers.Go(func() {
-		waiting := callers{limit: len(l.nodes) + spareCallers}
-		defer waiting.closeAll()
-		for {
-			conn, err := listener.Accept()
-			if errors.Is(err, net.ErrClosed) {
-				return
+	pending := &accept.Pending{Limit: len(l.nodes) + spareCallers}
+	serveOne := func(conn net.Conn) {
+		_ = conn.SetDeadline(time.Now().Add(l.backend.site.timeout)) // fails only on a closed connection
+		release := pending.Add(conn)
+		l.workers.Go(func() {
+			kept := false
+			keep := func() {
+				kept = true
+				release()
 			}
-			if err != nil { // most likely out of descriptors, which may pass
-				l.backend.log.Warn("cannot accept a node's connection", "error", err)
-				_ = sleep(l.life, 100*time.Millisecond) // a closed link fails the next Accept
-				continue
+			if err := handle(conn.(*net.TCPConn), keep); err != nil {
+				l.backend.log.Debug("refused a connection", "from", conn.RemoteAddr(), "error", err)
 			}
-			_ = conn.SetDeadline(time.Now().Add(l.backend.site.timeout)) // fails only on a closed connection
-			place := waiting.add(conn)
-			l.workers.Go(func() {
-				kept := false
-				if err := handle(conn.(*net.TCPConn), func() { kept = true; waiting.remove(place) }); err != nil {
-					l.backend.log.Debug("refused a connection", "from", conn.RemoteAddr(), "error", err)
-				}
-				if !kept {
-					waiting.remove(place)
-					conn.Close()
-				}
-			})
+			if !kept {
+				release()
+				conn.Close()
+			}
+		})
+	}
+	l.workers.Go(func() {
+		defer pending.Close()
+		err := accept.Loop(l.life, watchedListener{listener, &l.outOfDescriptors}, l.backend.log, serveOne)
+		if err != nil && !errors.Is(err, net.ErrClosed) {
+			l.backend.log.Warn("cannot accept the nodes' connections", "error", err)
 		}
 	})
 	return listener, nil
+}
+
+// A watchedListener remembers that a node called when there was no descriptor
+// for it, which would otherwise look like a firewall.
+type watchedListener struct {
+	net.Listener
+	outOfDescriptors *atomic.Bool
+}
+
+func (w watchedListener) Accept() (net.Conn, error) {
+	conn, err := w.Listener.Accept()
+	if authsock.OutOfDescriptors(err) {
+		w.outOfDescriptors.Store(true)
+	}
+	return conn, err
 }
 
 // listenWithin listens on all addresses, since each node calls back to
@@ -108,41 +120,15 @@ func listenWithin(ports portRange) (listener net.Listener, err error) {
 			break
 		}
 	}
-	if err != nil && ports.first != 0 {
-		return nil, fmt.Errorf("no free port in SrunPortRange %d-%d: %w", ports.first, ports.last, err)
+	switch {
+	case err == nil:
+		return listener, nil
+	case authsock.OutOfDescriptors(err):
+		return nil, fmt.Errorf("cannot open a port: %w; %s", plain(err), descriptorHint)
+	case ports.first != 0:
+		return nil, fmt.Errorf("no free port in SrunPortRange %d-%d: %w", ports.first, ports.last, plain(err))
 	}
-	return listener, err
+	return nil, fmt.Errorf("cannot open a port: %w", plain(err))
 }
 
 func portOf(listener net.Listener) uint16 { return uint16(listener.Addr().(*net.TCPAddr).Port) }
-
-// callers are the connections that have not yet proved who they are. A node
-// does so at once, so when there are too many, the oldest has to go.
-type callers struct {
-	limit int
-	mu    sync.Mutex
-	conns list.List
-}
-
-func (c *callers) add(conn net.Conn) *list.Element {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.conns.Len() >= c.limit {
-		c.conns.Remove(c.conns.Front()).(net.Conn).Close()
-	}
-	return c.conns.PushBack(conn)
-}
-
-func (c *callers) remove(place *list.Element) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.conns.Remove(place)
-}
-
-func (c *callers) closeAll() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for place := c.conns.Front(); place != nil; place = place.Next() {
-		place.Value.(net.Conn).Close()
-	}
-}

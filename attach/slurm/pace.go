@@ -2,7 +2,6 @@ package slurm
 
 import (
 	"errors"
-	"fmt"
 	"net"
 	"os"
 	"syscall"
@@ -11,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/stdio"
 )
 
 // A node writes at most 1 KiB at a time, and waking for each write would be
@@ -47,7 +47,7 @@ func readPaced(conn *net.TCPConn, timeout time.Duration, read func(fd int) (int,
 		n, readErr = read(int(fd))
 		return !errors.Is(readErr, syscall.EAGAIN)
 	}
-	p := pacer{raw: raw}
+	p := pacer{conn: conn}
 	for err == nil {
 		wait := timeout
 		if p.batching {
@@ -57,7 +57,8 @@ func readPaced(conn *net.TCPConn, timeout time.Duration, read func(fd int) (int,
 		if err := conn.SetReadDeadline(now.Add(wait)); err != nil {
 			return err
 		}
-		switch err = raw.Read(attempt); {
+		err = raw.Read(attempt)
+		switch {
 		case err == nil && readErr != nil:
 			err = readErr
 		case err == nil:
@@ -65,17 +66,17 @@ func readPaced(conn *net.TCPConn, timeout time.Duration, read func(fd int) (int,
 		case errors.Is(err, os.ErrDeadlineExceeded) && p.batching:
 			err = p.setBatching(false)
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			err = checkAnswering(raw, silentTimeouts*timeout)
+			err = checkAnswering(conn, silentTimeouts*timeout)
 		}
 	}
 	if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH) {
-		return fmt.Errorf("%w: the node stopped answering: %w", attach.ErrUnreachable, err)
+		return failure(attach.ErrUnreachable, "the node stopped answering: %w", err)
 	}
 	return err
 }
 
 type pacer struct {
-	raw      syscall.RawConn
+	conn     syscall.Conn
 	batching bool
 	since    time.Time
 	bytes    int
@@ -85,30 +86,35 @@ func (p *pacer) received(n int, now time.Time) error {
 	if now.Sub(p.since) > burstWindow {
 		p.since, p.bytes = now, 0
 	}
-	if p.bytes += n; p.bytes >= burstBytes && !p.batching {
+	p.bytes += n
+	if p.bytes >= burstBytes && !p.batching {
 		return p.setBatching(true)
 	}
 	return nil
 }
 
-func (p *pacer) setBatching(on bool) (err error) {
+func (p *pacer) setBatching(on bool) error {
 	p.batching, p.bytes = on, 0
 	lowWater := 1
 	if on {
 		lowWater = batchBytes
 	}
-	closed := p.raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, lowWater) })
-	return errors.Join(closed, err)
+	return stdio.WithDescriptor(p.conn, func(fd int) error {
+		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, lowWater)
+	})
 }
 
 // checkAnswering covers the time when stdin is in flight. The kernel then sends
 // no keep-alives, and would retransmit for a quarter of an hour. TCP_USER_TIMEOUT
 // will not do: it also ends a connection whose tasks are merely not reading.
-func checkAnswering(raw syscall.RawConn, limit time.Duration) (err error) {
+func checkAnswering(conn syscall.Conn, limit time.Duration) error {
 	var info *unix.TCPInfo
-	closed := raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) })
-	if closed != nil || err != nil {
-		return errors.Join(closed, err)
+	err := stdio.WithDescriptor(conn, func(fd int) (err error) {
+		info, err = unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+		return err
+	})
+	if err != nil {
+		return err
 	}
 	unanswered := info.Retransmits > 1 || info.Probes > 1
 	if unanswered && time.Duration(info.Last_ack_recv)*time.Millisecond >= limit {

@@ -1,95 +1,90 @@
 package slurm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"slices"
 	"syscall"
-	"time"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/attach/internal/munge"
+	"github.com/jobstep/jobstep/attach/internal/authsock"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 )
 
 // A request builds a message in whichever version the peer turns out to take.
 type request func(slurmwire.Version) slurmwire.Message
 
-// errVersion marks the answers that a daemon gives to a version it does not
-// accept. Slurm 22.05 answers a bad credential in the same way.
-var errVersion = errors.New("protocol version refused")
+var (
+	// errVersion marks the answers that a daemon gives to a version it does not
+	// accept. Slurm 22.05 answers a bad credential in the same way.
+	errVersion = errors.New("protocol version refused")
+	// errNoConnection marks a request that was never sent, and so can be repeated.
+	errNoConnection = fmt.Errorf("no connection: %w", attach.ErrUnreachable)
+)
 
 // negotiate sends a request in each version from newest down, until the peer
-// takes one.
+// takes one. A refused version does not count against a rate limit, as a ping would.
 func (b *Backend) negotiate(ctx context.Context, address string, newest slurmwire.Version, build request) (slurmwire.Message, slurmwire.Version, error) {
-	versions := slurmwire.Versions()
-	versions = versions[slices.Index(versions, newest):]
 	var last error
-	for _, v := range versions {
+	for _, v := range slurmwire.Versions() {
+		if v > newest {
+			continue
+		}
 		reply, err := b.call(ctx, address, build(v))
 		if !errors.Is(err, errVersion) {
 			return reply, v, err
 		}
 		b.log.Debug("stepping down", "address", address, "version", v, "error", err)
-		last = err
+		// Some releases refuse in their own version, which saves trying the others.
+		newest, last = cmp.Or(reply.Version, newest), err
 	}
-	return slurmwire.Message{}, 0, fmt.Errorf("%s accepts none of the protocol versions %d: it must be Slurm %s, use this host's MUNGE key, and not require TLS (%w): %w",
-		address, versions, slurmwire.Releases, errors.ErrUnsupported, last)
+	if b.site.tls {
+		return slurmwire.Message{}, 0, errTLS
+	}
+	return slurmwire.Message{}, 0, failure(errors.ErrUnsupported,
+		"%s accepts none of our protocol versions (%w): it must be Slurm %s, share this host's MUNGE key or slurm.key, and not require TLS",
+		address, last, slurmwire.Releases)
 }
 
-// call makes one request, again if it is rate-limited. A reply that is only a
-// code other than 0 comes back as a [refusal].
-func (b *Backend) call(ctx context.Context, address string, request slurmwire.Message) (slurmwire.Message, error) {
-	giveUp := time.Now().Add(b.site.timeout)
-	for pause := 100 * time.Millisecond; ; pause *= 2 {
-		reply, err := b.callOnce(ctx, address, request)
-		if ctx.Err() != nil {
-			return reply, ctx.Err()
-		}
-		if !refusedWith(err, slurmwire.CodeRateLimited) || time.Now().After(giveUp) {
-			return reply, err
-		}
-		if err := sleep(ctx, pause); err != nil {
-			return reply, err
-		}
-	}
-}
-
-func (b *Backend) callOnce(ctx context.Context, address string, request slurmwire.Message) (reply slurmwire.Message, err error) {
-	ctx, cancel := context.WithTimeout(ctx, b.site.timeout)
-	defer cancel()
-	if err := request.Sign(ctx, b.auth); err != nil {
-		return reply, explainAuth(err)
+// call makes one request. A reply that is only a code other than 0 comes back
+// as a [refusal].
+func (b *Backend) call(ctx context.Context, address string, request slurmwire.Message) (reply slurmwire.Message, err error) {
+	if err := b.sign(ctx, &request); err != nil {
+		return reply, cmp.Or(ctx.Err(), err)
 	}
 	if reply, err = b.exchange(ctx, address, request); err != nil {
-		return reply, err
+		return reply, cmp.Or(ctx.Err(), err)
 	}
 	b.log.Debug("request", "address", address, "type", request.Type, "version", request.Version, "reply", reply.Type)
 	if err := b.checkReply(ctx, reply); err != nil {
-		return reply, fmt.Errorf("the reply from %s: %w", address, explainAuth(err))
+		return reply, cmp.Or(ctx.Err(), fmt.Errorf("the reply from %s: %w", address, err))
 	}
 	if !reply.IsCode() {
 		return reply, nil
 	}
 	code, text, err := slurmwire.ParseCode(reply)
-	switch {
-	case err != nil || code == slurmwire.CodeOK:
+	if err != nil || code == slurmwire.CodeOK {
 		return reply, err
-	case code == slurmwire.CodeBadVersion, code == slurmwire.CodeBadCredential && !reply.Version.Accepts(request.Version):
-		return reply, fmt.Errorf("%w: the daemon speaks %v", errVersion, reply.Version)
+	}
+	// A daemon cannot even find the credential in a version that it does not know.
+	unreadable := code == slurmwire.CodeBadCredential && !reply.Version.Accepts(request.Version)
+	if unreadable || code == slurmwire.CodeBadVersion {
+		return reply, failure(errVersion, "the daemon speaks %v", reply.Version)
 	}
 	return reply, refusal{code, text}
 }
 
 func (b *Backend) exchange(ctx context.Context, address string, request slurmwire.Message) (reply slurmwire.Message, err error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	conn, err := b.dial(ctx, address)
 	if err != nil {
-		return reply, fmt.Errorf("%w: %w", attach.ErrUnreachable, err)
+		return reply, err
 	}
 	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, b.site.timeout)
+	defer cancel()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	if _, err = conn.Write(request.Marshal()); err == nil {
 		reply, err = slurmwire.ReadMessage(conn, slurmwire.MaxReply)
@@ -97,58 +92,43 @@ func (b *Backend) exchange(ctx context.Context, address string, request slurmwir
 	switch {
 	case err == nil:
 		return reply, nil
+	case request.Type == slurmwire.TypeSignalRequest:
+		return reply, errSignalUnconfirmed
 	case ctx.Err() != nil:
-		return reply, fmt.Errorf("%w: %s gave no answer within MessageTimeout (%v)", attach.ErrUnreachable, address, b.site.timeout)
+		return reply, failure(attach.ErrUnreachable, "%s gave no answer within MessageTimeout (%v)", address, b.site.timeout)
 	case errors.Is(err, slurmwire.ErrTLS):
 		return reply, errTLS
 	case errors.Is(err, slurmwire.ErrHTTP):
-		return reply, fmt.Errorf("%w: %w", errVersion, err)
+		return reply, failure(errVersion, "%w", err)
 	case errors.Is(err, io.EOF), errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.EPIPE):
-		return reply, fmt.Errorf("%w: the daemon closed the connection", errVersion)
+		return reply, failure(errVersion, "the daemon closed the connection")
 	}
-	return reply, fmt.Errorf("%w: reading from %s: %w", attach.ErrUnreachable, address, err)
+	return reply, failure(attach.ErrUnreachable, "reading from %s: %w", address, plain(err))
 }
 
-// checkReply verifies a reply that has a credential. Most have none from
-// version 39 on, but a node always signs its answer to a reattach.
-func (b *Backend) checkReply(ctx context.Context, reply slurmwire.Message) error {
-	if reply.Credential == "" && reply.Type != slurmwire.TypeReattachReply {
-		return nil
-	}
-	uid, err := reply.Verify(ctx, b.auth)
+// dial gives each of a host's addresses TCPTimeout. The name server gets longer,
+// since a resolver takes seconds to pass over one that is down.
+func (b *Backend) dial(ctx context.Context, address string) (net.Conn, error) {
+	host, port, err := net.SplitHostPort(address)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return b.checkReplier(uid)
-}
-
-// checkReplier lets any uid answer a request if SlurmUser's is not known.
-func (b *Backend) checkReplier(uid uint32) error {
-	if !b.site.slurmUserKnown {
-		return nil
+	lookupCtx, cancel := context.WithTimeout(ctx, b.site.timeout)
+	defer cancel()
+	ips, err := b.lookupHost(lookupCtx, host)
+	for _, ip := range ips {
+		dialer := net.Dialer{Timeout: b.site.connectTimeout}
+		conn, dialErr := dialer.DialContext(ctx, "tcp", net.JoinHostPort(ip, port))
+		if dialErr == nil {
+			return conn, nil
+		}
+		// A refusal is the one failure that is worth waiting out.
+		if !errors.Is(err, syscall.ECONNREFUSED) {
+			err = dialErr
+		}
 	}
-	return b.checkSender(uid)
-}
-
-func (b *Backend) checkSender(uid uint32) error {
-	if uid != 0 && uid != b.site.slurmUser && uid != b.uid {
-		return fmt.Errorf("%w: it is signed by uid %d, which is not root, SlurmUser or this user", slurmwire.ErrUnauthentic, uid)
+	if authsock.OutOfDescriptors(err) {
+		return nil, fmt.Errorf("cannot connect to %s: %w; %s", address, plain(err), descriptorHint)
 	}
-	return nil
-}
-
-func explainAuth(err error) error {
-	if errors.Is(err, munge.ErrNoDaemon) {
-		return fmt.Errorf("%w; start munged on this host, or correct AuthInfo in slurm.conf", err)
-	}
-	return fmt.Errorf("%w: %w", attach.ErrDenied, err)
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return nil, failure(errNoConnection, "cannot connect to %s: %w", address, plain(err))
 }

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"os/user"
 	"strconv"
 	"strings"
@@ -15,92 +13,97 @@ import (
 	"github.com/jobstep/jobstep/attach/internal/munge"
 )
 
-// confPaths ends with the copy that slurmd keeps on a configless node.
-var confPaths = []string{"/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/usr/local/etc/slurm.conf", "/run/slurm/conf/slurm.conf"}
-
-var errNoConf = fmt.Errorf("set SLURM_CONF to the cluster's slurm.conf (%w)", errors.ErrUnsupported)
-
-func loadSiteConf(named string, defaults []string) (*jobstep.Conf, error) {
-	if named != "" {
-		conf, err := jobstep.LoadConf(named)
-		if err != nil {
-			return nil, fmt.Errorf("reading $SLURM_CONF: %w", err)
-		}
-		return conf, nil
-	}
-	for _, path := range defaults {
-		if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
-			return jobstep.LoadConf(path)
-		}
-	}
-	return nil, fmt.Errorf("found none of %s: %w", strings.Join(defaults, ", "), errNoConf)
-}
+const defaultControllerPort = 6817
 
 // A site is what a client needs from slurm.conf.
 type site struct {
-	controllers     []string // hosts, in failover order
-	controllerPorts portRange
-	slurmdPort      uint16
-	listenPorts     portRange // zero for any
-	timeout         time.Duration
-	munge           munge.Client
-	slurmUser       uint32
-	slurmUserKnown  bool
-	nodeLines       []jobstep.Record // read only when the controller cannot give addresses
+	cluster     string
+	controllers []controller // in failover order
+	slurmdPort  uint16
+	listenPorts portRange // zero for any
+	nodeLines   []jobstep.Record
+	tls         bool // TLSType is set, which matters only from Slurm 25.05 on
+
+	timeout         time.Duration // MessageTimeout
+	connectTimeout  time.Duration // TCPTimeout
+	takeoverTimeout time.Duration // SlurmctldTimeout
+	slurmdPatience  time.Duration // for one that refuses connections
+
+	authSlurm      bool
+	munge          munge.Client
+	slurmUser      uint32
+	slurmUserKnown bool
+}
+
+func defaultSite() site {
+	return site{
+		slurmdPort:      6818,
+		timeout:         10 * time.Second,
+		connectTimeout:  2 * time.Second,
+		takeoverTimeout: 120 * time.Second,
+		munge:           munge.Client{Socket: munge.DefaultSocket},
+		slurmUserKnown:  true, // root
+	}
 }
 
 func readSite(conf *jobstep.Conf) (site, error) {
-	s := site{
-		controllerPorts: portRange{6817, 6817},
-		slurmdPort:      6818,
-		timeout:         10 * time.Second,
-		munge:           munge.Client{Socket: munge.DefaultSocket},
-		slurmUserKnown:  true, // root
-		nodeLines:       conf.Records("NodeName"),
-	}
+	s := defaultSite()
+	s.cluster, s.nodeLines = conf.Get("ClusterName"), conf.Records("NodeName")
+	ports := portRange{defaultControllerPort, defaultControllerPort}
 	for _, key := range []struct {
 		name string
 		read func(string) error
 	}{
-		{"AuthType", checkAuthType},
-		{"TLSType", checkTLSType},
+		{"AuthType", s.readAuthType},
+		{"TLSType", s.readTLSType},
 		{"AuthInfo", s.readAuthInfo},
 		{"SlurmUser", s.readSlurmUser},
-		{"MessageTimeout", s.readTimeout},
-		{"SlurmctldPort", func(v string) (err error) { s.controllerPorts, err = parsePortRange(v); return err }},
+		{"MessageTimeout", readSeconds(&s.timeout, 1)},
+		{"TCPTimeout", readSeconds(&s.connectTimeout, 0)},
+		{"SlurmctldTimeout", readSeconds(&s.takeoverTimeout, 0)},
+		{"SlurmctldPort", func(v string) (err error) { ports, err = parsePortRange(v); return err }},
 		{"SlurmdPort", func(v string) (err error) { s.slurmdPort, err = parsePort(v); return err }},
 		{"SrunPortRange", s.readListenPorts},
 	} {
-		if setting, _ := conf.Lookup(key.name); strings.TrimSpace(setting.Value) != "" {
-			if err := key.read(strings.TrimSpace(setting.Value)); err != nil {
-				return site{}, setting.Wrap(err)
-			}
+		setting, _ := conf.Lookup(key.name)
+		value := strings.TrimSpace(setting.Value)
+		if value == "" {
+			continue
+		}
+		if err := key.read(value); err != nil {
+			return site{}, setting.Wrap(err)
 		}
 	}
-	var err error
-	s.controllers, err = readControllers(conf)
+	s.connectTimeout = cmp.Or(s.connectTimeout, s.timeout) // a connect must end somehow
+	s.slurmdPatience = min(s.timeout, maxSlurmdPatience)
+
+	hosts, err := readControllers(conf)
+	for _, host := range hosts {
+		s.controllers = append(s.controllers, controller{host, ports})
+	}
 	return s, err
 }
 
-func checkAuthType(value string) error {
-	if strings.TrimPrefix(strings.ToLower(value), "auth/") != "munge" {
-		return fmt.Errorf("only auth/munge is implemented, not %.40q; use sattach on this cluster: %w", value, errors.ErrUnsupported)
+func (s *site) readAuthType(value string) error {
+	plugin := strings.TrimPrefix(strings.ToLower(value), "auth/")
+	if plugin != "munge" && plugin != "slurm" {
+		return failure(errors.ErrUnsupported, "only auth/munge and auth/slurm are implemented, not %.40q; use sattach on this cluster", value)
 	}
+	s.authSlurm = plugin == "slurm"
 	return nil
 }
 
-var errTLS = fmt.Errorf("the cluster requires TLS, which is not implemented; use sattach there: %w", errors.ErrUnsupported)
-
-func checkTLSType(value string) error {
-	if strings.TrimPrefix(strings.ToLower(value), "tls/") != "none" {
-		return errTLS
-	}
+func (s *site) readTLSType(value string) error {
+	s.tls = strings.TrimPrefix(strings.ToLower(value), "tls/") != "none"
 	return nil
 }
 
 func (s *site) readAuthInfo(value string) error {
 	if !strings.Contains(value, "=") {
-		s.munge.Socket = value
+		// Under auth/slurm a bare word is an option, such as use_client_ids.
+		if !s.authSlurm {
+			s.munge.Socket = value
+		}
 		return nil
 	}
 	for option := range strings.SplitSeq(value, ",") {
@@ -133,13 +136,15 @@ func (s *site) readSlurmUser(value string) error {
 	return nil
 }
 
-func (s *site) readTimeout(value string) error {
-	seconds, err := strconv.ParseUint(value, 10, 16)
-	if err != nil || seconds == 0 {
-		return fmt.Errorf("%.40q is not a number of seconds from 1 to 65535", value)
+func readSeconds(into *time.Duration, least uint64) func(string) error {
+	return func(value string) error {
+		seconds, err := strconv.ParseUint(value, 10, 16)
+		if err != nil || seconds < least {
+			return fmt.Errorf("%.40q is not a number of seconds from %d to 65535", value, least)
+		}
+		*into = time.Duration(seconds) * time.Second
+		return nil
 	}
-	s.timeout = time.Duration(seconds) * time.Second
-	return nil
 }
 
 func (s *site) readListenPorts(value string) (err error) {
@@ -190,7 +195,8 @@ func parsePortRange(text string) (r portRange, err error) {
 	if r.first, err = parsePort(first); err != nil {
 		return r, err
 	}
-	if r.last, err = parsePort(last); err == nil && r.last < r.first {
+	r.last, err = parsePort(last)
+	if err == nil && r.last < r.first {
 		err = fmt.Errorf("the range %.40q runs backwards", text)
 	}
 	return r, err

@@ -2,7 +2,6 @@ package slurm
 
 import (
 	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -21,30 +20,40 @@ func TestSiteDefaults(t *testing.T) {
 	s, err := readSite(parseConf(t, "SlurmctldHost=ctl", "SrunPortRange=0-0", "TLSType=tls/none", "AuthInfo=cred_expire=60"))
 	require.NoError(t, err)
 	assert.Equal(t, site{
-		controllers: []string{"ctl"}, controllerPorts: portRange{6817, 6817}, slurmdPort: 6818,
-		timeout: 10 * time.Second, munge: munge.Client{Socket: munge.DefaultSocket}, slurmUserKnown: true,
+		controllers: []controller{{"ctl", portRange{6817, 6817}}}, slurmdPort: 6818,
+		timeout: 10 * time.Second, connectTimeout: 2 * time.Second, takeoverTimeout: 2 * time.Minute, slurmdPatience: 10 * time.Second,
+		munge: munge.Client{Socket: munge.DefaultSocket}, slurmUserKnown: true,
 	}, s)
+}
+
+func controllerHosts(s site) (hosts []string) {
+	for _, c := range s.controllers {
+		hosts = append(hosts, c.host)
+	}
+	return hosts
 }
 
 func TestSiteSettings(t *testing.T) {
 	s, err := readSite(parseConf(t,
 		"slurmctldhost=a(10.0.0.1)", "SlurmctldHost=b,c(fe80::1)", "SlurmctldPort=7000-7003", "SlurmdPort=7100", "AuthType=auth/munge",
-		"AuthInfo=ttl=60,socket=/x/y", "SlurmUser=64030", "MessageTimeout=30", "SrunPortRange=60001-63000"))
+		"AuthInfo=ttl=60,socket=/x/y", "SlurmUser=64030", "MessageTimeout=30", "SrunPortRange=60001-63000", "TCPTimeout=5", "SlurmctldTimeout=7"))
 	require.NoError(t, err)
+	ports := portRange{7000, 7003}
 	assert.Equal(t, site{
-		controllers: []string{"10.0.0.1", "b", "fe80::1"}, controllerPorts: portRange{7000, 7003}, slurmdPort: 7100, listenPorts: portRange{60001, 63000},
-		timeout: 30 * time.Second, munge: munge.Client{Socket: "/x/y", TTL: time.Minute}, slurmUser: 64030, slurmUserKnown: true,
+		controllers: []controller{{"10.0.0.1", ports}, {"b", ports}, {"fe80::1", ports}}, slurmdPort: 7100, listenPorts: portRange{60001, 63000},
+		timeout: 30 * time.Second, connectTimeout: 5 * time.Second, takeoverTimeout: 7 * time.Second, slurmdPatience: 10 * time.Second,
+		munge: munge.Client{Socket: "/x/y", TTL: time.Minute}, slurmUser: 64030, slurmUserKnown: true,
 	}, s)
 
 	s, err = readSite(parseConf(t, "ControlMachine=a", "ControlAddr=10.0.0.1", "BackupController=b", "AuthInfo=/bare/socket", "SlurmUser=root"))
 	require.NoError(t, err)
-	assert.Equal(t, []string{"10.0.0.1", "b"}, s.controllers)
+	assert.Equal(t, []string{"10.0.0.1", "b"}, controllerHosts(s))
 	assert.Equal(t, "/bare/socket", s.munge.Socket)
 	assert.True(t, s.slurmUserKnown)
 
 	s, err = readSite(parseConf(t, "SlurmctldHost=a", "SlurmctldHost=b", "SlurmctldAddr=floating"))
 	require.NoError(t, err)
-	assert.Equal(t, []string{"floating"}, s.controllers)
+	assert.Equal(t, []string{"floating"}, controllerHosts(s))
 }
 
 func TestUnknownSlurmUserStillGuardsExits(t *testing.T) {
@@ -57,8 +66,7 @@ func TestUnknownSlurmUserStillGuardsExits(t *testing.T) {
 
 func TestBadSettings(t *testing.T) {
 	for line, want := range map[string]string{
-		"AuthType=auth/slurm":    `only auth/munge is implemented, not "auth/slurm"`,
-		"TLSType=tls/s2n":        "requires TLS",
+		"AuthType=auth/none":     `only auth/munge and auth/slurm are implemented, not "auth/none"`,
 		"SlurmctldPort=70000":    `"70000" is not a port`,
 		"SrunPortRange=900-800":  "runs backwards",
 		"MessageTimeout=soon":    "not a number of seconds",
@@ -90,7 +98,7 @@ func TestNodeEndpoints(t *testing.T) {
 	require.NoError(t, err)
 	for node, want := range map[string]string{
 		"plain": "plain:7000", "h2": "host09:7000", "a2": "10.0.0.6:8002", "six": "[fe80::1]:7500",
-		"m2": "shared:9002", "m3": "shared:9009", "dynamic": "dynamic:7000",
+		"m2": "shared:9002", "m3": "shared:9009", "dynamic": ":0",
 	} {
 		found, err := s.nodeEndpoints([]string{node})
 		require.NoError(t, err)
@@ -107,24 +115,6 @@ func TestNodeEndpoints(t *testing.T) {
 	}
 }
 
-func TestWhereSlurmConfIsLookedFor(t *testing.T) {
-	dir := t.TempDir()
-	absent, first, second := filepath.Join(dir, "absent"), filepath.Join(dir, "first"), filepath.Join(dir, "second")
-	for _, path := range []string{first, second} {
-		require.NoError(t, os.WriteFile(path, []byte("ClusterName="+filepath.Base(path)), 0o644))
-	}
-	for named, want := range map[string]string{"": "first", second: "second"} {
-		conf, err := loadSiteConf(named, []string{absent, first, second})
-		require.NoError(t, err)
-		assert.Equal(t, want, conf.Get("ClusterName"))
-	}
-	_, err := loadSiteConf(absent, []string{first})
-	assert.ErrorIs(t, err, fs.ErrNotExist)
-	_, err = loadSiteConf("", []string{absent})
-	assert.ErrorIs(t, err, errors.ErrUnsupported)
-	assert.ErrorContains(t, err, "set SLURM_CONF")
-}
-
 func TestPluginPrefersTheRegistrysController(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "slurm.conf")
 	require.NoError(t, os.WriteFile(path, []byte("SlurmctldHost=hosts"), 0o644))
@@ -134,7 +124,7 @@ func TestPluginPrefersTheRegistrysController(t *testing.T) {
 	for want, conf := range map[string]*jobstep.Conf{"given": parseConf(t, "SlurmctldHost=given"), "hosts": nil} {
 		b, err := attach.PluginType.Open(t.Context(), registry, "attach/slurm", conf)
 		require.NoError(t, err)
-		assert.Equal(t, []string{want}, b.(*Backend).site.controllers)
+		assert.Equal(t, []string{want}, controllerHosts(b.(*Backend).site))
 	}
 }
 
@@ -150,9 +140,9 @@ func FuzzSite(f *testing.F) {
 			return
 		}
 		require.NotEmpty(t, s.controllers)
-		require.Positive(t, s.controllerPorts.size())
+		require.Positive(t, s.controllers[0].ports.size())
 		require.Positive(t, s.listenPorts.size())
-		if found, err := s.nodeEndpoints([]string{"a2"}); err == nil {
+		if found, err := s.nodeEndpoints([]string{"a2"}); err == nil && len(found) > 0 {
 			require.NotZero(t, found["a2"].port)
 		}
 	})

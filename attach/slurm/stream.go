@@ -47,7 +47,8 @@ type progress struct {
 }
 
 func (l *link) Stream(ctx context.Context, emit func(attach.Event)) error {
-	if l.streaming.Swap(true) {
+	calledBefore := l.streaming.Swap(true)
+	if calledBefore {
 		return errors.New("slurm: Stream was called twice on one link")
 	}
 	p := &player{nodes: l.nodes, emit: emit, finished: make([]bool, len(l.nodes))}
@@ -110,10 +111,21 @@ func (p *player) release(n *node, task int) {
 	if t.exit == nil {
 		return
 	}
-	if g := n.greeting.Load(); p.finished[n.index] || g != nil && (t.ended[0] || g.Stdouts == 0) && (t.ended[1] || g.Stderrs == 0) {
+	if p.finished[n.index] || t.streamsEnded(n.greeting.Load()) {
 		p.emit(attach.Event{Kind: attach.TaskExit, Task: n.tasks[task].Task, Status: *t.exit})
 		t.exit = nil
 	}
+}
+
+// streamsEnded counts a stream that the node does not send as ended. Until the
+// greeting has come, it is not known which those are.
+func (t *progress) streamsEnded(g *slurmwire.Greeting) bool {
+	if g == nil {
+		return false
+	}
+	stdoutEnded := t.ended[0] || g.Stdouts == 0
+	stderrEnded := t.ended[1] || g.Stderrs == 0
+	return stdoutEnded && stderrEnded
 }
 
 func (e taskExited) play(p *player) {

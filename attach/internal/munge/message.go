@@ -20,6 +20,11 @@ const (
 	typeDecode  = 4
 	typeDecoded = 5
 
+	// The header's retry count lets munged decode a credential again whose
+	// answer was lost. It refuses a count above maxRetryCount.
+	retryCountOffset = 6
+	maxRetryCount    = 5
+
 	daemonDefault = 1
 	anyone        = 0xffffffff
 )

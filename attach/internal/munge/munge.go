@@ -6,25 +6,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"syscall"
+	"io"
 	"time"
+
+	"github.com/jobstep/jobstep/attach/internal/authsock"
 )
 
 // DefaultSocket is where munged listens unless it is told otherwise.
 const DefaultSocket = "/run/munge/munge.socket.2"
 
-var (
-	// ErrNoDaemon means that munged did not answer on its socket.
-	ErrNoDaemon = errors.New("munged does not answer")
-	// ErrRefused means that munged would not make or accept a credential.
-	ErrRefused = errors.New("munged refused")
-)
+// Prefix starts every credential.
+const Prefix = "MUNGE:"
+
+// ErrRefused means that munged would not make or accept a credential.
+var ErrRefused = errors.New("munged refused")
 
 // A Client makes one connection for each call, and is safe for concurrent use.
 type Client struct {
-	Socket string
-	TTL    time.Duration // of new credentials; zero leaves it to the daemon
+	Socket  string
+	TTL     time.Duration       // of new credentials; zero leaves it to the daemon
+	Waiting func(reason string) // see [authsock.Daemon]
 }
 
 // Encode returns a credential that carries payload and the caller's uid. Each
@@ -50,42 +51,16 @@ func (c Client) Decode(ctx context.Context, credential string) (uid uint32, payl
 }
 
 func (c Client) exchange(ctx context.Context, request []byte, want uint8) (body []byte, err error) {
-	defer func() {
-		if err == nil {
-			return
+	daemon := authsock.Daemon{Name: "munged", Sockets: []string{c.Socket}, Waiting: c.Waiting}
+	retries := uint8(0)
+	err = daemon.Call(ctx, func(conn io.ReadWriter) error {
+		request[retryCountOffset] = retries
+		retries = min(retries+1, maxRetryCount)
+		if _, err := conn.Write(request); err != nil {
+			return err
 		}
-		if ctx.Err() != nil {
-			err = ctx.Err()
-		}
-		err = fmt.Errorf("%w on %s: %w", ErrNoDaemon, c.Socket, err)
-	}()
-	conn, err := c.dial(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	if _, err := conn.Write(request); err != nil {
-		return nil, err
-	}
-	return readMessage(conn, want)
-}
-
-// dial waits out a full backlog, which fails a Unix socket's connect at once.
-func (c Client) dial(ctx context.Context) (net.Conn, error) {
-	var dialer net.Dialer
-	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		conn, err := dialer.DialContext(ctx, "unix", c.Socket)
-		if !errors.Is(err, syscall.EAGAIN) {
-			if op, ok := errors.AsType[*net.OpError](err); ok {
-				err = op.Err // the caller names the socket
-			}
-			return conn, err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-	}
+		body, err = readMessage(conn, want)
+		return err
+	})
+	return body, err
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/jobstep/jobstep/attach/internal/authsock"
 	"github.com/jobstep/jobstep/attach/internal/pack"
 )
 
@@ -110,6 +111,49 @@ func TestLabDaemon(t *testing.T) {
 	}), os.Getuid())
 }
 
+// The real munged has seen the credential by the time that its answer is lost,
+// and would call a plain repetition a replay.
+func TestLabDroppedAnswers(t *testing.T) {
+	if os.Getenv("SLURM_LAB") == "" {
+		t.Skip("needs internal/lab/slurm-test")
+	}
+	dropped := 0
+	c := serve(t, func(request []byte) []byte {
+		conn, err := net.Dial("unix", os.Getenv("MUNGE_SOCKET"))
+		if !assert.NoError(t, err) {
+			return nil
+		}
+		defer conn.Close()
+		_, _ = conn.Write(request)
+		reply, _ := io.ReadAll(conn)
+		if dropped < maxRetryCount+1 {
+			dropped++
+			return nil
+		}
+		dropped = 0
+		return reply
+	})
+	credential, err := c.Encode(t.Context(), []byte("payload"))
+	require.NoError(t, err)
+	_, payload, err := c.Decode(t.Context(), credential)
+	require.NoError(t, err)
+	assert.Equal(t, "payload", string(payload))
+}
+
+func TestDroppedConnectionIsRepeatedAndToldOnce(t *testing.T) {
+	c := serve(t, func(request []byte) []byte {
+		if request[retryCountOffset] < 2 {
+			return nil
+		}
+		return golden(t, "encode.reply")
+	})
+	var told []string
+	c.Waiting = func(reason string) { told = append(told, reason) }
+	_, err := c.Encode(t.Context(), nil)
+	require.NoError(t, err)
+	assert.Equal(t, []string{"munged on " + c.Socket + ": it closed the connection"}, told)
+}
+
 func TestFullBacklogIsWaitedOut(t *testing.T) {
 	c := serve(t, func([]byte) []byte {
 		time.Sleep(time.Millisecond)
@@ -127,13 +171,15 @@ func TestFullBacklogIsWaitedOut(t *testing.T) {
 
 func TestDaemonFaults(t *testing.T) {
 	absent := filepath.Join(t.TempDir(), "absent")
-	_, err := Client{Socket: absent}.Encode(t.Context(), nil)
-	assert.ErrorIs(t, err, ErrNoDaemon)
+	brief, stop := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer stop()
+	_, err := Client{Socket: absent}.Encode(brief, nil)
+	assert.ErrorIs(t, err, authsock.ErrNoDaemon)
 	assert.ErrorContains(t, err, absent)
 
-	for _, reply := range [][]byte{nil, []byte("another protocol"), pack.Buffer(message(typeEncoded, nil)[:7]).U32(maxBody + 1)} {
+	for _, reply := range [][]byte{[]byte("another protocol"), pack.Buffer(message(typeEncoded, nil)[:7]).U32(maxBody + 1)} {
 		_, err = serve(t, func([]byte) []byte { return reply }).Encode(t.Context(), nil)
-		assert.ErrorIs(t, err, ErrNoDaemon)
+		assert.ErrorIs(t, err, authsock.ErrNoDaemon)
 	}
 
 	ctx, cancel := context.WithCancel(t.Context())

@@ -1,6 +1,7 @@
 package slurmwire
 
 import (
+	"encoding/json"
 	"fmt"
 	"math/bits"
 	"net/netip"
@@ -25,7 +26,8 @@ func readAddress(r *pack.Reader) netip.AddrPort {
 	case familyIPv4:
 		ip, _ = netip.AddrFromSlice(pack.Buffer(nil).U32(bits.ReverseBytes32(r.U32())))
 	case familyIPv6:
-		if ip, _ = netip.AddrFromSlice(r.Bytes()); !ip.Is6() {
+		ip, _ = netip.AddrFromSlice(r.Bytes())
+		if !ip.Is6() {
 			r.Fail("an IPv6 address is not 16 bytes long")
 		}
 	default:
@@ -40,7 +42,8 @@ func AddressRequest(v Version, nodes []string) Message {
 	return Message{Version: v, Type: TypeAddressRequest, Body: body}
 }
 
-// ParseAddressReply returns a credential, whose payload is for [ParseAddresses].
+// ParseAddressReply returns a MUNGE credential, whose payload is for
+// [ParseAddresses], or a token whose claims are for [ParseAddressClaims].
 func ParseAddressReply(m Message) (token string, err error) {
 	r := bodyOf(m, TypeAddressReply)
 	token = r.String()
@@ -61,11 +64,48 @@ func ParseAddresses(payload []byte) (map[string]netip.AddrPort, error) {
 	}
 	byName := make(map[string]netip.AddrPort, len(names))
 	for i, name := range names {
-		if a := addresses[i]; a.IsValid() && !a.Addr().IsUnspecified() && a.Port() != 0 {
-			byName[name] = a
+		if usable(addresses[i]) {
+			byName[name] = addresses[i]
 		}
 	}
 	return byName, nil
+}
+
+// ParseAddressClaims is [ParseAddresses] for the claims of a token of cred/slurm.
+// Those have no addresses before 23.11.8, or in 24.05.0.
+func ParseAddressClaims(text []byte) (map[string]netip.AddrPort, error) {
+	// The limit is on the text, since decoding takes many times its size.
+	if len(text) > maxAddressClaims {
+		return nil, fmt.Errorf("%w: its addresses take more than %d bytes", pack.ErrMalformed, maxAddressClaims)
+	}
+	var claims struct {
+		Netcred struct {
+			Addrs []struct {
+				Name string `json:"name"`
+				IP   string `json:"ip"`
+				Port uint16 `json:"port"`
+			} `json:"addrs"`
+		} `json:"netcred"`
+	}
+	if err := json.Unmarshal(text, &claims); err != nil {
+		return nil, fmt.Errorf("%w: %w", pack.ErrMalformed, err)
+	}
+	byName := make(map[string]netip.AddrPort)
+	for _, node := range claims.Netcred.Addrs {
+		ip, err := netip.ParseAddr(node.IP)
+		address := netip.AddrPortFrom(ip, node.Port)
+		if err == nil && usable(address) {
+			byName[node.Name] = address
+		}
+	}
+	return byName, nil
+}
+
+// maxAddressClaims has room for some 70,000 nodes.
+const maxAddressClaims = 4 << 20
+
+func usable(a netip.AddrPort) bool {
+	return a.IsValid() && !a.Addr().IsUnspecified() && a.Port() != 0
 }
 
 func expandNodes(r *pack.Reader, list string, count int) []string {

@@ -70,6 +70,12 @@ func (c *capture) run() {
 	const controller, n2 = "ctl:6817", "n2:17002"
 	c.call("ping", controller, Message{Version: v, Type: TypePing})
 	c.call("layout", controller, LayoutRequest(v, step))
+	c.call("steps", controller, StepsRequest(v, step.Job, 0))
+	if v.HasJobStates() {
+		c.call("job-states", controller, JobStateRequest(v, step.Job, Unset, Unset))
+	} else {
+		c.call("components", controller, ComponentsRequest(v, step.Job))
+	}
 	c.call("unknown-job", controller, LayoutRequest(v, StepID{Job: 999999}))
 	if v.HasNodeAddresses() {
 		token, err := ParseAddressReply(c.call("addresses", controller, AddressRequest(v, []string{"n2", "n1"})))

@@ -19,12 +19,16 @@ const (
 	CodeAccessDenied   Code = 2002
 	CodeUserRefused    Code = 2010
 	CodeNoSuchJob      Code = 2017
+	CodeJobNotRunning  Code = 2020
 	CodeJobFinished    Code = 2021
 	CodeJobPending     Code = 2024
 	CodeStandby        Code = 2027
 	CodeUnsupported    Code = 2036
+	CodeNotHetLeader   Code = 2107
+	CodeNotConfigless  Code = 2126
 	CodeStandbyBackup  Code = 2131
 	CodeStepNotRunning Code = 4027
+	CodeJobCredential  Code = 5003
 	CodeTLSRequired    Code = 13000
 )
 

@@ -69,7 +69,7 @@ func TestGolden(t *testing.T) {
 }
 
 func checkTranscript(t *testing.T, tr transcript) {
-	v := versionOf(string(tr["release"]))
+	v := Version(tr["ping"][4]) // that of the request; the first transcript of 26.05 is in 43
 	job, err := strconv.Atoi(string(tr["job"]))
 	require.NoError(t, err)
 	step := StepID{Job: uint32(job)}
@@ -95,9 +95,13 @@ func checkTranscript(t *testing.T, tr transcript) {
 		assert.Equal(t, want, code)
 	}
 
+	if tr["steps"] != nil { // the oldest transcripts lack them
+		checkQueries(t, v, step, message)
+	}
+
 	layout, err := ParseLayout(message("layout"))
 	require.NoError(t, err)
-	assert.Equal(t, Layout{Hostlist: "n[1-2]", Nodes: []string{"n1", "n2"}, Tasks: [][]uint32{{0, 1}, {2}}}, layout)
+	assert.Equal(t, Layout{Hostlist: "n[1-2]", Nodes: []string{"n1", "n2"}, Tasks: [][]uint32{{0, 1}, {2}}, StartVersion: versionOf(string(tr["release"]))}, layout)
 
 	if v.HasNodeAddresses() {
 		assert.Equal(t, tr["addresses.request-body"], AddressRequest(v, []string{"n2", "n1"}).Body)

@@ -18,17 +18,26 @@ type Type uint16
 
 // The types that attaching needs. The numbers are the same in every release.
 const (
-	TypePing            Type = 1008
-	TypeAddressRequest  Type = 3016
-	TypeAddressReply    Type = 3017
-	TypeLayoutRequest   Type = 5021
-	TypeLayoutReply     Type = 5022
-	TypeTaskExit        Type = 6003
-	TypeReattachRequest Type = 6007
-	TypeReattachReply   Type = 6008
-	TypeCode            Type = 8001
-	TypeCodeWithText    Type = 8002
-	TypeRedirect        Type = 8003
+	TypePing              Type = 1008
+	TypeStepsRequest      Type = 2005
+	TypeStepsReply        Type = 2006
+	TypeConfigRequest     Type = 2015
+	TypeConfigReply       Type = 2016
+	TypeJobStateRequest   Type = 2057
+	TypeJobStateReply     Type = 2058
+	TypeAddressRequest    Type = 3016
+	TypeAddressReply      Type = 3017
+	TypeComponentsReply   Type = 4026
+	TypeComponentsRequest Type = 4027
+	TypeSignalRequest     Type = 5005
+	TypeLayoutRequest     Type = 5021
+	TypeLayoutReply       Type = 5022
+	TypeTaskExit          Type = 6003
+	TypeReattachRequest   Type = 6007
+	TypeReattachReply     Type = 6008
+	TypeCode              Type = 8001
+	TypeCodeWithText      Type = 8002
+	TypeRedirect          Type = 8003
 )
 
 // Limits on the length of a message.
@@ -68,8 +77,11 @@ type Authenticator interface {
 	Decode(ctx context.Context, credential string) (uid uint32, payload []byte, err error)
 }
 
-// PluginMUNGE is the number of auth/munge.
-const PluginMUNGE = 101
+// The numbers of the authentication plugins.
+const (
+	PluginMUNGE = 101 // auth/munge
+	PluginSlurm = 103 // auth/slurm
+)
 
 // A Message is one request or reply.
 type Message struct {
@@ -159,7 +171,8 @@ func ReadMessage(from io.Reader, limit uint32) (Message, error) {
 	flags := r.U16()
 	m.Type = Type(r.U16())
 	length := r.U32()
-	if forwards, replies := r.U16(), r.U16(); forwards != 0 || replies != 0 {
+	forwards, replies := r.U16(), r.U16()
+	if forwards != 0 || replies != 0 {
 		r.Fail("it is part of a forwarding tree")
 	}
 	readAddress(r) // origin
@@ -167,7 +180,8 @@ func ReadMessage(from io.Reader, limit uint32) (Message, error) {
 		m.Plugin = r.U32()
 		m.Credential = r.String()
 	}
-	if m.Body = r.Rest(); uint64(len(m.Body)) != uint64(length) {
+	m.Body = r.Rest()
+	if uint64(len(m.Body)) != uint64(length) {
 		r.Fail("its body is not as long as its header says")
 	}
 	return m, r.Err()

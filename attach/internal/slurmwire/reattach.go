@@ -48,7 +48,7 @@ func (q Reattach) Message(v Version) Message {
 	b = b.U16(1).U16(q.MessagePort).U16(1).U16(q.IOPort)
 	if d.placeholderCredential {
 		b = q.Step.appendTo(b, v).U32(q.UID).U32(q.GID).Zeros(74)
-		b = b.U64(uint64(q.Time.Unix())).U32(0).U32(unset).U32(unset).Zeros(30)
+		b = b.U64(uint64(q.Time.Unix())).U32(0).U32(Unset).U32(Unset).Zeros(30)
 		b = b.String(q.Key)
 	}
 	return Message{Version: v, Type: TypeReattachRequest, Body: b}
@@ -98,9 +98,10 @@ func ParseTaskExit(m Message) (TaskExit, error) {
 	r := bodyOf(m, TypeTaskExit)
 	exit := TaskExit{Status: r.U32()}
 	n := r.Count(4)
-	if exit.Tasks = r.U32s(); len(exit.Tasks) != n {
+	exit.Tasks = r.U32s()
+	if len(exit.Tasks) != n {
 		r.Fail("its two counts of tasks differ")
 	}
-	exit.Step = readStepID(r, m.Version)
+	exit.Step, _ = readStepID(r, m.Version)
 	return exit, r.Err()
 }

@@ -71,10 +71,12 @@ func NextFrame(b []byte) (f Frame, size int, err error) {
 	f.Task = binary.BigEndian.Uint16(b[2:])
 	f.Index = binary.BigEndian.Uint16(b[4:])
 	length := binary.BigEndian.Uint32(b[6:])
-	if length > MaxFrameData || f.Type != FrameStdout && f.Type != FrameStderr && f.Type != FrameTest {
+	isFromNode := f.Type == FrameStdout || f.Type == FrameStderr || f.Type == FrameTest
+	if length > MaxFrameData || !isFromNode {
 		return Frame{}, 0, fmt.Errorf("%w: an I/O frame has type %d and %d bytes", pack.ErrMalformed, f.Type, length)
 	}
-	if size = FrameHeader + int(length); size > len(b) {
+	size = FrameHeader + int(length)
+	if size > len(b) {
 		return Frame{}, 0, nil
 	}
 	f.Data = b[FrameHeader:size]

@@ -80,7 +80,8 @@ func TestRequestsInEveryVersion(t *testing.T) {
 	blank := id + "0000ee490000ee49" + strings.Repeat("00", 74) + "000000006553f100" + "00000000fffffffefffffffe" + strings.Repeat("00", 30)
 	require.Len(t, blank, 2*144)
 	want := map[Version]string{38: id + ports + blank + key, 40: id + key + ports, 41: id + key + ports, 42: wide + key + ports, 43: "00000000" + wide + key + ports}
-	require.Equal(t, []Version{43, 42, 41, 40, 38}, Versions())
+	want[44], want[45] = want[43], want[43]
+	require.Equal(t, []Version{45, 44, 43, 42, 41, 40, 38}, Versions())
 	request := goldenReattach
 	request.Step = StepID{1, 2}
 	for _, v := range Versions() {
