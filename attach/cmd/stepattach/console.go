@@ -80,6 +80,14 @@ func (c *console) notice(format string, args ...any) {
 
 func (c *console) fail(err error) {
 	for line := range strings.SplitSeq(err.Error(), "\n") {
-		c.say("error: " + strings.TrimPrefix(line, "attach: "))
+		c.say("error: " + withoutPackage(line))
 	}
+}
+
+// withoutPackage drops the name with which a library starts its errors.
+func withoutPackage(message string) string {
+	for _, name := range []string{"attach: ", "native: ", "slurm: ", "jobstep: "} {
+		message = strings.TrimPrefix(message, name)
+	}
+	return message
 }

@@ -2,12 +2,16 @@ package main
 
 const usage = `Usage: stepattach [-lQvVhu] [--layout [--json]] [--pty] [--read-only]
                   [--input-filter=TASKS] [--output-filter=TASKS]
-                  [--error-filter=TASKS] [--connect=ADDR]... JOB.STEP
+                  [--error-filter=TASKS] [--connect=ADDR]...
+                  [--wait[=DURATION]] JOB[.STEP]
+       stepattach --list [--json] [JOB]
 `
 
-const help = `Usage: stepattach [options] JOB.STEP
+const help = `Usage: stepattach [options] JOB[.STEP]
+       stepattach --list [JOB]
 
 Show a running step's output, pass input to it, and exit with its status.
+On Slurm, JOB may be 42, 42_7, 42+1 or a SLUID, and alone means its only step.
 
   -l, --label                start each line with its task's id
       --input-filter=TASKS   send stdin only to these tasks, such as 0,4-7
@@ -15,8 +19,9 @@ Show a running step's output, pass input to it, and exit with its status.
                              unless --error-filter is given
       --error-filter=TASKS   show only these tasks' stderr
       --read-only            send nothing; stdin from /dev/null means the same
+      --wait[=DURATION]      wait for a pending job or step, or at most this long
       --layout               print which tasks run where, and do not attach
-      --json                 print the layout as JSON
+      --json                 print the layout or the list as JSON
       --debugger-test        print the process table on attaching
 
 Terminals:
@@ -25,6 +30,7 @@ Terminals:
       --detach-key=KEY       leave --pty with this key (default ctrl-]), or none
 
 Slurm, the default:
+      --list                 list your running steps, or those of JOB
       --slurm-protocol=N     speak this protocol version, and do not probe
       --buffer-limit=SIZE    output kept on disk for a slow reader (default 1G)
 

@@ -150,7 +150,7 @@ func command(t testing.TB, name string, args ...string) *process {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	p := &process{Cmd: exec.CommandContext(ctx, name, args...), t: t}
 	p.Stdout, p.Stderr, p.WaitDelay = &p.stdout, &p.stderr, 5*time.Second
-	p.Env = append(os.Environ(), "SLURM_EXIT_ERROR=")
+	p.Env = append(os.Environ(), "SLURM_EXIT_ERROR=", "SLURM_CONF="+os.DevNull) // never this host's cluster
 	t.Cleanup(func() {
 		cancel()
 		_ = p.Wait()

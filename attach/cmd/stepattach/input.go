@@ -16,6 +16,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/jobstep/jobstep/attach"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 const (
@@ -88,7 +89,11 @@ func (in *input) failure() error {
 }
 
 func (in *input) fail(ctx context.Context, err error) {
-	if err != nil && ctx.Err() == nil && !in.failed.Swap(true) {
+	if err == nil || ctx.Err() != nil {
+		return
+	}
+	toldBefore := in.failed.Swap(true)
+	if !toldBefore {
 		in.console.fail(fmt.Errorf("input was not delivered: %w", err))
 	}
 }
@@ -119,12 +124,11 @@ func (in *input) forward(ctx context.Context) {
 }
 
 func (in *input) end(ctx context.Context) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(endDelay):
-		if err := in.session.CloseInput(ctx); !errors.Is(err, attach.ErrReadOnly) {
-			in.fail(ctx, err)
-		}
+	if err := syncx.Sleep(ctx, endDelay); err != nil {
+		return
+	}
+	if err := in.session.CloseInput(ctx); !errors.Is(err, attach.ErrReadOnly) {
+		in.fail(ctx, err)
 	}
 }
 

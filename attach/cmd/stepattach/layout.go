@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -8,6 +9,21 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
 )
+
+func printLayout(ctx context.Context, finder finder, opts *options, console *console) error {
+	var layout attach.Layout
+	step, err := finder.find(ctx, func(ctx context.Context, step jobstep.StepID) (err error) {
+		layout, err = finder.backend.Layout(ctx, step)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if opts.json {
+		return console.print(layoutJSON(step, layout))
+	}
+	return console.print(layoutText(layout))
+}
 
 // layoutText is sattach's format, down to the space after the last id.
 func layoutText(layout attach.Layout) string {

@@ -15,13 +15,13 @@ func TestLoggingNeverWaitsForStderr(t *testing.T) {
 	require.NoError(t, err)
 	defer file.Close()
 	console := newConsole(file, file)
-	logger, finish := startLog(console, 1)
+	messages := startMessages(console, 1)
 	console.stderr.mu.Lock() // as in a write that blocks
 	for range 2 * logBacklog {
-		logger.Info("hello")
+		messages.logger.Info("hello")
 	}
 	console.stderr.mu.Unlock()
-	finish()
+	messages.finish()
 
 	text, err := os.ReadFile(file.Name())
 	require.NoError(t, err)

@@ -4,14 +4,14 @@
 //
 // Usage:
 //
-//	stepattach [options] JOB.STEP
+//	stepattach [options] JOB[.STEP]
+//	stepattach --list [JOB]
 package main
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
 	"runtime/debug"
@@ -36,8 +36,7 @@ func run(args []string) int {
 	failure := failureStatus(os.Getenv("SLURM_EXIT_ERROR"), console)
 	opts, err := parseOptions(args)
 	if err != nil {
-		console.fail(err)
-		console.say(`try "stepattach --help"`)
+		console.fail(fmt.Errorf("%w (see --help)", err))
 		return failure
 	}
 	console.quiet = opts.quiet
@@ -61,7 +60,8 @@ func run(args []string) int {
 
 // failureStatus returns the exit status for stepattach's own errors.
 func failureStatus(setting string, console *console) int {
-	if setting = strings.TrimSpace(setting); setting == "" {
+	setting = strings.TrimSpace(setting)
+	if setting == "" {
 		return 1
 	}
 	status, err := strconv.ParseUint(setting, 10, 8)
@@ -82,30 +82,34 @@ func execute(ctx context.Context, opts *options, console *console) (int, error) 
 	case opts.version:
 		return 0, console.print("stepattach " + version() + "\n")
 	}
-	logger, finishLog := startLog(console, opts.verbose)
-	defer finishLog()
-	backend, err := openBackend(opts, logger)
+	messages := startMessages(console, opts.verbose)
+	defer messages.finish()
+	backend, err := openBackend(ctx, opts, messages)
 	if err != nil {
 		return 0, err
 	}
-	if !opts.layout {
-		return watch(ctx, backend, opts, console, logger)
+	finder := finder{backend: backend, opts: opts, messages: messages}
+	switch {
+	case opts.list:
+		return 0, printSteps(ctx, backend.(attach.Lister), opts, console)
+	case opts.layout:
+		return 0, printLayout(ctx, finder, opts, console)
 	}
-	layout, err := backend.Layout(ctx, opts.step)
-	if err != nil {
-		return 0, err
-	}
-	if opts.json {
-		return 0, console.print(layoutJSON(opts.step, layout))
-	}
-	return 0, console.print(layoutText(layout))
+	return watch(ctx, finder, opts, console, messages.logger)
 }
 
-func openBackend(opts *options, logger *slog.Logger) (attach.Backend, error) {
+// longestLaunchWait is for --wait, which finds a step so early that some nodes
+// may not have started it.
+const longestLaunchWait = 10 * time.Second
+
+func openBackend(ctx context.Context, opts *options, messages *messageQueue) (attach.Backend, error) {
 	if len(opts.connect) == 0 {
-		return slurm.Open(slurm.Config{Protocol: opts.slurmProtocol, BufferSize: opts.bufferLimit, Logger: logger})
+		return slurm.OpenContext(ctx, slurm.Config{
+			Protocol: opts.slurmProtocol, BufferSize: opts.bufferLimit, Waiting: messages.waiting, Logger: messages.logger,
+			LaunchWait: min(opts.wait/2, longestLaunchWait),
+		})
 	}
-	cfg := native.Config{Addresses: opts.connect, Lossless: opts.lossless, Timeout: opts.timeout, Logger: logger}
+	cfg := native.Config{Addresses: opts.connect, Lossless: opts.lossless, Timeout: opts.timeout, Logger: messages.logger}
 	if opts.tls != (tlsOptions{}) {
 		var err error
 		if cfg.TLS, err = native.LoadTLS(opts.tls.cert, opts.tls.key, opts.tls.ca); err != nil {

@@ -219,6 +219,11 @@ func TestBadOptions(t *testing.T) {
 		"--pt --in=0 1.0":             "--input-filter cannot be used with --pty",
 		"--out=3-1 1.0":               "rising range",
 		"--pty --detach-key=q 1.0":    "want a control key",
+		"--wait=0 1":                  "positive duration",
+		"--wait 30 1.0":               "--wait=DURATION",
+		"--list 1.0":                  "--list takes a job",
+		"--list --wait":               "cannot be used with --list",
+		"--con=a:1 --list":            "is for Slurm",
 		"--tls-ca=x 1.0":              "needs --connect",
 		"--con=a:1 --timeout=0s 1.0":  "must be positive",
 		"--con=a:1 --buffer-l=1G 1.0": "is for Slurm",
@@ -233,7 +238,7 @@ func FuzzOptions(f *testing.F) {
 	f.Add("--out=1-3 --buffer-limit=1G 36_1.0")
 	f.Fuzz(func(t *testing.T, line string) {
 		if o, err := parseOptions(strings.Fields(line)); err == nil {
-			require.True(t, o.help || o.usage || o.version || !o.step.IsZero())
+			require.True(t, o.help || o.usage || o.version || o.list || o.job != "" || !o.step.IsZero())
 			require.True(t, o.detachKey >= noKey && o.detachKey <= controlMask)
 		}
 	})

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -16,11 +17,13 @@ import (
 )
 
 type options struct {
-	step                  jobstep.StepID
+	step                  jobstep.StepID // zero if only a job is named
+	job                   string
 	stdin, stdout, stderr attach.TaskSet
 	label, readOnly       bool
 	layout, json          bool
-	debuggerTest          bool
+	list, debuggerTest    bool
+	wait                  time.Duration // 0 if not at all
 
 	pty       bool
 	ptyTask   int
@@ -57,6 +60,9 @@ func (o *options) flagSet() *pflag.FlagSet {
 	f.TextVar(&o.stderr, "error-filter", attach.TaskSet{}, "")
 	f.BoolVar(&o.readOnly, "read-only", false, "")
 	f.BoolVar(&o.layout, "layout", false, "")
+	f.BoolVar(&o.list, "list", false, "")
+	f.Func("wait", "", o.parseWait)
+	f.Lookup("wait").NoOptDefVal = waitForever
 	f.BoolVar(&o.json, "json", false, "")
 	f.BoolVar(&o.debuggerTest, "debugger-test", false, "")
 	f.BoolVar(&o.pty, "pty", false, "")
@@ -89,6 +95,50 @@ func (o *options) parseBufferLimit(text string) error {
 	return err
 }
 
+const waitForever = "forever"
+
+// parseWait takes a bare number as seconds.
+func (o *options) parseWait(text string) error {
+	text = strings.TrimSpace(text)
+	if text == waitForever {
+		o.wait = math.MaxInt64
+		return nil
+	}
+	if strings.Trim(text, "0123456789.") == "" {
+		text += "s"
+	}
+	wait, err := time.ParseDuration(text)
+	if err != nil || wait <= 0 {
+		return errors.New("want a positive duration such as 90s or 2h")
+	}
+	o.wait = wait
+	return nil
+}
+
+func (o *options) parseTarget(args []string) (err error) {
+	if o.list && len(args) == 0 {
+		return nil
+	}
+	if len(args) == 2 && o.wait == math.MaxInt64 {
+		return errors.New("want exactly one JOB or JOB.STEP, and got 2; write a limit as --wait=DURATION")
+	}
+	if len(args) != 1 {
+		return fmt.Errorf("want exactly one JOB or JOB.STEP, such as 42.0, and got %d", len(args))
+	}
+	target := strings.TrimSpace(args[0])
+	// A native server cannot list steps, so there the step has to be named.
+	namesJob := target != "" && !strings.Contains(target, ".") && len(o.connect) == 0
+	switch {
+	case namesJob:
+		o.job = target
+	case o.list:
+		err = fmt.Errorf("--list takes a job, such as 42, and not %.140q", target)
+	default:
+		o.step, err = jobstep.ParseStepID(target)
+	}
+	return err
+}
+
 func parseOptions(args []string) (*options, error) {
 	o := new(options)
 	flags := o.flagSet()
@@ -106,15 +156,11 @@ func parseOptions(args []string) (*options, error) {
 	if o.help || o.usage || o.version {
 		return o, nil
 	}
-	if flags.NArg() != 1 {
-		return nil, fmt.Errorf("want exactly one JOB.STEP, such as 42.0, and got %d", flags.NArg())
-	}
-	var err error
-	if o.step, err = jobstep.ParseStepID(strings.TrimSpace(flags.Arg(0))); err != nil {
-		return nil, err
-	}
 	o.pty = o.pty || flags.Changed("pty-task")
 	if err := o.checkConflicts(flags); err != nil {
+		return nil, err
+	}
+	if err := o.parseTarget(flags.Args()); err != nil {
 		return nil, err
 	}
 	if o.pty {
@@ -147,8 +193,8 @@ func (o *options) checkConflicts(flags *pflag.FlagSet) error {
 	switch {
 	case o.quiet && o.verbose > 0:
 		return errors.New("--verbose and --quiet exclude each other")
-	case o.json && !o.layout:
-		return errors.New("--json needs --layout")
+	case o.json && !o.layout && !o.list:
+		return errors.New("--json needs --layout or --list")
 	case flags.Changed("timeout") && o.timeout <= 0:
 		return errors.New("--timeout must be positive")
 	}
@@ -160,9 +206,11 @@ func (o *options) checkConflicts(flags *pflag.FlagSet) error {
 		{o.pty, []string{"input-filter", "output-filter", "error-filter"}, "cannot be used with --pty; see --pty-task"},
 		{!o.pty, []string{"detach-key"}, "needs --pty"},
 		{len(o.connect) == 0, []string{"tls-cert", "tls-key", "tls-ca", "tls-server-name", "lossless", "timeout"}, "needs --connect"},
-		{len(o.connect) > 0, []string{"slurm-protocol", "buffer-limit"}, "is for Slurm, and cannot be used with --connect"},
+		{len(o.connect) > 0, []string{"slurm-protocol", "buffer-limit", "list"}, "is for Slurm, and cannot be used with --connect"},
+		{o.list, []string{"layout", "wait", "pty", "pty-task"}, "cannot be used with --list"},
 	} {
-		if i := slices.IndexFunc(rule.flags, flags.Changed); rule.applies && i >= 0 {
+		i := slices.IndexFunc(rule.flags, flags.Changed)
+		if rule.applies && i >= 0 {
 			return fmt.Errorf("--%s %s", rule.flags[i], rule.reason)
 		}
 	}
@@ -184,7 +232,9 @@ func (k *key) parse(text string) error {
 		return nil
 	}
 	for _, prefix := range []string{"CTRL-", "CTRL+", "C-", "^"} {
-		if letter, ok := strings.CutPrefix(name, prefix); ok && len(letter) == 1 && '@' <= letter[0] && letter[0] <= '_' {
+		letter, ok := strings.CutPrefix(name, prefix)
+		hasControlForm := len(letter) == 1 && '@' <= letter[0] && letter[0] <= '_'
+		if ok && hasControlForm {
 			*k = key(letter[0] & controlMask)
 			return nil
 		}

@@ -70,7 +70,8 @@ func (t *terminal) open(ctx context.Context, session *attach.Session) error {
 func (t *terminal) makeRaw() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.waiting = inBackground(); t.waiting {
+	t.waiting = inBackground()
+	if t.waiting {
 		t.console.raw.Store(false)
 	}
 	if t.closed || t.waiting {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,12 +16,12 @@ import (
 var errDetached = errors.New("detached")
 
 // watch attaches and stays until the step ends, the user detaches or ctx ends.
-func watch(ctx context.Context, backend attach.Backend, opts *options, console *console, logger *slog.Logger) (int, error) {
+func watch(ctx context.Context, finder finder, opts *options, console *console, logger *slog.Logger) (int, error) {
 	if opts.holdsTasks() {
 		refuseSuspension(console)
 	}
 	readOnly := opts.readOnly || isNullDevice(os.Stdin)
-	session, err := attach.Open(ctx, backend, opts.step, attach.Config{
+	session, step, err := finder.open(ctx, attach.Config{
 		Stdin: opts.stdin, Stdout: opts.stdout, Stderr: opts.stderr, ReadOnly: readOnly, Logger: logger,
 	})
 	if err != nil {
@@ -58,7 +59,7 @@ func watch(ctx context.Context, backend attach.Backend, opts *options, console *
 	if err != nil {
 		result.Tasks = nil // they are still running, which is no fault
 		if errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), errDetached) {
-			console.notice("detached from step %s", opts.step)
+			console.notice("detached from step %s", step)
 			status, err = 0, nil
 		}
 	}
@@ -111,6 +112,8 @@ func (r *reporter) report(e attach.Event) {
 		}
 	case attach.NodeLost:
 		r.console.fail(fmt.Errorf("lost node %s: %w", node, e.Err))
+	case attach.InputLost:
+		r.console.fail(cmp.Or(e.Err, attach.ErrInputLost))
 	case attach.Redirected:
 		r.logger.Info("output is redirected", "node", node)
 		if !r.toldRedirected {
