@@ -23,22 +23,23 @@ import (
 
 // limitsSuite runs unchanged on the fake trees and on the real kernel.
 var limitsSuite = map[string]func(*world){
-	"BiteFromTheStart":       limitsBiteFromTheStart,
-	"ChangeWhileRunning":     limitsChangeWhileRunning,
-	"AllowedDevices":         allowedDevices,
-	"LastProcess":            taskMayHaveTheLastProcess,
-	"Refused":                limitsThatCannotBeEnforced,
-	"ControlFiles":           controlFiles,
-	"JobLimitsBite":          jobLimitsBite,
-	"JobOutlastsItsSteps":    jobOutlastsItsSteps,
-	"JobIsShared":            jobIsSharedByTwoManagers,
-	"JobIsRecovered":         jobIsRecovered,
-	"Suspend":                suspendAndResume,
-	"SuspendedStepIsKilled":  suspendedStepIsKilled,
-	"RecoverEndsBriefFreeze": recoverEndsABriefFreeze,
-	"WatchOOM":               watchOOM,
-	"OOMKillsStep":           oomKillsStep,
-	"OneTask":                pidsAndSignalOfOneTask,
+	"BiteFromTheStart":          limitsBiteFromTheStart,
+	"ChangeWhileRunning":        limitsChangeWhileRunning,
+	"AllowedDevices":            allowedDevices,
+	"LastProcess":               taskMayHaveTheLastProcess,
+	"Refused":                   limitsThatCannotBeEnforced,
+	"ControlFiles":              controlFiles,
+	"JobLimitsBite":             jobLimitsBite,
+	"JobOutlastsItsSteps":       jobOutlastsItsSteps,
+	"JobIsShared":               jobIsSharedByTwoManagers,
+	"JobIsRecovered":            jobIsRecovered,
+	"Suspend":                   suspendAndResume,
+	"SuspendedStepIsKilled":     suspendedStepIsKilled,
+	"FatalSignalWhileSuspended": fatalSignalWhileSuspended,
+	"RecoverEndsBriefFreeze":    recoverEndsABriefFreeze,
+	"WatchOOM":                  watchOOM,
+	"OOMKillsStep":              oomKillsStep,
+	"OneTask":                   pidsAndSignalOfOneTask,
 }
 
 func TestLimits(t *testing.T) {
@@ -276,8 +277,9 @@ func jobIsSharedByTwoManagers(w *world) {
 	limits := cgroupacct.Limits{Pids: 40, AllowDevices: []string{gpu0}}
 	first := w.openJob(one, limits)
 	crowd := create(w.T, one, stepID, cgroupacct.StepConfig{})
-	for task := range 16 {
-		start(w.T, crowd, task, exec.Command("cat"))
+	var tasks []*task
+	for number := range 16 {
+		tasks = append(tasks, start(w.T, crowd, number, exec.Command("cat")))
 	}
 	second := w.openJob(other, cgroupacct.Limits{AllowDevices: limits.AllowDevices})
 	p := w.probe(create(w.T, other, jobstep.MustStepID("7.1"), cgroupacct.StepConfig{}), 0)
@@ -290,6 +292,9 @@ func jobIsSharedByTwoManagers(w *world) {
 		assert.ErrorContains(w, err, "step 7.0 of another manager")
 	}
 
+	for number, task := range tasks {
+		assert.Zero(w, wait(w.T, crowd, number, task)) // a zombie still counts
+	}
 	require.NoError(w, crowd.Remove(w.Context()))
 	require.NoError(w, first.Release(w.Context()))
 	p.isGranted(demand{Pids: 26}, demand{Device: gpu0})

@@ -24,8 +24,9 @@ type TaskSignaller interface {
 
 // Suspend freezes every process of the step until [Step.Resume] or [Step.Kill],
 // also across a restart of the manager. The processes get no signal and cannot
-// resist. Signals that are sent meanwhile wait, but SIGKILL for the whole step
-// ends it. Suspending a suspended step changes nothing.
+// resist. SIGKILL for the whole step ends it. Other signals wait, except that v2
+// and hybrid hosts let a process die of one that it does not handle. Suspending
+// a suspended step changes nothing.
 //
 // It waits for any task that is being started, and then until all processes have
 // stopped. If ctx ends first, or [Config.KillTimeout] where it has no deadline,

@@ -6,7 +6,9 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strconv"
+	"sync"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -83,6 +85,58 @@ func suspendedStepIsKilled(w *world) {
 		assert.False(w, isSuspended(w.T, step))
 		require.NoError(w, step.Remove(w.Context()))
 	}
+}
+
+// Only the v2 freezer lets a process die of a signal that it does not handle.
+func fatalSignalWhileSuspended(w *world) {
+	step := create(w.T, w.open(), stepID, cgroupacct.StepConfig{})
+	task := start(w.T, step, 0, exec.Command("cat"))
+	require.NoError(w, step.Suspend(w.Context()))
+	require.NoError(w, step.Signal(w.Context(), syscall.SIGTERM))
+	if w.layout == cgrouptest.V1 {
+		pids, err := step.Pids(0)
+		require.NoError(w, err)
+		assert.Len(w, pids, 1)
+		require.NoError(w, step.Resume(w.Context()))
+	}
+	task.outputEnds()
+	assert.Equal(w, 128+int(syscall.SIGTERM), wait(w.T, step, 0, task))
+}
+
+func TestSuspendThatFailsLeavesTheStepRunning(t *testing.T) {
+	onFakes(t, func(w *world) {
+		step := create(w.T, w.open(), stepID, cgroupacct.StepConfig{})
+		path, _ := w.freezer()
+		restore := w.fake.Fail(cgrouptest.OpWrite, filepath.Base(path), syscall.EIO)
+		assert.ErrorIs(w, step.Suspend(w.Context()), syscall.EIO)
+		restore()
+		w.probe(step, 0)
+		assert.False(w, isSuspended(w.T, step))
+	})
+}
+
+func TestChangesOverlapStartsAndRemove(t *testing.T) {
+	onFakes(t, func(w *world) {
+		step := create(w.T, w.open(), stepID, cgroupacct.StepConfig{})
+		var work sync.WaitGroup
+		var attached [8]error
+		for number := range attached {
+			work.Go(func() { attached[number] = step.Attach(w.Context(), number, w.fake.Spawn()) })
+			work.Go(func() { assert.NoError(w, step.SetLimits(w.Context(), tight)) })
+			work.Go(func() { assert.NoError(w, step.Signal(w.Context(), syscall.SIGCONT)) })
+		}
+		work.Wait()
+		for number, err := range attached {
+			require.NoError(w, err)
+			assert.False(w, w.fake.Allows(stepID, number, demand{Device: gpu0}), "task %d", number)
+		}
+
+		// These may lose to Remove. The world checks that no cgroup is left either way.
+		work.Go(func() { _ = step.SetLimits(w.Context(), slow) })
+		work.Go(func() { _ = step.Suspend(w.Context()) })
+		assert.NoError(w, step.Remove(w.Context()))
+		work.Wait()
+	})
 }
 
 func recoverEndsABriefFreeze(w *world) {

@@ -1,7 +1,12 @@
 package cgrouptest
 
 import (
+	"fmt"
 	"io/fs"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 )
 
@@ -26,13 +31,33 @@ func (p *process) frozenBy() *cgroup {
 }
 
 // defers reports whether a signal must wait until the process is thawed. On v1
-// even SIGKILL does.
+// even SIGKILL does, and on v2 none that simply ends the process.
 func (p *process) defers(signal syscall.Signal) bool {
 	by := p.frozenBy()
 	if by == nil || signal == 0 {
 		return false
 	}
-	return signal != syscall.SIGKILL || !by.hierarchy.isV2()
+	return !by.hierarchy.isV2() || !p.diesOf(signal)
+}
+
+// diesOf reports whether the kernel ends the process without running it.
+func (p *process) diesOf(signal syscall.Signal) bool {
+	fatal := []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGUSR1, syscall.SIGUSR2}
+	if !slices.Contains(fatal, signal) {
+		return false
+	}
+	if p.command == nil {
+		return true
+	}
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.pid)) // one that is gone handles nothing
+	for line := range strings.Lines(string(status)) {
+		name, mask, _ := strings.Cut(strings.TrimSpace(line), ":\t")
+		bits, _ := strconv.ParseUint(mask, 16, 64)
+		if slices.Contains([]string{"SigBlk", "SigIgn", "SigCgt"}, name) && bits&(1<<(signal-1)) != 0 {
+			return false
+		}
+	}
+	return true
 }
 
 // settleFreezer follows a write that froze or thawed c. A real command is stopped

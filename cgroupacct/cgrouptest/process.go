@@ -220,6 +220,9 @@ func (k *kernel) deliver(p *process, signal syscall.Signal) error {
 	case p.unkillable:
 	case p.command != nil && signal != syscall.SIGKILL:
 		_, err := p.command.Signal(signal)
+		if err == nil && p.stoppedByFreezer && signal != 0 {
+			err = syscall.Kill(p.pid, syscall.SIGCONT) // the signal is fatal, but a stopped process would keep it
+		}
 		return err
 	case !slices.Contains(harmless, signal):
 		k.end(p)

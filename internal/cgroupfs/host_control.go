@@ -10,13 +10,13 @@ import (
 )
 
 // LimitMemory implements [System].
-func (Host) LimitMemory(c Cgroup, memory, swap int64) error {
+func (h Host) LimitMemory(c Cgroup, memory, swap int64) error {
 	limits := &cgroups.Resources{Memory: memory}
 	// A kernel that does not account for swap has neither file.
 	if cgroups.PathExists(c.File("memory.swap.max")) || cgroups.PathExists(c.File("memory.memsw.limit_in_bytes")) {
 		limits.MemorySwap = memory + swap
 	}
-	return setResources(c, new(fs.MemoryGroup), limits)
+	return h.setResources(c, new(fs.MemoryGroup), limits)
 }
 
 // Freeze implements [System].

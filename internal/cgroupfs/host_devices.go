@@ -55,7 +55,7 @@ func (h Host) LimitDevices(c Cgroup, rules DeviceRules) error {
 	}
 	var err error
 	if c.V2 {
-		err = limitDevicesV2(c, rules)
+		err = h.limitDevicesV2(c, rules)
 	} else {
 		err = h.limitDevicesV1(c, rules)
 	}
@@ -65,7 +65,7 @@ func (h Host) LimitDevices(c Cgroup, rules DeviceRules) error {
 	return err
 }
 
-func limitDevicesV2(c Cgroup, rules DeviceRules) error {
+func (h Host) limitDevicesV2(c Cgroup, rules DeviceRules) error {
 	list := []*devices.Rule{{
 		Type: devices.WildcardDevice, Major: devices.Wildcard, Minor: devices.Wildcard,
 		Permissions: "rwm", Allow: len(rules.Allow) == 0,
@@ -76,7 +76,7 @@ func limitDevicesV2(c Cgroup, rules DeviceRules) error {
 	for _, d := range rules.Deny {
 		list = append(list, d.rule(false))
 	}
-	return setResources(c, nil, &cgroups.Resources{Devices: list})
+	return h.setResources(c, nil, &cgroups.Resources{Devices: list})
 }
 
 // limitDevicesV1 writes the files itself. opencontainers begins every list of
