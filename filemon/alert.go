@@ -13,9 +13,13 @@ const (
 	Stalled      Reason = "stalled"               // no sign changed, or no beat came
 	Missing      Reason = "missing"               // nothing is at the path
 	Unreadable   Reason = "unreadable"            // the file could not be examined
-	NotAnswering Reason = "storage not answering" // the storage failed, not the job
+	NotAnswering Reason = "storage not answering" // the storage or a counter failed, not the job
 	Recovered    Reason = "recovered"             // the last alert holds no longer
 )
+
+// BlamesJob reports whether r is the job's own fault, and so a cause to end it:
+// [Stalled], [Missing] or [Unreadable].
+func (r Reason) BlamesJob() bool { return r == Stalled || r == Missing || r == Unreadable }
 
 // FileState is what a check learns about a file.
 type FileState struct {
@@ -31,7 +35,8 @@ type FileState struct {
 // Alert reports a change in the health of a watch.
 type Alert struct {
 	Requester, ID string
-	Path          string // as requested; "" for a heartbeat
+	Path          string // as requested; "" if no file is watched
+	Counters      string // the names of the request's counters, with ", " between
 	Code          int
 	Range         Range
 
@@ -39,16 +44,17 @@ type Alert struct {
 	Misses int       // checks in a row without life
 	Time   time.Time // when the alert was raised
 	// Err is the last check's error, for [Missing] and [Unreadable]. With
-	// [NotAnswering] it is nil, unless the process lacks descriptors or memory.
+	// [NotAnswering] it says how the outage showed, and is nil if a check blocked.
 	Err error
 	// Mount is the mount point that does not answer, for [NotAnswering].
+	// It is "" if a counter does not.
 	Mount string
-	// Warning, unless empty, is a cause to doubt a [Stalled] alert.
+	// Warning, unless empty, is a cause to doubt an alert that blames the job.
 	Warning string
 
 	// Last is the file as the last successful check saw it, at LastSeen.
 	// LastActive is when a check last saw life, or first saw the file.
-	// All three are zero if it was never seen. A heartbeat has only LastActive.
+	// All three are zero if it was never seen. Without a file there is only LastActive.
 	Last       FileState
 	LastSeen   time.Time
 	LastActive time.Time
@@ -56,10 +62,7 @@ type Alert struct {
 
 // String describes the alert on one line, with the requester's text quoted.
 func (a Alert) String() string {
-	text := "heartbeat"
-	if a.Path != "" {
-		text = fmt.Sprintf("file %q", a.Path)
-	}
+	text := a.subject()
 	if a.Requester != "" {
 		text += fmt.Sprintf(" of %q", a.Requester)
 	}
@@ -77,7 +80,9 @@ func (a Alert) String() string {
 	case Unreadable:
 		text += fmt.Sprintf(" after %s: %q", checks, fmt.Sprint(a.Err))
 	case NotAnswering:
-		text += fmt.Sprintf(" at mount %q", a.Mount)
+		if a.Mount != "" {
+			text += fmt.Sprintf(" at mount %q", a.Mount)
+		}
 		if a.Err != nil {
 			text += fmt.Sprintf(": %q", a.Err.Error())
 		}
@@ -89,6 +94,18 @@ func (a Alert) String() string {
 		text += "; " + a.Warning
 	}
 	return text
+}
+
+func (a Alert) subject() string {
+	switch {
+	case a.Path != "" && a.Counters != "":
+		return fmt.Sprintf("file %q and counters %q", a.Path, a.Counters)
+	case a.Path != "":
+		return fmt.Sprintf("file %q", a.Path)
+	case a.Counters != "":
+		return fmt.Sprintf("counters %q", a.Counters)
+	}
+	return "heartbeat"
 }
 
 func counted(n int64, noun string) string {

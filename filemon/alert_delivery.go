@@ -1,22 +1,23 @@
 package filemon
 
+import (
+	"cmp"
+	"strings"
+)
+
 const lazyWarning = "the mount does not record every read in the access time"
 
-// A mailbox holds a requester's undelivered alerts. It has no limit, as none may
-// be lost: a watch adds to it only when its health changes.
-type mailbox struct{ letters []letter }
-
-// A letter is a call of the user's code on behalf of a watch.
-type letter struct {
-	from *watch
-	last bool // the watch ends with it
-	call func()
+// A delivery is a call of the user's code on behalf of a watch.
+type delivery struct {
+	watch *watch
+	last  bool // the watch ends with it
+	call  func()
 }
 
-// raise posts an alert.
-func (e *engine) raise(w *watch, reason Reason, err error, now moment) {
+// raise queues an alert about what a check found.
+func (e *engine) raise(w *watch, reason Reason, result *checkResult, now moment) {
 	alert := Alert{
-		Requester: w.owner.name, ID: w.id, Path: w.path, Code: w.code, Range: w.reach,
+		Requester: w.owner.name, ID: w.id, Path: w.path, Counters: w.counterNames(), Code: w.code, Range: w.alertRange,
 		Reason: reason, Misses: int(w.misses), Time: e.clock.wall(),
 	}
 	if w.seen {
@@ -25,68 +26,81 @@ func (e *engine) raise(w *watch, reason Reason, err error, now moment) {
 	if w.seen && w.path != "" {
 		alert.Last, alert.LastSeen = unpack(w.last), alert.Time.Add(w.seenAt-now)
 	}
-	switch {
-	case reason == Missing || reason == Unreadable:
-		alert.Err = err
-	case reason == NotAnswering:
-		alert.Mount, alert.Err = w.lane.mount.Point, w.lane.shortage
-	case reason == Stalled && w.lazy:
-		alert.Warning = lazyWarning
+	switch reason {
+	case Missing, Unreadable:
+		alert.Err, alert.Warning = result.err, result.warning
+	case NotAnswering:
+		alert.Err = cmp.Or(result.outage, result.counterErr)
+		if result.outage != nil || result.counterErr == nil {
+			alert.Mount = result.mount
+		}
+	case Stalled:
+		alert.Warning = result.warning
+		if w.lazyAccessTime {
+			alert.Warning = strings.TrimSuffix(lazyWarning+"; "+result.warning, "; ")
+		}
 	}
 
-	w.alerted = reason != Recovered
 	if !w.repeat {
-		w.spent = true
-		e.halt(w)
+		w.phase = spent
+		e.unschedule(w)
 	}
 	handler := w.handler
-	e.post(letter{from: w, last: w.spent, call: func() { handler(alert) }})
+	e.deliver(delivery{watch: w, last: !w.repeat, call: func() { handler(alert) }})
 }
 
-// warnLazy logs once for a requester, not for each of its thousands of watches.
-func (e *engine) warnLazy(w *watch, mountPoint string) {
+// warnOfLazyAccessTime logs once for a requester, not for each of its thousands of watches.
+func (e *engine) warnOfLazyAccessTime(w *watch, mountPoint string) {
 	if e.logger == nil || w.owner.warned {
 		return
 	}
 	w.owner.warned = true
 	requester, id, path := w.owner.name, w.id, w.path
-	e.post(letter{from: w, call: func() {
+	e.deliver(delivery{watch: w, call: func() {
 		e.logger.Warn("filemon: "+lazyWarning+": watch size or modification time, or mount with strictatime",
 			"requester", requester, "id", id, "path", path, "mount", mountPoint)
 	}})
 }
 
-func (e *engine) post(l letter) {
-	owner := l.from.owner
-	if owner.mail == nil {
-		owner.mail = &mailbox{}
-		go func() {
-			for call := e.nextCall(owner); call != nil; call = e.nextCall(owner) {
-				call()
-			}
-		}()
+// deliver queues d for its requester's goroutine, which it starts if need be.
+// The queue has no limit, as no alert may be lost: a watch adds to it only when
+// its health changes.
+func (e *engine) deliver(d delivery) {
+	owner := d.watch.owner
+	owner.undelivered = append(owner.undelivered, d)
+	if owner.delivering {
+		return
 	}
-	owner.mail.letters = append(owner.mail.letters, l)
+	owner.delivering = true
+	go func() {
+		for {
+			call := e.nextCall(owner)
+			if call == nil {
+				return
+			}
+			call()
+		}
+	}()
 }
 
-// nextCall takes the next letter whose watch was not stopped, or else removes
-// the mailbox and returns nil.
+// nextCall takes the next delivery whose watch was not stopped. If there is
+// none it returns nil, and the goroutine must end.
 func (e *engine) nextCall(owner *requester) func() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for mail := owner.mail; len(mail.letters) > 0; {
-		l := mail.letters[0]
-		mail.letters[0] = letter{}
-		mail.letters = mail.letters[1:]
-		if l.from.stopped {
+	for len(owner.undelivered) > 0 {
+		d := owner.undelivered[0]
+		owner.undelivered[0] = delivery{}
+		owner.undelivered = owner.undelivered[1:]
+		if d.watch.phase == stopped {
 			continue
 		}
-		if l.last {
-			e.drop(l.from) // first, so that the handler can use the id again
+		if d.last {
+			e.forget(d.watch) // first, so that the handler can use the id again
 		}
-		return l.call
+		return d.call
 	}
-	owner.mail = nil
-	e.retire(owner)
+	owner.undelivered, owner.delivering = nil, false
+	e.forgetIfUnused(owner)
 	return nil
 }

@@ -16,7 +16,7 @@ const never moment = math.MaxInt64
 type slot struct {
 	at      moment
 	index   int
-	watches list
+	watches watchList
 }
 
 // A calendar orders watches by time. Watches share slots, so the heap stays
@@ -32,7 +32,8 @@ func (c *calendar) put(w *watch, at moment) {
 	c.remove(w)
 	s := c.recent
 	if s == nil || s.at != at {
-		if s = c.slots[at]; s == nil {
+		s = c.slots[at]
+		if s == nil {
 			s = &slot{at: at}
 			c.slots[at] = s
 			heap.Push(&c.order, s)

@@ -7,11 +7,20 @@ import (
 	"log/slog"
 	"sync"
 	"time"
+
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// engine is what the file and heartbeat sensors share: the table of watches,
-// the schedule, and the delivery of alerts. Nothing that can block is done
-// under its lock.
+// engine is what the sensors share: the table of watches, the schedule, the
+// judging of checks and the delivery of alerts.
+//
+// One goroutine, the scheduler, begins the checks that are due and notices those
+// that are overdue. Others make the calls that can block: a few for each mount,
+// one for each reading of counters, and one for each requester with alerts.
+//
+// mu is the only lock. It guards the fields below it, the watches and the
+// sensor's own state, and is never held during a call that can block. Unexported
+// methods expect it to be held, unless they take it themselves.
 type engine struct {
 	checker         checker
 	logger          *slog.Logger
@@ -25,23 +34,30 @@ type engine struct {
 	waiters    map[*watch]chan error // told when the watch is stopped
 	calendar   calendar
 	burst      burst
-	alarm      moment // when the scheduler will next look
+	nextRound  moment
 	tally      tally
+	waitIDs    uint64 // how many ids have been made up for waits
 
-	wake chan struct{}
+	wake syncx.Wakeup
 	done chan struct{} // closed when the scheduler has ended
 }
 
 // A checker is the part in which sensors differ.
 type checker interface {
-	// prepare comes before each round of checks, without the lock.
-	prepare()
+	// accept starts a watch, or says why the request is not for this sensor.
+	accept(req *Request) (*watch, error)
 	// check begins a check, which ends in a call of engine.finish.
 	check(w *watch, now moment)
-	// tend comes after each round, and returns when it wants the next.
-	tend(now moment) moment
-	// release comes after the last round, without the lock.
-	release()
+}
+
+// A roundObserver is a checker with work of its own around each round of checks.
+type roundObserver interface {
+	// beforeRound is called without the lock.
+	beforeRound()
+	// afterRound returns when it wants the next round.
+	afterRound(now moment) moment
+	// afterLastRound is called without the lock.
+	afterLastRound()
 }
 
 type watchKey struct {
@@ -52,11 +68,13 @@ type watchKey struct {
 // A requester exists while it has watches or its handler runs.
 type requester struct {
 	name    string
-	watches list
+	watches watchList
 	count   int
 	beats   int64
-	mail    *mailbox // nil unless a goroutine is delivering
 	warned  bool
+
+	undelivered []delivery
+	delivering  bool // a goroutine is working through undelivered
 }
 
 type tally struct {
@@ -73,14 +91,34 @@ func (e *engine) init(cfg Config, c checker) {
 	e.requesters = make(map[string]*requester)
 	e.waiters = make(map[*watch]chan error)
 	e.calendar.slots = make(map[moment]*slot)
-	e.alarm = never
-	e.wake = make(chan struct{}, 1)
+	e.nextRound = never
+	e.wake = syncx.NewWakeup()
 	e.done = make(chan struct{})
 	go e.run()
 }
 
-// add makes the watch for a valid request. The caller holds the lock.
+func (e *engine) startWatch(req *Request) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	_, err := e.checker.accept(req)
+	return err
+}
+
+// endWatch goes by the watch, not its id, which may be another's by now.
+func (e *engine) endWatch(w *watch) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.waiters, w)
+	if w.phase != stopped {
+		e.forget(w)
+	}
+}
+
+// add makes the watch for a request whose signs of life the sensor has accepted.
 func (e *engine) add(req *Request) (*watch, error) {
+	if err := req.validate(); err != nil {
+		return nil, req.refuse(err)
+	}
 	if e.closed {
 		return nil, req.refuse(fs.ErrClosed)
 	}
@@ -96,9 +134,13 @@ func (e *engine) add(req *Request) (*watch, error) {
 	}
 	w := &watch{
 		owner: owner, id: req.ID, path: req.Path, handler: req.Handler,
-		code: req.Code, reach: req.Range,
+		code: req.Code, alertRange: req.Range,
 		interval: max(req.Interval, minInterval), timeout: req.timeout(), graceEnd: req.Grace,
 		allowed: int32(max(req.Misses, 1)), signs: req.Signs, repeat: req.Repeat, refresh: req.Refresh,
+	}
+	for _, counter := range req.Counters {
+		rare := w.needRare()
+		rare.counters = append(rare.counters, counterState{Counter: counter})
 	}
 	e.watches[watchKey{owner, w.id}] = w
 	owner.watches.push(byRequester, w)
@@ -107,34 +149,37 @@ func (e *engine) add(req *Request) (*watch, error) {
 	return w, nil
 }
 
-// halt takes w off the schedule. A check that a thread already has goes on.
-func (e *engine) halt(w *watch) {
+// unschedule takes w off the schedule. A check that is running goes on.
+func (e *engine) unschedule(w *watch) {
 	e.calendar.remove(w)
-	if w.queued {
-		w.lane.dequeue(w)
-		w.lane = nil
+	if w.stage == queued {
+		w.queue.remove(w)
 	}
 }
 
-// drop forgets w, and with it the alerts that it has yet to deliver.
-func (e *engine) drop(w *watch) {
-	e.halt(w)
-	w.stopped = true
+// forget ends w, and discards the alerts that it has yet to deliver.
+func (e *engine) forget(w *watch) {
+	e.unschedule(w)
+	w.phase = stopped
+	if w.rare != nil && w.rare.cancelRead != nil {
+		w.rare.cancelRead()
+	}
 	delete(e.watches, watchKey{w.owner, w.id})
 	w.owner.watches.remove(byRequester, w)
 	w.owner.count--
-	e.retire(w.owner)
+	e.forgetIfUnused(w.owner)
 }
 
-func (e *engine) retire(r *requester) {
-	if r.count == 0 && r.mail == nil {
+func (e *engine) forgetIfUnused(r *requester) {
+	if r.count == 0 && !r.delivering {
 		delete(e.requesters, r.name)
 	}
 }
 
 func (e *engine) stop(w *watch) {
-	e.drop(w)
-	if waiter := e.waiters[w]; waiter != nil {
+	e.forget(w)
+	waiter := e.waiters[w]
+	if waiter != nil {
 		cause := ErrStopped
 		if e.closed {
 			cause = fs.ErrClosed
@@ -144,19 +189,20 @@ func (e *engine) stop(w *watch) {
 }
 
 func (e *engine) pause(w *watch) {
-	if !w.paused && !w.spent {
-		e.halt(w)
-		w.paused = true
-		w.graceEnd = max(w.graceEnd-e.clock.now(), 0)
+	if w.phase != active {
+		return
+	}
+	e.unschedule(w)
+	w.phase = paused
+	w.graceEnd = max(w.graceEnd-e.clock.now(), 0)
+	if w.rare != nil {
+		w.rare.inOutage = false // the pause is not to count as part of an outage
 	}
 }
 
 func (e *engine) resume(w *watch) {
-	if w.paused {
-		w.paused = false
-		if !w.failing {
-			w.misses = 0
-		}
+	if w.phase == paused {
+		w.phase = active
 		e.begin(w)
 	}
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/jobstep/jobstep/filemon"
 )
 
-func ExampleWait() {
+func ExampleWaitForStall() {
 	output, err := os.CreateTemp("", "job-*.log")
 	if err != nil {
 		log.Fatal(err)
@@ -20,7 +20,7 @@ func ExampleWait() {
 	defer output.Close()
 	fmt.Fprintln(output, "step 1")
 
-	alert, err := filemon.Wait(context.Background(), filemon.Request{
+	alert, err := filemon.WaitForStall(context.Background(), filemon.Request{
 		Path:     output.Name(),
 		Signs:    filemon.Size | filemon.ModTime,
 		Interval: 20 * time.Millisecond,

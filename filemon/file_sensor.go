@@ -2,24 +2,29 @@ package filemon
 
 import (
 	"cmp"
+	"io/fs"
+	"os"
 	"slices"
 
 	"github.com/jobstep/jobstep/filemon/internal/hostfs"
+	"github.com/jobstep/jobstep/internal/fsuser"
 )
 
 // FileSensor alerts when files stop changing. One serves a whole node: its
-// limits on threads hold across all of its watches.
+// limits on threads hold across all of its watches. It also takes requests that
+// have only Counters.
 type FileSensor struct {
 	engine
 	storage         storage
+	kernelFiles     fs.FS
 	threadsPerMount int
 
 	// Guarded by the engine's lock.
-	lanes    map[int]*lane // by mount id; only those with work
-	threads  int
-	rounds   uint64
-	lastUser *hostfs.User // shared by the watches that a user starts in a row
-	waits    uint64
+	queues      map[int]*mountQueue // by mount id; only those with work
+	threads     int
+	rounds      uint64
+	lastUser    *fsuser.User         // shared by the watches that a user starts in a row
+	lustreViews map[string]datedView // by the name of the file system
 }
 
 // Open reads the mount table and returns a running sensor, which the caller closes.
@@ -31,7 +36,13 @@ func Open(cfg Config) (*FileSensor, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &FileSensor{storage: storage, threadsPerMount: cmp.Or(cfg.ThreadsPerMount, 8), lanes: make(map[int]*lane)}
+	s := &FileSensor{
+		storage: storage, kernelFiles: cfg.KernelFiles, threadsPerMount: cmp.Or(cfg.ThreadsPerMount, 8),
+		queues: make(map[int]*mountQueue), lustreViews: make(map[string]datedView),
+	}
+	if cfg.FS == nil && cfg.KernelFiles == nil {
+		s.kernelFiles = os.DirFS("/")
+	}
 	s.init(cfg, s)
 	return s, nil
 }
@@ -39,18 +50,16 @@ func Open(cfg Config) (*FileSensor, error) {
 // Start begins a watch, without touching the file system. The first check only
 // takes a baseline. A bad request's error matches [ErrInvalid], [ErrDuplicate]
 // or [ErrLimit].
-func (s *FileSensor) Start(req Request) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	_, err := s.start(&req)
-	return err
-}
+func (s *FileSensor) Start(req Request) error { return s.startWatch(&req) }
 
-func (s *FileSensor) start(req *Request) (*watch, error) {
-	if err := cmp.Or(req.validateFile(), req.validate()); err != nil {
+func (s *FileSensor) accept(req *Request) (*watch, error) {
+	if req.hasOnlyCounters() {
+		return s.add(req)
+	}
+	if err := req.validateFile(); err != nil {
 		return nil, req.refuse(err)
 	}
-	admitted, err := s.storage.admit(*req)
+	user, err := s.storage.userFor(req.User, req.Refresh)
 	if err != nil {
 		return nil, req.refuse(err)
 	}
@@ -58,12 +67,13 @@ func (s *FileSensor) start(req *Request) (*watch, error) {
 	if err != nil {
 		return nil, err
 	}
-	if tidy := hostfs.Tidy(req.Path); tidy != req.Path {
-		w.route = &route{start: tidy}
+	tidy := hostfs.Tidy(req.Path)
+	if tidy != req.Path {
+		w.needRare().tidyPath = tidy
 	}
-	if user := (*hostfs.User)(admitted.User); user != nil {
+	if user != nil {
 		if !user.Equal(s.lastUser) {
-			s.lastUser = &hostfs.User{UID: user.UID, GID: user.GID, Groups: slices.Clone(user.Groups)}
+			s.lastUser = &fsuser.User{UID: user.UID, GID: user.GID, Groups: slices.Clone(user.Groups)}
 		}
 		w.user = s.lastUser
 	}

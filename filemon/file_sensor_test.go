@@ -168,7 +168,7 @@ func TestFileThatIsBackIsLife(t *testing.T) {
 	inWorld(t, func(_ *testing.T, w *world) {
 		w.fs.Append(logFile, 1)
 		w.watch(filemon.Request{Misses: 3})
-		for i, fault := range []error{syscall.ENOENT, syscall.EIO, nil, syscall.EIO, nil} {
+		for i, fault := range []error{syscall.ENOENT, syscall.EACCES, nil, syscall.EACCES, nil} {
 			w.until(float64(i) + 0.5)
 			w.fs.Fail(logFile, fault)
 		}

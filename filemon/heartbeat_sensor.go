@@ -1,10 +1,6 @@
 package filemon
 
-import (
-	"errors"
-
-	"github.com/jobstep/jobstep/filemon/internal/hostfs"
-)
+import "errors"
 
 var errNoBeat = errors.New("no heartbeat yet")
 
@@ -24,20 +20,18 @@ func NewHeartbeatSensor(cfg Config) (*HeartbeatSensor, error) {
 
 // Start begins a watch. A bad request's error matches [ErrInvalid],
 // [ErrDuplicate] or [ErrLimit].
-func (s *HeartbeatSensor) Start(req Request) error {
+func (s *HeartbeatSensor) Start(req Request) error { return s.startWatch(&req) }
+
+func (s *HeartbeatSensor) accept(req *Request) (*watch, error) {
 	if !req.Heartbeat || req.Path != "" || req.Signs != 0 {
-		return req.refuse(invalid("the heartbeat sensor needs Heartbeat set, and neither Path nor Signs"))
+		return nil, req.refuse(invalid("the heartbeat sensor needs Heartbeat set, and neither Path nor Signs"))
 	}
-	if err := req.validate(); err != nil {
-		return req.refuse(err)
+	w, err := s.add(req)
+	if err != nil {
+		return nil, err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	w, err := s.add(&req)
-	if err == nil {
-		w.signs, w.last.Size = Size, w.owner.beats
-	}
-	return err
+	w.signs, w.last.Size = Size, w.owner.beats
+	return w, nil
 }
 
 // Beat is a sign of life for all of the requester's watches, and reports
@@ -55,13 +49,10 @@ func (s *HeartbeatSensor) Beat(requester string) bool {
 
 // check treats the beats as a file that appears with the first, and grows with each.
 func (s *HeartbeatSensor) check(w *watch, now moment) {
-	var err error
+	var result checkResult
+	result.state.Size = w.owner.beats
 	if !w.seen && w.owner.beats == w.last.Size {
-		err = errNoBeat
+		result.err = errNoBeat
 	}
-	s.finish(w, hostfs.State{Size: w.owner.beats}, err, now, now)
+	s.finish(w, &result, now, now)
 }
-
-func (*HeartbeatSensor) prepare()           {}
-func (*HeartbeatSensor) tend(moment) moment { return never }
-func (*HeartbeatSensor) release()           {}

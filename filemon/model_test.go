@@ -49,7 +49,7 @@ func (m *modelWatch) act(w *world, action string) {
 		w.fs.Remove(path)
 		m.exists, m.size = false, 0
 	case action == "break":
-		w.fs.Fail(path, syscall.EIO)
+		w.fs.Fail(path, syscall.EACCES)
 		m.broken = true
 	case action == "mend":
 		w.fs.Fail(path, nil)
@@ -103,8 +103,10 @@ func (m *modelWatch) tick(now int) {
 			}
 			return
 		}
-	} else if reason = filemon.Missing; m.broken {
+	} else if m.broken {
 		reason = filemon.Unreadable
+	} else {
+		reason = filemon.Missing
 	}
 	switch {
 	case fresh, m.failed, !m.found && time.Duration(m.age)*time.Second < m.req.Grace:

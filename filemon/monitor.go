@@ -74,7 +74,8 @@ func (m *Monitor) Start(req Request) error {
 		if err == nil {
 			return nil
 		}
-		if own, ok := err.(*refusal); ok { //nolint:errorlint // only a bare refusal repeats the prefix below
+		own, isOwn := err.(*refusal) //nolint:errorlint // only a bare refusal repeats the prefix below
+		if isOwn {
 			err = own.cause
 		}
 		reasons = append(reasons, fmt.Errorf("%s: %w", m.names[i], err))
@@ -138,19 +139,24 @@ func (m *Monitor) Close() error {
 func sumOf[Ability any](m *Monitor, count func(Ability) int) int {
 	sum := 0
 	for _, sensor := range m.sensors {
-		if able, ok := sensor.(Ability); ok {
+		able, ok := sensor.(Ability)
+		if ok {
 			sum += count(able)
 		}
 	}
 	return sum
 }
 
-// anyOf calls do on all the sensors that are an Ability.
+// anyOf calls do on all the sensors that are an Ability, and reports whether
+// it returned true for any.
 func anyOf[Ability any](m *Monitor, do func(Ability) bool) bool {
-	return 0 < sumOf(m, func(able Ability) int {
-		if do(able) {
-			return 1
+	found := false
+	for _, sensor := range m.sensors {
+		able, ok := sensor.(Ability)
+		if ok {
+			done := do(able)
+			found = found || done
 		}
-		return 0
-	})
+	}
+	return found
 }

@@ -70,6 +70,9 @@ type Request struct {
 	Signs Sign
 	// Heartbeat asks for a watch on the requester's beats, in place of Path and Signs.
 	Heartbeat bool
+	// Counters are further signs of life, beside the file or the heartbeat or
+	// without either. Life in any one sign is enough. There may be 64.
+	Counters []Counter
 
 	// Interval is the time between checks. Less than 1 ms counts as 1 ms.
 	Interval time.Duration
@@ -78,8 +81,8 @@ type Request struct {
 	// Grace is how long after the start a missing or unreadable file, or the
 	// want of a first heartbeat, is not a miss.
 	Grace time.Duration
-	// Timeout is how long a check may take before the alert is [NotAnswering].
-	// 0 means Interval × Misses, but at least 5 s.
+	// Timeout is how long a check may take, or an outage last, before the alert
+	// is [NotAnswering]. 0 means Interval × Misses, but at least 5 s.
 	Timeout time.Duration
 	// Repeat keeps the watch after an alert, to report [Recovered] and to alert
 	// again. Without it the first alert ends the watch.
@@ -99,12 +102,13 @@ type Request struct {
 
 	// Handler receives the alerts. Those of one requester arrive one at a time
 	// and in order, on a goroutine of their own. It may take as long as it
-	// likes, and call any method of the sensor but Wait.
+	// likes, and call any method of the sensor but the waits.
 	Handler func(Alert)
 }
 
 const (
 	maxName     = 4096
+	maxCounters = 64
 	maxGroups   = 65536 // NGROUPS_MAX
 	maxDuration = 366 * 24 * time.Hour
 	minInterval = time.Millisecond
@@ -144,8 +148,19 @@ func (r *Request) validate() error {
 		return invalid("Timeout is %v; it must be from 0 to 366 days", r.Timeout)
 	case r.Handler == nil:
 		return invalid("Handler is nil, so nobody would hear the alert")
+	case len(r.Counters) > maxCounters:
+		return invalid("there are %d Counters; the limit is %d", len(r.Counters), maxCounters)
+	}
+	for i, counter := range r.Counters {
+		if counter.Name == "" || len(counter.Name) > maxName || counter.Read == nil {
+			return invalid("Counters[%d] needs a Name of 1 to %d bytes, and a Read function", i, maxName)
+		}
 	}
 	return nil
+}
+
+func (r *Request) hasOnlyCounters() bool {
+	return len(r.Counters) > 0 && r.Path == "" && r.Signs == 0 && !r.Heartbeat
 }
 
 // validateFile checks the fields that only the file sensor reads.

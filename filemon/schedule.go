@@ -3,8 +3,6 @@ package filemon
 import (
 	"math"
 	"time"
-
-	"github.com/jobstep/jobstep/filemon/internal/hostfs"
 )
 
 const (
@@ -14,7 +12,7 @@ const (
 
 	// When the scheduler is this late, the process was not running, and the job
 	// and the storage may not have been either.
-	blackout = 250 * time.Millisecond
+	processPause = 250 * time.Millisecond
 
 	maxSecondLook = time.Second
 )
@@ -28,7 +26,7 @@ func (w *watch) roundUp(at moment) moment {
 }
 
 // tolerance is how late a check may be before it is in doubt.
-func (w *watch) tolerance() time.Duration { return max(w.interval/4, blackout) }
+func (w *watch) tolerance() time.Duration { return max(w.interval/4, processPause) }
 
 // shortestGap is the least time between checks that gives the job its chance.
 func (w *watch) shortestGap() time.Duration { return w.interval - w.interval/4 }
@@ -57,12 +55,20 @@ func (b *burst) offset(now moment, interval time.Duration) time.Duration {
 func (e *engine) begin(w *watch) {
 	now := e.clock.now()
 	w.graceEnd += now
-	w.excused = true
+	w.restoreAllowance()
 	w.due = w.roundUp(now + e.burst.offset(now, w.interval))
-	switch {
-	case !w.busy():
+	if w.stage == idle {
 		e.schedule(w, w.due)
-	case !w.silent:
+	} else {
+		e.setDeadline(w, now)
+	}
+}
+
+// setDeadline says when a check that is under way will be overdue.
+func (e *engine) setDeadline(w *watch, now moment) {
+	if w.health.outageReported() {
+		e.calendar.remove(w)
+	} else {
 		e.schedule(w, now+w.timeout)
 	}
 }
@@ -74,19 +80,19 @@ func (e *engine) schedule(w *watch, at moment) {
 }
 
 func (e *engine) wakeBy(at moment) {
-	if at < e.alarm || e.closed {
-		e.alarm = at
-		select {
-		case e.wake <- struct{}{}:
-		default:
-		}
+	if at < e.nextRound || e.closed {
+		e.nextRound = at
+		e.wake.Send()
 	}
 }
 
 // run is the scheduler.
 func (e *engine) run() {
 	defer close(e.done)
-	defer e.checker.release()
+	observer, _ := e.checker.(roundObserver)
+	if observer != nil {
+		defer observer.afterLastRound()
+	}
 	timer := time.NewTimer(never)
 	defer timer.Stop()
 	for {
@@ -94,8 +100,10 @@ func (e *engine) run() {
 		case <-e.wake:
 		case <-timer.C:
 		}
-		e.checker.prepare()
-		sleep, closed := e.round()
+		if observer != nil {
+			observer.beforeRound()
+		}
+		sleep, closed := e.round(observer)
 		if closed {
 			return
 		}
@@ -104,14 +112,18 @@ func (e *engine) run() {
 }
 
 // round attends to all that is due, and returns the time until more is.
-func (e *engine) round() (sleep time.Duration, closed bool) {
+func (e *engine) round(observer roundObserver) (sleep time.Duration, closed bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	now := e.clock.now()
-	e.alarm = 0 // awake, so nothing need wake it
-	w, at := e.calendar.first()
-	for ; at <= now; w, at = e.calendar.first() {
-		if w.busy() {
+	e.nextRound = 0 // awake, so nothing need wake it
+	for {
+		w, at := e.calendar.first()
+		if at > now {
+			e.nextRound = at
+			break
+		}
+		if w.stage != idle {
 			e.expire(w, now-at, now)
 			continue
 		}
@@ -119,36 +131,53 @@ func (e *engine) round() (sleep time.Duration, closed bool) {
 			w.excused = true
 		}
 		w.extended = false
+		e.setDeadline(w, now)
 		e.checker.check(w, now)
 	}
-	e.alarm = min(at, e.checker.tend(now))
-	return e.alarm - e.clock.now(), e.closed
+	if observer != nil {
+		e.nextRound = min(e.nextRound, observer.afterRound(now))
+	}
+	return e.nextRound - e.clock.now(), e.closed
 }
 
 // expire deals with a check that has not returned by its deadline.
 func (e *engine) expire(w *watch, late time.Duration, now moment) {
-	if late > blackout && !w.extended {
+	if late > processPause && !w.extended {
 		w.extended = true
 		e.schedule(w, now+w.timeout)
 		return
 	}
 	e.calendar.remove(w)
-	w.silent = true
-	e.raise(w, NotAnswering, nil, now)
+	w.restoreAllowance()
+	w.blameStorage()
+	var result checkResult
+	if w.queue != nil {
+		result.mount = w.queue.mount.Point
+	}
+	e.raise(w, NotAnswering, &result, now)
 }
 
-// finish takes in the result of a check, and schedules the next.
-func (e *engine) finish(w *watch, state hostfs.State, err error, began, now moment) {
+// finish takes in what the sensor found, and goes on to the watch's counters.
+func (e *engine) finish(w *watch, result *checkResult, began, now moment) {
+	if w.hasCounters() {
+		e.readCounters(w, *result, began)
+	} else {
+		e.conclude(w, result, began, now)
+	}
+}
+
+// conclude judges a whole check, and schedules the next.
+func (e *engine) conclude(w *watch, result *checkResult, began, now moment) {
 	e.tally.checks++
 	e.tally.worstDelay = max(e.tally.worstDelay, began-w.due)
-	result := w.judge(state, err, now)
-	if result.reason != "" {
-		e.raise(w, result.reason, err, now)
+	verdict := w.judge(result, now)
+	if verdict.alert != "" {
+		e.raise(w, verdict.alert, result, now)
 	}
-	if w.spent {
+	if w.phase == spent {
 		return
 	}
-	if result.lookAgain {
+	if verdict.lookAgain {
 		w.due = now + min(w.interval/2, maxSecondLook)
 		e.schedule(w, w.due)
 		return
@@ -156,11 +185,12 @@ func (e *engine) finish(w *watch, state hostfs.State, err error, began, now mome
 
 	// Keep to the grid, but skip checks that would follow this one too closely.
 	w.due += w.interval
-	if now >= w.due || result.putOff {
+	if now >= w.due || verdict.putOff {
 		began = now
 	}
-	if short := began + w.shortestGap() - w.due; short > 0 {
-		skipped := (short + w.interval - 1) / w.interval
+	tooEarlyBy := began + w.shortestGap() - w.due
+	if tooEarlyBy > 0 {
+		skipped := (tooEarlyBy + w.interval - 1) / w.interval
 		w.due += skipped * w.interval
 		e.tally.skipped += uint64(skipped)
 	}

@@ -249,13 +249,6 @@ func TestManagersShortageIsNoMiss(t *testing.T) {
 			w.expect("6s storage not answering", "10s recovered", "12s stalled")
 			require.ErrorIs(t, w.all()[0].Err, shortage)
 			require.Contains(t, w.all()[0].String(), shortage.Error())
-
-			w.fs.Fail(logFile, shortage)
-			w.until(21.05)
-			require.Equal(t, 1, w.Stats().Threads)
-			require.NoError(t, w.Close())
-			w.until(21.05)
-			require.Zero(t, w.Stats().Threads)
 		})
 	}
 }

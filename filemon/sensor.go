@@ -3,6 +3,7 @@ package filemon
 import (
 	"context"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"time"
 
@@ -10,7 +11,7 @@ import (
 )
 
 // Sensor keeps watches of some kind. It must be safe for concurrent use, and
-// from its own alert handlers.
+// from its own alert handlers. A new sign of life needs only a [Counter].
 type Sensor interface {
 	// Start begins a watch without blocking, or says why it will not.
 	Start(Request) error
@@ -46,6 +47,9 @@ type Beater interface {
 type Config struct {
 	// FS is where the file sensor looks; nil means the host's file systems.
 	FS FS
+	// KernelFiles is the tree, holding proc/ and sys/, in which the file sensor
+	// reads the states of Lustre's targets. nil means the host's, unless FS is set.
+	KernelFiles fs.FS
 	// Now is the clock that the schedule reads; nil means [time.Now], which is
 	// monotonic. Sleeping is left to package time, so a test runs in the
 	// virtual time of [testing/synctest], and sets Now to make that time jump.
@@ -79,6 +83,11 @@ func FilePlugin(cfg Config) jobstep.Plugin {
 // HeartbeatPlugin is psensor/heartbeat, which makes a [HeartbeatSensor].
 func HeartbeatPlugin(cfg Config) jobstep.Plugin {
 	return plugin("heartbeat", "alerts when a requester's heartbeats stop", 10, cfg, NewHeartbeatSensor)
+}
+
+// CounterPlugin is psensor/counter, which makes a [CounterSensor].
+func CounterPlugin(cfg Config) jobstep.Plugin {
+	return plugin("counter", "alerts when counters, such as CPU time, stop growing", 30, cfg, NewCounterSensor)
 }
 
 func plugin[S Sensor](name, description string, priority int, cfg Config, open func(Config) (S, error)) jobstep.Plugin {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/filemon/internal/hostfs"
+	"github.com/jobstep/jobstep/internal/fsuser"
 )
 
 // FS stands in for the host's file systems, as filemontest.FS does. It must be
@@ -15,7 +16,8 @@ type FS interface {
 	// Mount says which mount holds path. It must neither block nor call the sensor.
 	Mount(path string) Mount
 	// Stat examines a file, and may block for ever. An error that matches
-	// [io/fs.ErrNotExist] means [Missing], and any other [Unreadable].
+	// [io/fs.ErrNotExist] means [Missing]. An errno that is not about the path,
+	// such as EIO, means [NotAnswering], and any other error [Unreadable].
 	Stat(path string, opts StatOptions) (FileState, error)
 }
 
@@ -23,7 +25,8 @@ type FS interface {
 type Mount struct {
 	ID             int // differs from that of every other mount
 	Point          string
-	LazyAccessTime bool // a read may leave the access time as it is
+	LazyAccessTime bool   // a read may leave the access time as it is
+	Lustre         string // the name of the file system, if it is Lustre: see [Config.KernelFiles]
 }
 
 // StatOptions are the fields of a [Request] that bear on [FS.Stat].
@@ -34,8 +37,8 @@ type StatOptions struct {
 
 // storage is the host's file systems, or an FS.
 type storage interface {
-	// admit fits a request to the storage, or says why it cannot be honoured.
-	admit(Request) (Request, error)
+	// userFor returns whose ids a check is to take on, or why it cannot be made.
+	userFor(user *User, refresh bool) (*fsuser.User, error)
 	// Refresh reports whether the mounts have changed.
 	Refresh() bool
 	Find(path string) hostfs.Mount
@@ -46,6 +49,7 @@ type storage interface {
 // A prober is one thread's way into a storage: see [hostfs.Prober].
 type prober interface {
 	Probe(hostfs.Query) (state hostfs.State, instead string, err error)
+	AskNFSServer(hostfs.Query, hostfs.Mount) error
 	Release()
 }
 
@@ -67,32 +71,39 @@ func openStorage(custom FS) (storage, error) {
 
 func (hostStorage) newProber() prober { return &hostfs.Prober{} }
 
-// admit drops a User who is the unprivileged process itself.
-func (h hostStorage) admit(req Request) (Request, error) {
-	if req.Refresh && !h.canRefresh {
-		return req, fmt.Errorf("field Refresh needs statx, from Linux 4.11: %w", errors.ErrUnsupported)
+func (h hostStorage) userFor(user *User, refresh bool) (*fsuser.User, error) {
+	if refresh && !h.canRefresh {
+		return nil, fmt.Errorf("field Refresh needs statx, from Linux 4.11: %w", errors.ErrUnsupported)
 	}
-	if req.User == nil {
-		return req, nil
+	if user == nil {
+		return nil, nil
 	}
-	switch self := uint32(os.Geteuid()); self {
+	self := uint32(os.Geteuid())
+	switch self {
 	case 0:
-	case req.User.UID:
-		req.User = nil
-	default:
-		return req, fmt.Errorf("only root can check as user %d, and this is user %d: %w", req.User.UID, self, os.ErrPermission)
+		return (*fsuser.User)(user), nil
+	case user.UID:
+		return nil, nil // an unprivileged process neither can nor need change its ids
 	}
-	return req, nil
+	return nil, fmt.Errorf("only root can check as user %d, and this is user %d: %w", user.UID, self, os.ErrPermission)
 }
 
 type customStorage struct{ fs FS }
 
-func (customStorage) admit(req Request) (Request, error) { return req, nil }
-func (customStorage) Refresh() bool                      { return false }
-func (c customStorage) Find(path string) hostfs.Mount    { return hostfs.Mount(c.fs.Mount(path)) }
-func (c customStorage) newProber() prober                { return c }
-func (customStorage) Release()                           {}
-func (customStorage) Close()                             {}
+func (customStorage) Refresh() bool                                 { return false }
+func (c customStorage) newProber() prober                           { return c }
+func (customStorage) AskNFSServer(hostfs.Query, hostfs.Mount) error { return nil }
+func (customStorage) Release()                                      {}
+func (customStorage) Close()                                        {}
+
+func (customStorage) userFor(user *User, _ bool) (*fsuser.User, error) {
+	return (*fsuser.User)(user), nil
+}
+
+func (c customStorage) Find(path string) hostfs.Mount {
+	m := c.fs.Mount(path)
+	return hostfs.Mount{ID: m.ID, Point: m.Point, LazyAccessTime: m.LazyAccessTime, Lustre: m.Lustre}
+}
 
 func (c customStorage) Probe(q hostfs.Query) (hostfs.State, string, error) {
 	state, err := c.fs.Stat(q.Path, StatOptions{Refresh: q.Refresh, User: (*User)(q.User)})

@@ -1,6 +1,7 @@
 package filemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,9 +11,17 @@ import (
 // ErrStopped means that the watch of a Wait was ended by Stop or StopAll.
 var ErrStopped = errors.New("watch stopped")
 
-// Wait watches one of the host's files: it is [FileSensor.Wait] on a sensor of
+// WaitForStall watches one of the host's files, or counters, and returns an alert
+// only for the job's own fault. It is [FileSensor.WaitForStall] on a sensor of
 // its own. Each call can leave a thread on a hung mount, so a program that
 // waits again and again shares one sensor instead.
+func WaitForStall(ctx context.Context, req Request) (Alert, error) {
+	req.Repeat = true
+	return Wait(ctx, req)
+}
+
+// Wait is [FileSensor.Wait] on a sensor of its own. It also returns for storage
+// that does not answer: to decide on ending a job, call [WaitForStall].
 func Wait(ctx context.Context, req Request) (Alert, error) {
 	sensor, err := Open(Config{})
 	if err != nil {
@@ -22,15 +31,24 @@ func Wait(ctx context.Context, req Request) (Alert, error) {
 	return sensor.Wait(ctx, req)
 }
 
-// Wait starts a watch and blocks until it alerts. It fails if the request is
-// refused, if ctx ends (with its error), or if the watch is stopped
+// WaitForStall starts a watch and blocks until an alert blames the job. It sits
+// out storage that does not answer, whatever req.Repeat says. It fails if the
+// request is refused, if ctx ends (with its error), or if the watch is stopped
 // ([ErrStopped]) or the sensor closed. The watch ends with the call.
 //
-// With req.Repeat it sits out storage that does not answer, and returns only
-// for [Stalled], [Missing] or [Unreadable]. req.Handler may be nil; if not,
-// it gets each alert first. An empty req.ID is replaced by one that is unused.
-func (s *FileSensor) Wait(ctx context.Context, req Request) (Alert, error) {
-	alerts, stopped := make(chan Alert, 1), make(chan error, 1)
+// req.Handler may be nil; if not, it gets each alert first. An empty req.ID is
+// replaced by one that is unused.
+func (e *engine) WaitForStall(ctx context.Context, req Request) (Alert, error) {
+	req.Repeat = true
+	return e.wait(ctx, req)
+}
+
+// Wait is WaitForStall if req.Repeat is set. If not, it returns the first alert,
+// which may be [NotAnswering]. That is no cause to end a job.
+func (s *FileSensor) Wait(ctx context.Context, req Request) (Alert, error) { return s.wait(ctx, req) }
+
+func (e *engine) wait(ctx context.Context, req Request) (Alert, error) {
+	alerts, ended := make(chan Alert, 1), make(chan error, 1)
 	handler, repeat := req.Handler, req.Repeat
 	answered := false // a requester's alerts come one at a time
 	req.Handler = func(alert Alert) {
@@ -40,50 +58,40 @@ func (s *FileSensor) Wait(ctx context.Context, req Request) (Alert, error) {
 		if handler != nil {
 			handler(alert)
 		}
-		if !repeat || alert.Reason != NotAnswering && alert.Reason != Recovered {
+		if !repeat || alert.Reason.BlamesJob() {
 			answered = true
 			alerts <- alert
 		}
 	}
-	w, err := s.startWait(&req, stopped)
+	w, err := e.startWait(&req, ended)
 	if err != nil {
 		return Alert{}, err
 	}
-	defer s.endWait(w)
+	defer e.endWatch(w)
 
 	select {
 	case alert := <-alerts:
 		return alert, nil
 	case <-ctx.Done():
 		err = ctx.Err()
-	case err = <-stopped:
+	case err = <-ended:
 	}
-	return Alert{}, fmt.Errorf("filemon: wait for %q: %w", req.Path, err)
+	return Alert{}, fmt.Errorf("filemon: wait for %q: %w", cmp.Or(req.Path, req.ID), err)
 }
 
-func (s *FileSensor) startWait(req *Request, stopped chan error) (*watch, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+func (e *engine) startWait(req *Request, ended chan error) (*watch, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	for req.ID == "" {
-		s.waits++
-		id := "wait-" + strconv.FormatUint(s.waits, 10)
-		if s.watches[watchKey{s.requesters[req.Requester], id}] == nil {
+		e.waitIDs++
+		id := "wait-" + strconv.FormatUint(e.waitIDs, 10)
+		if e.watches[watchKey{e.requesters[req.Requester], id}] == nil {
 			req.ID = id
 		}
 	}
-	w, err := s.start(req)
+	w, err := e.checker.accept(req)
 	if err == nil {
-		s.waiters[w] = stopped
+		e.waiters[w] = ended
 	}
 	return w, err
-}
-
-// endWait goes by the watch, not its id, which may be another's by now.
-func (s *FileSensor) endWait(w *watch) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.waiters, w)
-	if !w.stopped {
-		s.drop(w)
-	}
 }

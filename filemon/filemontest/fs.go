@@ -5,11 +5,15 @@
 package filemontest
 
 import (
+	"fmt"
+	"io/fs"
+	"maps"
 	"path"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/jobstep/jobstep/filemon"
@@ -25,6 +29,7 @@ type FS struct {
 	files  map[string]filemon.FileState
 	faults map[string]error
 	mounts []*mount
+	kernel fstest.MapFS // replaced, never changed
 	inodes uint64
 	skew   time.Duration
 }
@@ -50,7 +55,7 @@ func New(t testing.TB) *FS {
 }
 
 // Config returns the configuration of a sensor that looks at f.
-func (f *FS) Config() filemon.Config { return filemon.Config{FS: f} }
+func (f *FS) Config() filemon.Config { return filemon.Config{FS: f, KernelFiles: kernelFiles{f}} }
 
 // Append adds n bytes to a file, which it creates if need be, and sets its
 // modification time.
@@ -119,6 +124,32 @@ func (f *FS) AddMount(dir string) {
 	f.mounts = append(f.mounts, &mount{Mount: filemon.Mount{ID: len(f.mounts), Point: path.Clean(dir)}})
 }
 
+// SetLustreTarget makes the mount that holds name a Lustre file system, and sets
+// the client's view of one of its OSTs: "FULL" for one that serves, or for
+// instance "DISCONN" or "DISCONN\tDEACTIVATED". Stat answers whatever the state,
+// as it does from a client's cache.
+func (f *FS) SetLustreTarget(name string, index int, state string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	m := f.mountOf(name)
+	m.Lustre = fmt.Sprintf("fs%d", m.ID)
+	target := fmt.Sprintf("%s-OST%04x", m.Lustre, index)
+	kernel := fstest.MapFS{}
+	maps.Copy(kernel, f.kernel)
+	kernel["proc/fs/lustre/osc/"+target+"-osc-ffff888004c31000/ost_server_uuid"] = &fstest.MapFile{
+		Data: []byte(target + "_UUID\t" + state + "\n"),
+	}
+	f.kernel = kernel
+}
+
+type kernelFiles struct{ *FS }
+
+func (k kernelFiles) Open(name string) (fs.File, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.kernel.Open(name)
+}
+
 // NoAccessTime makes the mount that holds name act as if mounted with noatime.
 func (f *FS) NoAccessTime(name string) {
 	f.mu.Lock()
@@ -130,7 +161,8 @@ func (f *FS) NoAccessTime(name string) {
 func (f *FS) Hang(name string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if m := f.mountOf(name); m.hung == nil {
+	m := f.mountOf(name)
+	if m.hung == nil {
 		m.hung = make(chan struct{})
 	}
 }
@@ -154,7 +186,8 @@ func (f *FS) Stat(name string, _ filemon.StatOptions) (filemon.FileState, error)
 	name = path.Clean(name)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if hung := f.mountOf(name).hung; hung != nil {
+	hung := f.mountOf(name).hung
+	if hung != nil {
 		f.mu.Unlock()
 		<-hung
 		f.mu.Lock()

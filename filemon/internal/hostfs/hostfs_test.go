@@ -18,22 +18,26 @@ const table = `22 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw
 27 25 0:34 / /stack rw,nodiratime - tmpfs tmpfs rw
 28 27 0:35 / /stack/a\040-\040b\134040 ro master:2 unbindable - fuse.sshfs  rw
 nonsense
+30 22 0:25 / /mdt rw - lustre lustre-wbcfs rw,svname=lab-fs-MDT0000
+35 22 2103:616044 / /l rw - lustre 192.0.2.1@tcp:/lab-fs/sub rw,flock
 `
 
 func TestFind(t *testing.T) {
-	tree := buildTree(parseMountinfo(table))
+	tree := buildTree(mountEntries([]byte(table)))
 	for name, want := range map[string]Mount{
-		"/":                  {22, "/", true},
-		"/mnt/ab":            {22, "/", true},
-		"/mnt/a/deep/f":      {24, "/mnt/a", true},
-		"/mnt/a/../../stack": {24, "/mnt/a", true},
-		"/stack/hidden/f":    {27, "/stack", false},
-		`/stack/a - b\040/f`: {28, `/stack/a - b\040`, true},
+		"/":                  {ID: 22, Point: "/", LazyAccessTime: true},
+		"/mnt/ab":            {ID: 22, Point: "/", LazyAccessTime: true},
+		"/mnt/a/deep/f":      {ID: 24, Point: "/mnt/a", LazyAccessTime: true, Remote: true, NFS: true, NFS4: true},
+		"/mnt/a/../../stack": {ID: 24, Point: "/mnt/a", LazyAccessTime: true, Remote: true, NFS: true, NFS4: true},
+		"/stack/hidden/f":    {ID: 27, Point: "/stack"},
+		`/stack/a - b\040/f`: {ID: 28, Point: `/stack/a - b\040`, LazyAccessTime: true, Remote: true},
+		"/mdt":               {ID: 30, Point: "/mdt", LazyAccessTime: true, Remote: true},
+		"/l/f":               {ID: 35, Point: "/l", LazyAccessTime: true, Remote: true, Lustre: "lab-fs"},
 	} {
 		require.Equal(t, want, tree.find(name), name)
 	}
 
-	chroot := buildTree(parseMountinfo("5 4 0:1 / /proc rw - proc proc rw\n"))
+	chroot := buildTree(mountEntries([]byte("5 4 0:1 / /proc rw - proc proc rw\n")))
 	require.Equal(t, -1, chroot.find("/home").ID)
 	require.Equal(t, 5, chroot.find("/proc/1").ID)
 }
@@ -41,7 +45,7 @@ func TestFind(t *testing.T) {
 func FuzzMountinfo(f *testing.F) {
 	f.Add(table, "/stack/hidden")
 	f.Fuzz(func(t *testing.T, text, name string) {
-		entries := parseMountinfo(text)
+		entries := mountEntries([]byte(text))
 		name = Tidy("/" + name)
 		point := buildTree(entries).find(name).Point
 		require.True(t, point == "/" || strings.HasPrefix(name+"/", point+"/"), "%q is not under %q", name, point)
@@ -59,7 +63,7 @@ func FuzzJoin(f *testing.F) {
 }
 
 // FuzzProbe compares our resolution of a path with the kernel's, with and
-// without the system calls that older kernels lack.
+// without the system calls that older kernels lack, and with and without children.
 func FuzzProbe(f *testing.F) {
 	root := f.TempDir()
 	require.NoError(f, os.MkdirAll(root+"/d/e", 0o755))
@@ -79,9 +83,9 @@ func FuzzProbe(f *testing.F) {
 		}
 		var want unix.Stat_t
 		wantErr := unix.Stat(name, &want)
-		for _, old := range []bool{false, true} {
-			p := Prober{noOpenat2: old, noStatx: old}
-			state, err := resolve(&p, name)
+		for _, mode := range []struct{ old, remote bool }{{false, false}, {true, false}, {false, true}, {true, true}} {
+			p := Prober{noOpenat2: mode.old, noStatx: mode.old}
+			state, err := resolve(&p, name, mode.remote)
 			p.Release()
 			require.Equal(t, wantErr, err, name)
 			require.Equal(t, want.Ino, state.Inode, name)
@@ -93,9 +97,9 @@ func FuzzProbe(f *testing.F) {
 	})
 }
 
-func resolve(p *Prober, name string) (State, error) {
+func resolve(p *Prober, name string, remote bool) (State, error) {
 	for range 100 {
-		state, instead, err := p.Probe(Query{Path: name})
+		state, instead, err := p.Probe(Query{Path: name, Remote: remote})
 		if instead == "" {
 			return state, err
 		}
@@ -110,7 +114,7 @@ func TestRoot(t *testing.T) {
 	var p Prober
 	defer p.Release()
 	for _, name := range []string{"/", "/..", "/proc/../.."} {
-		state, err := resolve(&p, name)
+		state, err := resolve(&p, name, false)
 		require.NoError(t, err)
 		require.Equal(t, want.Ino, state.Inode)
 	}

@@ -2,55 +2,8 @@ package hostfs
 
 import (
 	"slices"
-	"strconv"
 	"strings"
 )
-
-// Mount is one entry of the mount table.
-type Mount struct {
-	ID             int
-	Point          string
-	LazyAccessTime bool // a read may leave the access time as it is
-}
-
-type entry struct {
-	Mount
-	parent int
-}
-
-var unescape = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`).Replace
-
-// parseMountinfo reads the format of proc_pid_mountinfo(5). It passes over a
-// line that it cannot read, as one odd mount must not hide all the others.
-func parseMountinfo(text string) []entry {
-	var entries []entry
-	for line := range strings.SplitSeq(text, "\n") {
-		head, tail, ok := strings.Cut(line, " - ")
-		fields := strings.Split(head, " ")
-		if !ok || len(fields) < 6 || !strings.HasPrefix(fields[4], "/") {
-			continue
-		}
-		id, idErr := strconv.Atoi(fields[0])
-		parent, parentErr := strconv.Atoi(fields[1])
-		if idErr != nil || parentErr != nil {
-			continue
-		}
-		fsType, _, _ := strings.Cut(tail, " ")
-		mount := Mount{ID: id, Point: Tidy(unescape(fields[4])), LazyAccessTime: lazyAccessTime(fsType, fields[5])}
-		entries = append(entries, entry{mount, parent})
-	}
-	return entries
-}
-
-func lazyAccessTime(fsType, options string) bool {
-	switch fsType {
-	case "nfs", "nfs4", "lustre": // reads from the client's cache never reach the server
-		return true
-	}
-	return slices.ContainsFunc(strings.Split(options, ","), func(option string) bool {
-		return option == "noatime" || option == "relatime" || option == "ro"
-	})
-}
 
 // A node is a directory on the way to a mount point.
 type node struct {

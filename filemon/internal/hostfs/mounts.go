@@ -34,7 +34,9 @@ func OpenMounts() (*Mounts, error) {
 // If that fails the old table stays, and the next call tries again.
 func (m *Mounts) Refresh() bool {
 	fds := [1]unix.PollFd{{Fd: int32(m.fd), Events: unix.POLLPRI}}
-	if n, err := unix.Poll(fds[:], 0); n == 0 && err == nil && !m.stale {
+	events, err := unix.Poll(fds[:], 0)
+	unchanged := err == nil && events == 0
+	if unchanged && !m.stale {
 		return false
 	}
 	m.stale = m.read() != nil
@@ -60,7 +62,7 @@ func (m *Mounts) read() error {
 			return fmt.Errorf("read %s: %w", mountinfoPath, err)
 		}
 		if n == 0 {
-			m.tree.Store(buildTree(parseMountinfo(string(text))))
+			m.tree.Store(buildTree(mountEntries(text)))
 			return nil
 		}
 		text = append(text, chunk[:n]...)

@@ -2,15 +2,20 @@ package hostfs
 
 import (
 	"errors"
+	"fmt"
 	"strings"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/fsuser"
 )
 
 // ErrProcLink refuses links such as /proc/self and /proc/PID/root. They lead
 // to the manager's own files, or somewhere other than their text says.
 var ErrProcLink = errors.New("links in /proc are not followed: give the file's own path")
+
+// ErrSwitchUser means that the process could not take on the ids of [Query.User].
+var ErrSwitchUser = errors.New("cannot check as the job's user")
 
 // State is a file's attributes, packed small because each watch keeps one.
 type State struct {
@@ -23,9 +28,10 @@ type State struct {
 
 // Query is one question to a [Prober].
 type Query struct {
-	Path    string // from [Tidy]
-	User    *User  // nil is the process
-	Refresh bool   // bypass the client's attribute cache
+	Path    string       // from [Tidy]
+	User    *fsuser.User // nil is the process
+	Refresh bool         // bypass the client's attribute cache
+	Remote  bool         // as in the path's [Mount]
 	// Round is shared only by queries that were all due before the first of them
 	// was asked. They may share one look-up of their directory.
 	Round uint64
@@ -34,7 +40,8 @@ type Query struct {
 // A Prober belongs to one goroutine, which calls Release when it is done.
 // The zero Prober is ready to use.
 type Prober struct {
-	identity identity
+	identity fsuser.Thread
+	remote   bool // as in the latest query
 
 	dirOpen  bool
 	dirFD    int
@@ -44,20 +51,23 @@ type Prober struct {
 	noOpenat2 bool // before Linux 5.6
 	noStatx   bool // before Linux 4.11
 
-	cstring []byte
-	statx   unix.Statx_t
+	// Arguments of system calls, kept so that a check allocates nothing.
+	nameBuffer, linkBuffer []byte
+	statxBuffer            unix.Statx_t
+	how                    unix.OpenHow
 }
 
 const dirFlags = unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC
 
 // Probe returns the state of q.Path, or else the path to ask about instead.
 func (p *Prober) Probe(q Query) (state State, instead string, err error) {
-	if !p.identity.is(q.User) {
+	if !p.identity.Is(q.User) {
 		p.closeDir()
-		if err := p.identity.become(q.User); err != nil {
-			return State{}, "", err
+		if err := p.identity.Become(q.User); err != nil {
+			return State{}, "", fmt.Errorf("%w: %w", ErrSwitchUser, err)
 		}
 	}
+	p.remote = q.Remote
 	for {
 		state, instead, err = p.probe(q)
 		if err == nil || !errors.Is(err, unix.EINTR) {
@@ -73,7 +83,7 @@ func (p *Prober) Probe(q Query) (state State, instead string, err error) {
 // Release closes the directory and gives the thread its own ids back.
 func (p *Prober) Release() {
 	p.closeDir()
-	_ = p.identity.become(nil) // on failure the thread ends with the goroutine
+	_ = p.identity.Become(nil) // on failure the thread ends with the goroutine
 }
 
 func (p *Prober) probe(q Query) (State, string, error) {
@@ -101,7 +111,7 @@ func (p *Prober) probe(q Query) (State, string, error) {
 	case err != nil:
 		return State{}, "", err
 	case isLink:
-		instead, err := followLink(p.dirFD, dir, name)
+		instead, err := p.followLink(p.dirFD, dir, name)
 		if errors.Is(err, unix.EINVAL) {
 			err = unix.ENOENT // the link was replaced this instant
 		}
@@ -115,32 +125,29 @@ func (p *Prober) probe(q Query) (State, string, error) {
 // openDir opens dir ("" is the root), or says where its first link leads.
 func (p *Prober) openDir(dir string) (fd int, instead string, err error) {
 	if !p.noOpenat2 && dir != "" {
-		how := unix.OpenHow{Flags: dirFlags, Resolve: unix.RESOLVE_NO_SYMLINKS}
-		cwd := unix.AT_FDCWD
-		opened, _, errno := unix.Syscall6(unix.SYS_OPENAT2, uintptr(cwd), uintptr(unsafe.Pointer(p.terminate(dir))),
-			uintptr(unsafe.Pointer(&how)), unix.SizeofOpenHow, 0, 0)
-		switch errno {
-		case 0:
-			return int(opened), "", nil
-		case unix.ENOSYS, unix.EPERM: // EPERM is how older seccomp filters say it
+		fd, err := p.openDirWithoutLinks(dir)
+		switch {
+		case err == nil:
+			return fd, "", nil
+		case errors.Is(err, unix.ENOSYS), errors.Is(err, unix.EPERM): // EPERM is how older seccomp filters say it
 			p.noOpenat2 = true
-		case unix.ELOOP:
+		case errors.Is(err, unix.ELOOP): // the walk finds the link
 		default:
-			return -1, "", errno
+			return -1, "", err
 		}
 	}
-	return walkDir(dir)
+	return p.walkDir(dir)
 }
 
 // walkDir is openDir, one component at a time.
-func walkDir(dir string) (fd int, instead string, err error) {
+func (p *Prober) walkDir(dir string) (fd int, instead string, err error) {
 	fd, err = unix.Open("/", dirFlags, 0)
 	for done := 0; err == nil && done < len(dir); {
 		name, rest, _ := strings.Cut(dir[done+1:], "/")
 		parent := fd
-		fd, err = unix.Openat(parent, name, dirFlags|unix.O_NOFOLLOW, 0)
+		fd, err = p.openat(parent, name, dirFlags|unix.O_NOFOLLOW)
 		if errors.Is(err, unix.ENOTDIR) {
-			instead, err = followLink(parent, dir[:done], name)
+			instead, err = p.followLink(parent, dir[:done], name)
 			if errors.Is(err, unix.EINVAL) {
 				err = unix.ENOTDIR
 			}
@@ -155,16 +162,14 @@ func walkDir(dir string) (fd int, instead string, err error) {
 }
 
 // followLink returns the path that a link in dir, open as dirFD, leads to.
-func followLink(dirFD int, dir, name string) (string, error) {
-	var buf [MaxPath + 1]byte
-	n, err := unix.Readlinkat(dirFD, name, buf[:])
+func (p *Prober) followLink(dirFD int, dir, name string) (string, error) {
+	target, err := p.readlinkat(dirFD, name)
 	if err != nil {
 		return "", err
 	}
 	if onProc(dirFD) {
 		return "", ErrProcLink
 	}
-	target := string(buf[:n])
 	if strings.HasPrefix(target, "/") {
 		dir = ""
 	}
@@ -193,15 +198,13 @@ func (p *Prober) lstat(name string, refresh bool) (state State, isLink bool, err
 	if refresh {
 		flags |= unix.AT_STATX_FORCE_SYNC
 	}
-	s := &p.statx
-	_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(p.dirFD), uintptr(unsafe.Pointer(p.terminate(name))),
-		uintptr(flags), mask, uintptr(unsafe.Pointer(s)), 0)
-	if errno == unix.ENOSYS && !refresh {
+	s, err := p.statx(p.dirFD, name, flags, mask)
+	if errors.Is(err, unix.ENOSYS) && !refresh {
 		p.noStatx = true
 		return p.oldLstat(name)
 	}
-	if errno != 0 {
-		return State{}, false, errno
+	if err != nil {
+		return State{}, false, err
 	}
 	state = State{
 		Size: int64(s.Size), Inode: s.Ino,
@@ -232,13 +235,6 @@ func (p *Prober) oldLstat(name string) (state State, isLink bool, err error) {
 func CanRefresh() bool {
 	var stx unix.Statx_t
 	return !errors.Is(unix.Statx(-1, "", unix.AT_EMPTY_PATH, 0, &stx), unix.ENOSYS)
-}
-
-// terminate returns s as a C string, good until the next call. The wrappers in
-// package unix would allocate one for each check.
-func (p *Prober) terminate(s string) *byte {
-	p.cstring = append(append(p.cstring[:0], s...), 0)
-	return &p.cstring[0]
 }
 
 func (p *Prober) closeDir() {
