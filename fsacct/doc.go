@@ -3,7 +3,7 @@
 //
 // The kernel keeps these counters for the whole node. Steps that share a node
 // each see all of its traffic, which is why every metric has
-// [jobstep.NodeScope].
+// [jobstep.NodeScope]. Package taskio, beneath this one, counts for each task.
 //
 // A [Gatherer] plugs into a [jobstep.Sampler]. A [Meter] measures without one,
 // and tells the mounts apart. Both go on counting through counter resets, mounts

@@ -28,16 +28,16 @@ func FuzzMountTables(f *testing.F) {
 	f.Add([]byte("30 1 0:50 / /home\\134 rw shared:1 - nfs s:/home rw\n"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		for _, device := range parseMountinfo(data) {
-			require.Contains(t, string(data), device.number)
+			require.Regexp(t, `^-?\d+:-?\d+$`, device.number)
 		}
 		blocks, err := parseMountstats(data)
 		if err != nil {
 			require.ErrorIs(t, err, ErrMalformed)
 		}
-		new(nfsReader).guessIDs(blocks)
+		new(idGuesser).assign(blocks)
 		for _, b := range blocks {
 			require.NotEmpty(t, b.ID)
-			require.True(t, b.Err != nil || b.hasBytes)
+			require.True(t, b.Err != nil || b.bytesLines == 1)
 		}
 	})
 }

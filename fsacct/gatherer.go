@@ -15,6 +15,7 @@ import (
 	"sync"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // Config configures a [Gatherer].
@@ -24,7 +25,8 @@ type Config struct {
 	// AllowAbsent opens the gatherer even if the file system cannot be read
 	// yet, for a manager that may start before it is mounted.
 	AllowAbsent bool
-	// Logger is told when a mount is reset or goes away. With nil, nothing is logged.
+	// Logger is told the cause of each gap. One that a setting would mend is a
+	// warning, given once. With nil, nothing is logged.
 	Logger *slog.Logger
 }
 
@@ -35,7 +37,8 @@ func (cfg Config) path(name string) string { return filepath.Join(cmp.Or(cfg.Roo
 type Metrics struct {
 	Reads, ReadBytes, Writes, WriteBytes jobstep.Metric
 	// Gaps counts the times that traffic may have gone uncounted: a mount was
-	// reset, went away or got its baseline late, or the node rebooted.
+	// reset, went away or got its baseline late, the node rebooted, or Lustre
+	// left calls out.
 	Gaps jobstep.Metric
 }
 
@@ -55,20 +58,25 @@ func MetricsOf(fsType string) Metrics {
 // Gatherer is the [jobstep.Gatherer] and [jobstep.Baseliner] for one type of
 // file system. It is safe for concurrent use.
 type Gatherer struct {
+	// readerMu is held for a whole reading, and guards reader and spare. mu guards
+	// the fields below it and every Meter's ledger. It is taken second, and is
+	// never held during I/O.
 	fsType  string
 	metrics Metrics
-	reader  Reader // nil for the plugin "none"
 	bootID  string // "" if unknown
 	logger  *slog.Logger
 
-	turn   chan struct{} // holds a token while reader is idle
-	spare  []Mount       // storage for whoever took the token
-	closed chan struct{}
-	close  func() error
+	readerMu syncx.Mutex
+	reader   Reader  // nil for the plugin "none"
+	spare    []Mount // storage for the next reading
 
-	mu       sync.Mutex // never held during I/O
+	lifespan context.Context // ends at Close
+	close    func() error
+
+	mu       sync.Mutex
 	latest   reading
 	lifetime ledger
+	warned   map[gapCause]bool
 }
 
 // reading is the outcome of one ReadMounts.
@@ -97,7 +105,8 @@ func OpenGatherer(ctx context.Context, fsType string, reader Reader, cfg Config)
 	var unusable error
 	err := g.read(ctx, func(r reading) {
 		permitted := func(m Mount) bool { return !errors.Is(m.Err, fs.ErrPermission) }
-		if r.err != nil || len(r.mounts) > 0 && !slices.ContainsFunc(r.mounts, permitted) {
+		allRefused := len(r.mounts) > 0 && !slices.ContainsFunc(r.mounts, permitted)
+		if r.err != nil || allRefused {
 			unusable = g.problem(r)
 		}
 	})
@@ -114,21 +123,33 @@ func newGatherer(fsType string, reader Reader, cfg Config) *Gatherer {
 	g := &Gatherer{
 		fsType: fsType, metrics: MetricsOf(fsType), reader: reader,
 		logger: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
-		turn:   make(chan struct{}, 1), closed: make(chan struct{}),
-		latest: reading{err: errNotRead}, lifetime: ledger{fromZero: true},
+		latest: reading{err: errNotRead}, lifetime: ledger{fromZero: true}, warned: map[gapCause]bool{},
 	}
-	g.lifetime.onGap = func(mount, what string) {
-		g.logger.Info("file system traffic may have gone uncounted", "type", fsType, "mount", mount, "cause", what)
-	}
-	g.turn <- struct{}{}
+	g.lifetime.onGap = g.logGap
+	lifespan, end := context.WithCancel(context.Background())
+	g.lifespan = lifespan
 	g.close = sync.OnceValue(func() error {
-		close(g.closed)
+		end()
 		if closer, ok := reader.(io.Closer); ok {
 			return closer.Close()
 		}
 		return nil
 	})
 	return g
+}
+
+// logGap runs with g.mu held. A gap that a setting causes comes back at every
+// reading, so it is logged once.
+func (g *Gatherer) logGap(mount string, cause gapCause, opening bool) {
+	level := slog.LevelInfo
+	// Small writes from before the gatherer was opened are no step's loss.
+	if cause == wasFiltered || (cause == smallWrites && !opening) {
+		if g.warned[cause] {
+			return
+		}
+		g.warned[cause], level = true, slog.LevelWarn
+	}
+	g.logger.Log(context.Background(), level, "file system traffic may have gone uncounted", "type", g.fsType, "mount", mount, "cause", cause)
 }
 
 // Metrics lists the metrics that [MetricsOf] gives for the file system's type,
@@ -161,7 +182,7 @@ func (g *Gatherer) Close() error { return g.close() }
 // read takes a reading and shows it to use, with g.mu held. Its error is for a
 // reading that did not take place.
 func (g *Gatherer) read(ctx context.Context, use func(reading)) error {
-	if err := g.takeTurn(ctx); err != nil {
+	if err := g.lockReader(ctx); err != nil {
 		if errors.Is(err, fs.ErrClosed) {
 			g.mu.Lock()
 			defer g.mu.Unlock()
@@ -169,14 +190,13 @@ func (g *Gatherer) read(ctx context.Context, use func(reading)) error {
 		}
 		return fmt.Errorf("fsacct: %s: %w", g.fsType, err)
 	}
-	defer func() { g.turn <- struct{}{} }()
+	defer g.readerMu.Unlock()
 	var next reading
 	if g.reader != nil {
 		next.mounts, next.err = g.reader.ReadMounts(ctx, g.spare[:0])
 	}
-	if i := slices.IndexFunc(next.mounts, func(m Mount) bool { return m.ID == "" }); i >= 0 && next.err == nil {
-		// All such mounts would pass for bind mounts of the first.
-		next.err = fmt.Errorf("the Reader gave mount %.80q no ID", next.mounts[i].Name)
+	if next.err == nil {
+		next.err = checkIDs(next.mounts)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -186,23 +206,34 @@ func (g *Gatherer) read(ctx context.Context, use func(reading)) error {
 	return nil
 }
 
-func (g *Gatherer) takeTurn(ctx context.Context) error {
-	select {
-	case <-g.closed:
+// checkIDs refuses mounts without an ID, which would all pass for bind mounts of the first.
+func checkIDs(mounts []Mount) error {
+	for i := range mounts {
+		if mounts[i].ID == "" {
+			return fmt.Errorf("the Reader gave mount %.80q no ID", mounts[i].Name)
+		}
+	}
+	return nil
+}
+
+// lockReader waits for a reading that is under way, until ctx ends or Close.
+func (g *Gatherer) lockReader(ctx context.Context) error {
+	if g.lifespan.Err() != nil {
 		return fs.ErrClosed
-	default:
 	}
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	select {
-	case <-g.turn:
+	if locked := g.readerMu.TryLock(); locked {
 		return nil
-	case <-g.closed:
-		return fs.ErrClosed
-	case <-ctx.Done():
-		return ctx.Err()
 	}
+	waiting, stopWaiting := context.WithCancel(ctx)
+	defer stopWaiting()
+	defer context.AfterFunc(g.lifespan, stopWaiting)()
+	if err := g.readerMu.Lock(waiting); err != nil {
+		return cmp.Or(ctx.Err(), fs.ErrClosed)
+	}
+	return nil
 }
 
 // problem returns everything that was wrong with a reading.

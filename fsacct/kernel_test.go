@@ -1,11 +1,9 @@
 package fsacct_test
 
 import (
-	"flag"
-	"fmt"
+	"errors"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 	"time"
 
@@ -16,41 +14,11 @@ import (
 	"github.com/jobstep/jobstep/fsacct"
 )
 
-// A flag, because no variable reaches the guest. See .ci/steps/30-fsacct.
-var nfsModules = flag.String("nfs-modules", "", "directory that holds the NFS modules of kernel-lab's kernel")
-
-// serveNFS starts the guest kernel's NFS server on loopback with a tmpfs as its
-// root. It fills the kernel's export caches as mountd would.
-func serveNFS(t *testing.T) {
-	for _, name := range strings.Fields("sunrpc grace lockd nfs_acl auth_rpcgss netfs fscache nfs dns_resolver nfsv4 nfsd") {
-		image, err := os.ReadFile(filepath.Join(*nfsModules, name+".ko"))
-		require.NoError(t, err)
-		require.NoError(t, unix.InitModule(image, ""), name)
-	}
-	require.NoError(t, os.Mkdir("/export", 0o777))
-	require.NoError(t, unix.Mount("tmpfs", "/export", "tmpfs", 0, ""))
-	require.NoError(t, os.Mkdir("/export/sub", 0o777))
-	require.NoError(t, unix.Mount("nfsd", "/proc/fs/nfsd", "nfsd", 0, ""))
-	const insecure, noSubtreeCheck, hasFSID = 0x2, 0x400, 0x2000
-	expiry := time.Now().Add(time.Hour).Unix()
-	for _, w := range [][2]string{
-		{"/proc/net/rpc/auth.unix.ip/channel", fmt.Sprintf("nfsd 127.0.0.1 %d lab", expiry)},
-		{"/proc/net/rpc/nfsd.export/channel", fmt.Sprintf("lab /export %d %d 0 0 0", expiry, insecure|noSubtreeCheck|hasFSID)},
-		{"/proc/net/rpc/nfsd.fh/channel", fmt.Sprintf(`lab 1 \x00000000 %d /export`, expiry)},
-		{"/proc/fs/nfsd/versions", "-3 +4"},
-		{"/proc/fs/nfsd/nfsv4gracetime", "10"},
-		{"/proc/fs/nfsd/portlist", "tcp 2049"},
-		{"/proc/fs/nfsd/threads", "2"},
-	} {
-		require.NoError(t, os.WriteFile(w[0], []byte(w[1]+"\n"), 0))
-	}
-}
-
 func TestKernelNFS(t *testing.T) {
-	if os.Getenv("KERNEL_LAB") == "" || *nfsModules == "" {
-		t.Skip("needs kernel-lab and -nfs-modules")
+	if os.Getenv("KERNEL_LAB_NFS") == "" {
+		t.Skip("needs kernel-lab --nfs")
 	}
-	serveNFS(t)
+	require.NoError(t, errors.Join(unix.Unmount("/mnt/v3", 0), unix.Unmount("/mnt/v4", 0), os.Mkdir("/export/sub", 0o777)))
 	mount := func(dir, version string) {
 		require.NoError(t, os.MkdirAll(dir, 0o755))
 		require.NoError(t, unix.Mount("127.0.0.1:/", dir, "nfs4", 0, "addr=127.0.0.1,clientaddr=127.0.0.1,vers="+version))
@@ -99,6 +67,18 @@ func TestKernelNFS(t *testing.T) {
 	report = read(t, meter)
 	assert.EqualValues(t, 108_200, report.Total.WriteBytes)
 	assert.True(t, report.Gap)
+
+	// The next mount gets the same device number, and soon a greater age and greater counters.
+	// Only real time ages a mount, and a longer sleep does no harm.
+	time.Sleep(2 * time.Second)
+	assert.False(t, read(t, meter).Gap)
+	require.NoError(t, unix.Unmount("/mnt/a", 0))
+	mount("/mnt/a", "4.1")
+	require.NoError(t, os.WriteFile("/mnt/a/after", make([]byte, 1000), 0o644))
+	time.Sleep(4 * time.Second)
+	report = read(t, meter)
+	assert.EqualValues(t, 1000, report.Delta.WriteBytes)
+	assert.True(t, report.Gap)
 }
 
 func TestKernelHasNoLustre(t *testing.T) {
@@ -112,4 +92,24 @@ func TestKernelHasNoLustre(t *testing.T) {
 		_, err := fsacct.OpenLustre(fsacct.Config{})
 		assert.ErrorIs(t, err, fsacct.ErrNoFileSystem, "although debugfs is closed")
 	})
+}
+
+// This comes last, because a lockdown cannot be undone.
+func TestKernelLockdownAdvice(t *testing.T) {
+	if os.Getenv("KERNEL_LAB") == "" {
+		t.Skip("needs kernel-lab")
+	}
+	debugfs, securityfs, root := "/mnt/debugfs", "/sys/kernel/security", t.TempDir()
+	require.NoError(t, os.MkdirAll(debugfs, 0o700))
+	require.NoError(t, unix.Mount("none", debugfs, "debugfs", 0, ""))
+	require.NoError(t, unix.Mount("none", securityfs, "securityfs", 0, ""))
+	require.NoError(t, os.WriteFile(securityfs+"/lockdown", []byte("integrity"), 0))
+
+	// Any writable file of debugfs is refused as stats is.
+	stats := filepath.Join(root, statsFile)
+	require.NoError(t, os.MkdirAll(filepath.Dir(stats), 0o755))
+	require.NoError(t, os.Symlink(debugfs+"/fault_around_bytes", stats))
+	_, err := fsacct.OpenLustre(fsacct.Config{Root: root})
+	assert.ErrorContains(t, err, "kernel lockdown")
+	assert.NotContains(t, err.Error(), "run as root")
 }

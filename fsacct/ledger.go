@@ -3,7 +3,6 @@ package fsacct
 import (
 	"errors"
 	"slices"
-	"time"
 )
 
 // maxGoneMounts bounds what an automounter can make a ledger remember. Beyond
@@ -20,39 +19,28 @@ type ledger struct {
 	Gaps     uint64     `json:"gaps"`
 	Accounts []*account `json:"mounts"` // oldest first
 
-	fromZero bool                      // the first mounts count from zero, not from a baseline
-	onGap    func(mount, cause string) // may be nil
+	// HasSkippedWrites is false in the state of a release that took the number of
+	// writes from write_bytes alone.
+	HasSkippedWrites bool `json:"has_skipped_writes,omitempty"`
+
+	fromZero bool                                             // the first mounts count from zero, not from a baseline
+	onGap    func(mount string, cause gapCause, opening bool) // may be nil
+	opening  bool                                             // the reading being entered is the baseline
 
 	known bool                // Total says something, as of the latest reading
 	delta Counters            // of the latest reading
 	byID  map[string]*account // the newest account of each ID
 }
 
-// account is the part of a ledger for one mount.
-type account struct {
-	ID       string        `json:"id"`
-	Name     string        `json:"name"`
-	HasLast  bool          `json:"has_last"` // false until the mount gets its baseline
-	Last     Counters      `json:"last"`
-	Epoch    uint64        `json:"epoch,omitempty"`
-	Age      time.Duration `json:"age_nanoseconds,omitempty"`
-	Total    Counters      `json:"total"`
-	Gone     bool          `json:"gone,omitempty"`
-	Rebooted bool          `json:"rebooted,omitempty"` // it is of an earlier boot, so its ID means nothing now
-
-	// Of the latest reading.
-	listed bool
-	gap    bool
-	delta  Counters
-	err    error
-}
-
+// advance takes in a reading.
 func (l *ledger) advance(r reading) {
-	// Until it has counted something, a ledger that counts from zero has no past.
-	opening := !l.Started || l.fromZero && !l.Measured
+	// The first reading is the baseline. A ledger that counts from zero needs none,
+	// so for it every reading is the first until some mount could be read.
+	awaitsFirstMount := l.fromZero && !l.Measured
+	l.opening = !l.Started || awaitsFirstMount
 	l.Started, l.known, l.delta = true, l.Measured, Counters{}
 	for _, a := range l.Accounts {
-		a.listed, a.gap, a.delta, a.err = false, false, Counters{}, nil
+		a.listed, a.gapCause, a.delta, a.err = false, "", Counters{}, nil
 	}
 	if r.err != nil {
 		// Known mounts keep their baselines: if they are only out of sight,
@@ -66,62 +54,72 @@ func (l *ledger) advance(r reading) {
 		return
 	}
 	for i := range r.mounts {
-		l.post(&r.mounts[i], opening)
+		l.enter(&r.mounts[i])
 	}
-	l.Listed = true
+	l.Listed, l.HasSkippedWrites = true, true
 	l.known = l.known || l.Measured
 	l.closeUnlisted()
 }
 
-// post enters one mount's reading.
-func (l *ledger) post(m *Mount, opening bool) {
+// enter takes in one mount's reading.
+func (l *ledger) enter(m *Mount) {
 	a := l.byID[m.ID]
 	switch {
 	case a == nil:
 		a = l.open(m)
-		a.HasLast = l.Listed && !opening // a new mount counts from zero
+		a.HasLast = l.Listed && !l.opening // a new mount counts from zero
+		if shared := l.byID[m.splitFrom]; shared != nil {
+			a.Last = shared.Last.minus(shared.delta) // the past is counted already
+		}
 	case a.listed:
 		return // a bind mount
-	case a.Gone && m.Err != nil:
-		a.listed, a.err = true, m.Err // whether it is the old mount shows once it can be read
-		return
+	case !l.HasSkippedWrites && a.HasLast && a.continuesAs(m):
+		// The baseline lacks the small writes, most of which came before it.
+		a.Last.Writes = min(a.Last.Writes+m.skippedWrites, m.Counters.Writes)
 	}
 	a.listed, a.err = true, m.Err
 	if m.Err != nil {
-		return
+		return // whether a mount that had gone is back shows once it can be read
 	}
 
+	a = l.creditGrowth(a, m)
+	if a.hasSkippedWrites(m) {
+		a.SkippedWrites = m.skippedWrites
+		l.noteGap(a, smallWrites)
+	}
+	if m.filtered || a.Filtered {
+		l.noteGap(a, wasFiltered)
+	}
+	a.keep(m)
+}
+
+// creditGrowth adds what the mount has done since its last reading. It returns
+// the mount's account, which is new if another file system has taken over the ID.
+func (l *ledger) creditGrowth(a *account, m *Mount) *account {
 	switch {
-	case !a.HasLast && opening && l.fromZero:
+	case !a.HasLast && l.opening && l.fromZero:
 		l.credit(a, m.Counters)
-	case !a.HasLast && opening:
+	case !a.HasLast && l.opening:
+		a.SkippedWrites = m.skippedWrites
 		l.known = true // zero, at this moment
 	case !a.HasLast:
-		l.noteGap(a, "its baseline is late")
+		a.SkippedWrites = m.skippedWrites
+		l.noteGap(a, lateBaseline)
 	case a.continuesAs(m):
 		l.credit(a, m.Counters.minus(a.Last))
 	default:
 		if !a.Gone {
-			l.noteGap(a, "its counters were reset")
+			l.noteGap(a, wasReset)
 		}
-		if a.Name != m.Name { // another file system has taken over the ID
+		if a.Name != m.Name {
 			a.Gone = true
 			a = l.open(m)
 			a.listed = true
 		}
+		a.SkippedWrites, a.SeenAt = 0, 0
 		l.credit(a, m.Counters)
 	}
-	a.HasLast, a.Gone, a.Last, a.Epoch, a.Age = true, false, m.Counters, m.Epoch, m.Age
-}
-
-// continuesAs reports whether m is a later reading of the same counters.
-func (a *account) continuesAs(m *Mount) bool {
-	if a.Gone && (m.Epoch == 0 || m.Epoch != a.Epoch) {
-		return false
-	}
-	newEpoch := a.Epoch != 0 && m.Epoch != 0 && a.Epoch != m.Epoch
-	younger := m.Age != 0 && m.Age < a.Age
-	return m.Counters.covers(a.Last) && !newEpoch && !younger
+	return a
 }
 
 func (l *ledger) open(m *Mount) *account {
@@ -139,11 +137,11 @@ func (l *ledger) credit(a *account, growth Counters) {
 	l.delta, l.Total, l.Measured = l.delta.plus(total.minus(l.Total)), total, true
 }
 
-func (l *ledger) noteGap(a *account, cause string) {
-	a.gap = true
+func (l *ledger) noteGap(a *account, cause gapCause) {
+	a.gapCause = cause
 	l.Gaps++
 	if l.onGap != nil {
-		l.onGap(a.ID, cause)
+		l.onGap(a.ID, cause, l.opening)
 	}
 }
 
@@ -153,7 +151,7 @@ func (l *ledger) closeUnlisted() {
 		if !a.listed && !a.Gone {
 			// If the ID comes back, it is a new mount that counts from zero.
 			a.Gone, a.HasLast = true, true
-			l.noteGap(a, "it was unmounted")
+			l.noteGap(a, wasUnmounted)
 		}
 		if a.Gone {
 			gone++

@@ -5,8 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
-	"slices"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -21,8 +20,8 @@ const (
 	lustreSysfsDir   = "sys/fs/lustre/llite"           // lists the mounts, but has no counters
 
 	// The kernel formats only as many lines as a read has room for, and those
-	// that count bytes come first.
-	firstStatsRead = 512
+	// that we need come first.
+	firstStatsRead = 768
 	maxStatsSize   = 1 << 20
 
 	// Open files pin Lustre's kernel module, so a node that runs no step lets
@@ -45,6 +44,9 @@ func OpenLustre(cfg Config) (*Gatherer, error) {
 	return OpenGatherer(context.Background(), "lustre", reader, cfg)
 }
 
+// lustreReader keeps files open between readings. mu guards everything below it.
+// Close must not wait for a reading that hangs, so it only sets closed, and
+// whoever unlocks mu after that releases the files.
 type lustreReader struct {
 	cfg    Config
 	closed atomic.Bool
@@ -53,7 +55,8 @@ type lustreReader struct {
 	idle          *time.Timer // releases the descriptors
 	dirs          [2]lustreDir
 	known         map[string]*lustreMount // by directory name
-	round         uint64
+	filters       filterWatch
+	round         uint64 // counts the readings
 	dirents, text []byte
 }
 
@@ -63,11 +66,12 @@ type lustreDir struct {
 	file heldFile
 }
 
-// lustreMount keeps what a reading of a mount needs, so that it makes nothing.
+// lustreMount keeps what a reading of a mount needs, so that it allocates nothing.
 type lustreMount struct {
 	id, fsName string
 	statsPath  cPath // relative to the llite directory
 	stats      heldFile
+	filter     mountFilter
 	parent     fileID // the directory in which stats was last looked for
 	round      uint64 // in which it was last listed
 	position   int    // in that round's list
@@ -86,32 +90,41 @@ func (r *lustreReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, e
 	r.idle.Reset(idleRelease)
 
 	r.round++
+	r.filters.poll(r.text)
 	before := len(mounts)
 	var errs [len(r.dirs)]error
 	for i := range r.dirs {
 		var partial bool
-		if mounts, partial, errs[i] = r.readDir(&r.dirs[i], mounts); partial {
+		mounts, partial, errs[i] = r.readDir(&r.dirs[i], mounts)
+		if partial {
 			r.release()
 			return mounts[:before], &fs.PathError{Op: "list", Path: r.dirs[i].path.String(), Err: errs[i]}
 		}
 	}
 	listed := mounts[before:]
 	if len(r.known) > len(listed) {
-		for name, m := range r.known {
-			if m.round != r.round {
-				m.stats.close()
-				delete(r.known, name)
-			}
-		}
+		r.forgetUnlisted()
 	}
-	if slices.ContainsFunc(listed, func(m Mount) bool { return !errors.Is(m.Err, fs.ErrNotExist) }) {
-		return mounts, nil
+	for i := range listed {
+		if !errors.Is(listed[i].Err, fs.ErrNotExist) {
+			return mounts, nil // there is a stats file
+		}
 	}
 	r.release()
 	if err := r.diagnose(errs[0], errs[1]); err != nil {
 		return mounts[:before], err
 	}
 	return mounts, nil
+}
+
+func (r *lustreReader) forgetUnlisted() {
+	for name, m := range r.known {
+		if m.round != r.round {
+			m.stats.close()
+			delete(r.known, name)
+		}
+	}
+	r.filters.close() // or their watches would pile up
 }
 
 // Close does not wait for a reading under way, which releases as it ends.
@@ -127,7 +140,10 @@ func (r *lustreReader) unlock() {
 }
 
 func (r *lustreReader) releaseIfClosed() {
-	if r.closed.Load() && r.mu.TryLock() {
+	if !r.closed.Load() {
+		return
+	}
+	if locked := r.mu.TryLock(); locked {
 		defer r.mu.Unlock()
 		r.release()
 	}
@@ -137,6 +153,7 @@ func (r *lustreReader) release() {
 	if r.idle != nil {
 		r.idle.Stop()
 	}
+	r.filters.close()
 	for i := range r.dirs {
 		r.dirs[i].file.close()
 	}
@@ -150,7 +167,8 @@ func (r *lustreReader) release() {
 func (r *lustreReader) readDir(d *lustreDir, mounts []Mount) (_ []Mount, partial bool, err error) {
 	dir, err := d.file.open(unix.AT_FDCWD, d.path, unix.O_DIRECTORY, false)
 	if err != nil {
-		return mounts, !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR) && !errors.Is(err, fs.ErrPermission), err
+		outOfSight := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, fs.ErrPermission)
+		return mounts, !outOfSight, err
 	}
 	err = eachSubdirectory(dir, r.dirents, func(name []byte, inode uint64) {
 		m := r.mountNamed(name)
@@ -160,24 +178,42 @@ func (r *lustreReader) readDir(d *lustreDir, mounts []Mount) (_ []Mount, partial
 		} else if !errors.Is(mounts[m.position].Err, fs.ErrNotExist) {
 			return // the other location has its counters
 		}
-		parent := d.file.id
-		parent.inode = inode
-		wasHeld, sameParent := m.stats.held, inode != 0 && parent == m.parent
-		m.parent = parent
-		stats, err := r.readStats(dir, m, sameParent)
-		if err != nil && wasHeld {
-			m.stats.close()
-			stats, err = r.readStats(dir, m, false)
-		}
-		if err != nil || len(mounts) > maxHeldMounts {
+		r.readMount(d, dir, inode, m, &mounts[m.position])
+		if len(mounts) > maxHeldMounts {
 			m.stats.close()
 		}
-		if err != nil {
-			err = adviseOnPermission(&fs.PathError{Op: "read", Path: d.path.String() + "/" + m.statsPath.String(), Err: err})
-		}
-		mounts[m.position] = Mount{ID: m.id, Name: m.fsName, Counters: stats.counters, Epoch: stats.epoch, Err: err}
 	})
 	return mounts, err != nil, err
+}
+
+// readMount reads the mount whose directory in d has the given inode, or 0 if unknown.
+func (r *lustreReader) readMount(d *lustreDir, dir int, inode uint64, m *lustreMount, into *Mount) {
+	parent := d.file.id
+	parent.inode = inode
+	sameParent := inode != 0 && parent == m.parent
+	m.parent = parent
+	if !sameParent {
+		m.filter.version = 0 // a new mount may have the old one's name
+	}
+
+	wasHeld := m.stats.held
+	stats, err := r.readStats(dir, m, sameParent)
+	if err != nil && wasHeld {
+		m.stats.close()
+		stats, err = r.readStats(dir, m, false)
+	}
+	*into = Mount{ID: m.id, Name: m.fsName}
+	if err != nil {
+		m.stats.close()
+		into.Err = r.advise(&fs.PathError{Op: "read", Path: d.path.String() + "/" + m.statsPath.String(), Err: err})
+		return
+	}
+	into.Counters, into.Epoch = stats.counters, stats.epoch
+	if stats.timedWrites > stats.counters.Writes {
+		into.Counters.Writes = stats.timedWrites
+		into.skippedWrites = stats.timedWrites - stats.counters.Writes
+	}
+	into.filtered = r.filters.isActive(&m.filter)
 }
 
 // mountNamed knows a directory "<fsname>-<instance>". The fsname may hold dashes.
@@ -187,6 +223,9 @@ func (r *lustreReader) mountNamed(name []byte) *lustreMount {
 	}
 	id := string(name)
 	m := &lustreMount{id: id, fsName: id, statsPath: newCPath(id + "/stats")}
+	for i, dir := range [...]string{lustreSysfsDir, lustreProcDir} {
+		m.filter.dirs[i] = newCPath(filepath.Join(r.cfg.path(dir), id))
+	}
 	if dash := strings.LastIndexByte(id, '-'); dash > 0 {
 		m.fsName = id[:dash]
 	}
@@ -194,7 +233,7 @@ func (r *lustreReader) mountNamed(name []byte) *lustreMount {
 	return m
 }
 
-// readStats reads until it has both byte counters, or to the end. The size that
+// readStats reads until it has the lines that it needs, or to the end. The size that
 // the kernel gives for the file means nothing.
 func (r *lustreReader) readStats(dir int, m *lustreMount, sameParent bool) (lustreStats, error) {
 	fd, err := m.stats.open(dir, m.statsPath, 0, sameParent)
@@ -218,40 +257,4 @@ func (r *lustreReader) readStats(dir int, m *lustreMount, sameParent bool) (lust
 		}
 	}
 	return lustreStats{}, fmt.Errorf("%w: larger than %d MiB", ErrMalformed, maxStatsSize>>20)
-}
-
-// diagnose says why no stats file was found, given the errors from opening the
-// two locations. It returns nil if the list of mounts is right as it is.
-func (r *lustreReader) diagnose(debugfsErr, procErr error) error {
-	debugfs, proc, sysfs := r.dirs[0].path.String(), r.dirs[1].path.String(), r.cfg.path(lustreSysfsDir)
-	inSysfs, sysfsErr := os.ReadDir(sysfs)
-	loaded := procErr == nil || sysfsErr == nil ||
-		exists(r.cfg.path("sys/fs/lustre")) || exists(r.cfg.path("proc/fs/lustre")) || exists(r.cfg.path("sys/kernel/debug/lustre"))
-	switch {
-	case errors.Is(procErr, fs.ErrPermission):
-		return adviseOnPermission(&fs.PathError{Op: "open", Path: proc, Err: procErr})
-	case debugfsErr == nil:
-		return nil
-	case errors.Is(debugfsErr, fs.ErrPermission) && (loaded || !exists(r.cfg.path("sys/fs"))):
-		// Debugfs is closed to users on every host, so only sys/fs can tell
-		// that there is no Lustre behind it.
-		return adviseOnPermission(&fs.PathError{Op: "open", Path: debugfs, Err: debugfsErr})
-	case slices.ContainsFunc(inSysfs, fs.DirEntry.IsDir):
-		return fmt.Errorf("%w: %s lists mounts, but there is no %s; run \"mount -t debugfs none /sys/kernel/debug\"", ErrNoDebugfs, sysfs, debugfs)
-	case loaded:
-		return nil
-	}
-	return fmt.Errorf("%w: no Lustre client in %s or %s", ErrNoFileSystem, debugfs, proc)
-}
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
-}
-
-func adviseOnPermission(err error) error {
-	if errors.Is(err, fs.ErrPermission) {
-		return fmt.Errorf("%w; run as root or with CAP_DAC_READ_SEARCH", err)
-	}
-	return err
 }

@@ -3,6 +3,8 @@ package fsacct
 import (
 	"bytes"
 	"fmt"
+
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // lustreStats is what an llite stats file says. The file has had these forms,
@@ -11,55 +13,100 @@ import (
 //	snapshot_time  1420750934.57342 secs.usecs       always, in secs.nsecs from 2.10
 //	start_time     1748858812.971617845 secs.nsecs   from 2.15, unless turned off
 //	read_bytes     3 samples [bytes] 28 40 96 3168   count, min, max, sum; from 2.14 sum of squares
+//	write          5 samples [usecs] 8 14 52 570     from 2.14, after the lines of bytes and before "open"
 //
 // A counter at zero has no line. Names are matched whole: osc_read, readdir,
 // read (microseconds) and lockless_, hybrid_ and cached_read_bytes only look alike.
 type lustreStats struct {
-	counters Counters
-	epoch    uint64
+	counters Counters // of read_bytes and write_bytes
+	// timedWrites is the count of the "write" line. It includes the small writes
+	// that write_bytes leaves out.
+	timedWrites uint64
+	epoch       uint64
 }
+
+// statsParser is the progress through one stats file.
+type statsParser struct {
+	lustreStats
+	recognized            bool // some line has shown that this is a stats file
+	haveReads, haveWrites bool
+	pastTimedWrites       bool // the "write" line has come, or can no longer come
+}
+
+func (p *statsParser) hasAll() bool { return p.haveReads && p.haveWrites && p.pastTimedWrites }
 
 // parseLustreStats reads the start of a stats file, or all of it if atEOF. done
 // is false if the rest is needed.
 func parseLustreStats(data []byte, atEOF bool) (stats lustreStats, done bool, err error) {
-	var recognized, haveReads, haveWrites bool
-	data = plainText(data)
-	for number := 1; len(data) > 0 && (!haveReads || !haveWrites); number++ {
+	var p statsParser
+	data = kerneltext.Clean(data)
+	for number := 1; len(data) > 0 && !p.hasAll(); number++ {
 		line, rest, whole := cutLine(data)
 		if !whole && !atEOF {
 			break
 		}
 		data = rest
-		if recognized && len(line) > 0 && line[0] > ' ' && line[0] != 'r' && line[0] != 'w' && line[0] != 's' {
-			continue
-		}
-		name, values := cutField(line)
-		ok := true
-		switch string(name) {
-		case "read_bytes":
-			stats.counters.Reads, stats.counters.ReadBytes, ok = parseByteCounter(values)
-			ok, haveReads, recognized = ok && !haveReads, true, true
-		case "write_bytes":
-			stats.counters.Writes, stats.counters.WriteBytes, ok = parseByteCounter(values)
-			ok, haveWrites, recognized = ok && !haveWrites, true, true
-		case "start_time":
-			stats.epoch, ok = parseStartTime(values)
-		case "snapshot_time":
-			recognized = true
-		default:
-			if !recognized {
-				_, _, recognized = cutSampleCount(values)
-			}
-		}
-		if !ok {
-			return lustreStats{}, true, fmt.Errorf("%w: line %d is cut short, garbled or repeated: %.100q", ErrMalformed, number, line)
+		if sound := p.take(line); !sound {
+			return lustreStats{}, true, badLine(number, line)
 		}
 	}
-	if atEOF && !recognized {
+	if atEOF && !p.recognized {
 		// Taking it for zeros would look like a reset, and count everything twice.
 		return lustreStats{}, true, fmt.Errorf("%w: no snapshot_time or counter line", ErrMalformed)
 	}
-	return stats, atEOF || haveReads && haveWrites, nil
+	return p.lustreStats, atEOF || p.hasAll(), nil
+}
+
+func badLine(number int, line []byte) error {
+	return fmt.Errorf("%w: line %d is cut short, garbled or repeated: %.100q", ErrMalformed, number, line)
+}
+
+// take reads one line, and reports whether it was sound.
+func (p *statsParser) take(line []byte) (sound bool) {
+	if p.recognized && !mayMatter(line) {
+		return true
+	}
+	name, values := cutField(line)
+	switch string(name) {
+	case "read_bytes":
+		repeated := p.haveReads
+		p.haveReads, p.recognized = true, true
+		p.counters.Reads, p.counters.ReadBytes, sound = parseByteCounter(values)
+		return sound && !repeated
+	case "write_bytes":
+		repeated := p.haveWrites
+		p.haveWrites, p.recognized = true, true
+		p.counters.Writes, p.counters.WriteBytes, sound = parseByteCounter(values)
+		return sound && !repeated
+	case "write":
+		p.pastTimedWrites, p.recognized = true, true
+		p.timedWrites, _, sound = cutSampleCount(values)
+		return sound
+	case "start_time":
+		p.epoch, sound = parseStartTime(values)
+		return sound
+	case "snapshot_time":
+		p.recognized = true
+	case "open":
+		p.pastTimedWrites = p.pastTimedWrites || p.haveWrites
+	}
+	if !p.recognized {
+		_, _, p.recognized = cutSampleCount(values)
+	}
+	return true
+}
+
+// mayMatter passes over most lines by their first letter, which is quicker than
+// finding the end of their names.
+func mayMatter(line []byte) bool {
+	if len(line) == 0 {
+		return false
+	}
+	switch line[0] {
+	case 'r', 'w', 's', 'o', ' ':
+		return true
+	}
+	return false
 }
 
 // cutSampleCount splits off "3 samples".
@@ -77,11 +124,12 @@ func parseByteCounter(values []byte) (count, sum uint64, ok bool) {
 	if !ok || string(unit) != "[bytes]" {
 		return 0, 0, false
 	}
-	if next, _ := cutField(values); count == 0 && len(next) == 0 {
+	if count == 0 && len(bytes.TrimSpace(values)) == 0 {
 		return 0, 0, true
 	}
 	for range 3 {
-		if sum, values, ok = cutUint(values); !ok {
+		sum, values, ok = cutUint(values)
+		if !ok {
 			return 0, 0, false
 		}
 	}
@@ -93,7 +141,7 @@ func parseByteCounter(values []byte) (count, sum uint64, ok bool) {
 func parseStartTime(values []byte) (epoch uint64, ok bool) {
 	stamp, _ := cutField(values)
 	whole, fraction, hasFraction := bytes.Cut(stamp, []byte{'.'})
-	seconds, ok := parseUint(whole)
-	nanoseconds, fractionOK := parseUint(fraction)
+	seconds, ok := kerneltext.ParseUint(whole)
+	nanoseconds, fractionOK := kerneltext.ParseUint(fraction)
 	return seconds*1e9 + nanoseconds, ok && (fractionOK || !hasFraction)
 }

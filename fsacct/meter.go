@@ -45,9 +45,11 @@ type Report struct {
 type MountReport struct {
 	ID, Name     string
 	Total, Delta Counters
-	Gap          bool  // since the previous Read it was reset, unmounted or first read
+	Gap          bool  // some of its traffic since the previous Read may have gone uncounted
 	Gone         bool  // it is no longer mounted
 	Err          error // why it could not be read this time; Total is from before
+	// GapCause says why there is a Gap, and gives the remedy if there is one.
+	GapCause string
 }
 
 // Start takes a baseline. The Meter is usable even if there is an error: a mount
@@ -86,7 +88,7 @@ func (m *Meter) report() Report {
 	}
 	m.gaps = l.Gaps
 	for i, a := range l.Accounts {
-		report.Mounts[i] = MountReport{a.ID, a.Name, a.Total, a.delta, a.gap, a.Gone, a.err}
+		report.Mounts[i] = MountReport{a.ID, a.Name, a.Total, a.delta, a.gapCause != "", a.Gone, a.err, string(a.gapCause)}
 	}
 	return report
 }
@@ -129,7 +131,8 @@ func (g *Gatherer) Restore(state []byte) (*Meter, error) {
 			m.ledger.byID[a.ID] = a
 		}
 	}
-	if saved.BootID != g.bootID && saved.BootID != "" && g.bootID != "" {
+	bothKnown := saved.BootID != "" && g.bootID != ""
+	if bothKnown && saved.BootID != g.bootID {
 		m.ledger.reboot()
 	}
 	return m, nil

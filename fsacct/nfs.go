@@ -9,7 +9,9 @@ import (
 	"io/fs"
 	"os"
 	"slices"
-	"strings"
+	"time"
+
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // maxMountTableSize is room for some 10,000 NFS mounts.
@@ -20,20 +22,21 @@ const maxMountTableSize = 64 << 20
 // included; its reads and writes are READ, READ_PLUS and WRITE requests sent to
 // the server. Errors match [ErrNoFileSystem] or [fs.ErrPermission].
 func OpenNFS(cfg Config) (*Gatherer, error) {
-	reader := &nfsReader{statsPath: cfg.path("proc/self/mountstats"), infoPath: cfg.path("proc/self/mountinfo")}
+	reader := &nfsReader{statsPath: cfg.path("proc/self/mountstats"), infoPath: cfg.path("proc/self/mountinfo"), uptimePath: cfg.path("proc/uptime")}
 	return OpenGatherer(context.Background(), "nfs", reader, cfg)
 }
 
 type nfsReader struct {
-	statsPath, infoPath string
-	text                bytes.Buffer
-	guessed             map[nfsPlace]string // the IDs of the previous reading, without mountinfo
+	statsPath, infoPath, uptimePath string
+	text                            bytes.Buffer
+	guesser                         idGuesser
 }
 
 var errMountsChanged = errors.New("the two list different NFS mounts")
 
 func (r *nfsReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, error) {
 	var blocks []nfsBlock
+	before := r.uptime()
 	err := errMountsChanged
 	for try := 0; try < 5 && errors.Is(err, errMountsChanged); try++ {
 		blocks, err = r.readBlocks()
@@ -41,13 +44,27 @@ func (r *nfsReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, erro
 	if err != nil {
 		return mounts, err
 	}
+	after := r.uptime()
 	for _, b := range blocks {
+		b.uptimeBefore, b.uptimeAfter = before, after
 		if b.Err != nil {
 			b.Err = &fs.PathError{Op: "read", Path: r.statsPath, Err: b.Err}
 		}
 		mounts = append(mounts, b.Mount)
 	}
 	return mounts, nil
+}
+
+// uptime is the clock beside which the mounts' ages are judged. It is the tree's
+// own, or 0, because the ages in a hand-made tree do not follow ours.
+func (r *nfsReader) uptime() time.Duration {
+	text, err := r.readFile(r.uptimePath)
+	if err != nil {
+		return 0
+	}
+	seconds, _ := cutField(text)
+	uptime, _ := time.ParseDuration(string(seconds) + "s")
+	return uptime
 }
 
 func (r *nfsReader) readBlocks() ([]nfsBlock, error) {
@@ -66,7 +83,7 @@ func (r *nfsReader) readBlocks() ([]nfsBlock, error) {
 	// counters themselves move between one block and the next.
 	text, err = r.readFile(r.infoPath)
 	if errors.Is(err, fs.ErrNotExist) {
-		r.guessIDs(blocks)
+		r.guesser.assign(blocks)
 		return blocks, nil
 	} else if err != nil {
 		return nil, err
@@ -95,32 +112,5 @@ func (r *nfsReader) readFile(path string) ([]byte, error) {
 	if r.text.Len() > maxMountTableSize {
 		return nil, fmt.Errorf("read %s: %w: larger than %d MiB", path, ErrMalformed, maxMountTableSize>>20)
 	}
-	// Not plainText: a user may put a carriage return in the name of a mount.
-	return bytes.TrimPrefix(r.text.Bytes(), []byte(byteOrderMark)), nil
-}
-
-type nfsPlace struct{ export, mountPoint string }
-
-// guessIDs serves a hand-made tree that has no mountinfo. There, equal counters
-// on the same export, or on a directory within it, make a bind mount.
-func (r *nfsReader) guessIDs(blocks []nfsBlock) {
-	guessed := map[nfsPlace]string{}
-	for i := range blocks {
-		b := &blocks[i]
-		place := nfsPlace{b.Name, b.mountPoint}
-		b.ID = r.guessed[place] // it keeps its ID if the mount that it was bound to goes
-		if b.ID == "" {
-			b.ID = b.Name + " on " + b.mountPoint
-			if j := slices.IndexFunc(blocks[:i], b.looksBoundTo); j >= 0 {
-				b.ID = blocks[j].ID
-			}
-		}
-		guessed[place] = b.ID
-	}
-	r.guessed = guessed
-}
-
-func (b *nfsBlock) looksBoundTo(other nfsBlock) bool {
-	within := func(dir, parent string) bool { return strings.HasPrefix(dir+"/", strings.TrimSuffix(parent, "/")+"/") }
-	return b.Counters == other.Counters && b.Age == other.Age && (within(b.Name, other.Name) || within(other.Name, b.Name))
+	return kerneltext.TrimMark(r.text.Bytes()), nil
 }

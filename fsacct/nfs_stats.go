@@ -6,6 +6,10 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/moby/sys/mountinfo"
+
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // nfsBlock is one NFS mount in mountstats, which has no ID for it:
@@ -16,9 +20,8 @@ import (
 //		        READ: OPERATIONS and seven or eight more
 type nfsBlock struct {
 	Mount
-	mountPoint string
-	hasBytes   bool
-	hasOps     [2]bool // READ, WRITE
+	mountPoint                        string
+	bytesLines, readLines, writeLines int
 }
 
 // parseMountstats returns the NFS mounts in order. A bad one has its Err set.
@@ -28,32 +31,46 @@ func parseMountstats(data []byte) ([]nfsBlock, error) {
 	for number := 1; len(data) > 0; number++ {
 		var line []byte
 		line, data, _ = cutLine(data)
-		key, values := cutField(line)
-		if string(key) == "device" || string(key) == "no" && bytes.HasPrefix(values, []byte(" device ")) {
-			export, mountPoint, fsType, ok := parseMountHeader(line)
-			if !ok {
-				// It could be an NFS mount, which would seem to have gone.
-				return nil, fmt.Errorf("%w: line %d: %.100q", ErrMalformed, number, line)
+		if !isMountHeader(line) {
+			if inNFS {
+				blocks[len(blocks)-1].take(number, line)
 			}
-			if anyMount, inNFS = true, isNFS(fsType); inNFS {
-				blocks = append(blocks, nfsBlock{Mount: Mount{Name: unescapeMount(export)}, mountPoint: unescapeMount(mountPoint)})
-			}
-		} else if inNFS {
-			if b := &blocks[len(blocks)-1]; !b.take(key, values) && b.Err == nil {
-				b.Err = fmt.Errorf("%w: line %d is cut short, garbled or repeated: %.100q", ErrMalformed, number, line)
-			}
+			continue
+		}
+		export, mountPoint, fsType, ok := parseMountHeader(line)
+		if !ok {
+			// It could be an NFS mount, which would seem to have gone.
+			return nil, fmt.Errorf("%w: line %d: %.100q", ErrMalformed, number, line)
+		}
+		anyMount = true
+		inNFS = string(fsType) == "nfs" || string(fsType) == "nfs4"
+		if inNFS {
+			blocks = append(blocks, nfsBlock{Mount: Mount{Name: unescapeMount(export)}, mountPoint: unescapeMount(mountPoint)})
 		}
 	}
 	if !anyMount {
 		return nil, fmt.Errorf("%w: it lists no mount of any type", ErrMalformed)
 	}
 	for i := range blocks {
-		if b := &blocks[i]; b.Err == nil && (!b.hasBytes || !b.hasOps[0] || !b.hasOps[1]) {
-			b.Err = fmt.Errorf("%w: the mount on %.200q lacks its bytes, READ or WRITE line", ErrMalformed, b.mountPoint)
+		b := &blocks[i]
+		complete := b.bytesLines == 1 && b.readLines == 1 && b.writeLines == 1
+		if b.Err == nil && !complete {
+			b.Err = fmt.Errorf("%w: the mount on %.200q needs one each of the lines bytes, READ and WRITE", ErrMalformed, b.mountPoint)
 		}
 	}
 	return blocks, nil
 }
+
+func isMountHeader(line []byte) bool {
+	first, rest := cutField(line)
+	if string(first) == "no" {
+		first, _ = cutField(rest)
+	}
+	return string(first) == "device"
+}
+
+// cleanEnd is for the end of a line, where there is no name that a user chose.
+func cleanEnd(end []byte) []byte { return bytes.TrimSpace(kerneltext.Clean(end)) }
 
 // parseMountHeader reads "device D mounted on P with fstype T". The kernel
 // escapes spaces and newlines in D and P, so no user's mount can pose as another.
@@ -62,66 +79,69 @@ func parseMountHeader(line []byte) (export, mountPoint, fsType []byte, ok bool) 
 	device, rest, hasMountPoint := bytes.Cut(line, []byte(" mounted on "))
 	mountPoint, rest, hasType := bytes.Cut(rest, []byte(" with fstype "))
 	_, export = cutField(device)
-	fsType, _ = cutField(rest)
+	fsType, _ = cutField(cleanEnd(rest))
 	return bytes.TrimSpace(export), mountPoint, fsType, hasMountPoint && hasType && len(fsType) > 0
 }
 
-func isNFS(fsType []byte) bool { return string(fsType) == "nfs" || string(fsType) == "nfs4" }
-
-// take reads one line of the block, and reports whether it was sound.
-func (b *nfsBlock) take(key, values []byte) bool {
-	c := &b.Counters
-	switch string(key) {
+// take reads one line of the block. The first bad one sets Err.
+func (b *nfsBlock) take(number int, line []byte) {
+	sound := true
+	switch key, values := cutField(line); string(key) {
 	case "age:":
-		seconds, _, ok := cutUint(values)
+		var seconds uint64
+		seconds, _, sound = cutUint(cleanEnd(values))
 		b.Age = time.Duration(min(seconds, 1<<32))*time.Second + 1 // never zero, which is "unknown"
-		return ok
 	case "bytes:":
-		var n [8]uint64
-		for i := range n {
-			var ok bool
-			if n[i], values, ok = cutUint(values); !ok {
-				return false
-			}
-		}
-		c.ReadBytes, c.WriteBytes = saturatingAdd(n[0], n[2]), saturatingAdd(n[1], n[3])
-		return setOnce(&b.hasBytes)
+		b.bytesLines++
+		sound = b.takeBytes(cleanEnd(values))
 	case "READ:":
-		return addOperations(&c.Reads, values) && setOnce(&b.hasOps[0])
+		b.readLines++
+		sound = addOperations(&b.Counters.Reads, cleanEnd(values))
 	case "READ_PLUS:":
-		return addOperations(&c.Reads, values)
+		sound = addOperations(&b.Counters.Reads, cleanEnd(values))
 	case "WRITE:":
-		return addOperations(&c.Writes, values) && setOnce(&b.hasOps[1])
+		b.writeLines++
+		sound = addOperations(&b.Counters.Writes, cleanEnd(values))
 	}
+	if !sound && b.Err == nil {
+		b.Err = badLine(number, line)
+	}
+}
+
+func (b *nfsBlock) takeBytes(values []byte) (sound bool) {
+	var n [8]uint64
+	for i := range n {
+		n[i], values, sound = cutUint(values)
+		if !sound {
+			return false
+		}
+	}
+	b.Counters.ReadBytes, b.Counters.WriteBytes = saturatingAdd(n[0], n[2]), saturatingAdd(n[1], n[3])
 	return true
 }
 
-func addOperations(to *uint64, values []byte) bool {
+func addOperations(to *uint64, values []byte) (sound bool) {
 	n, rest, ok := cutUint(values)
 	_, _, followed := cutUint(rest) // or the line may be cut inside the number
 	*to = saturatingAdd(*to, n)
 	return ok && followed
 }
 
-func setOnce(flag *bool) (first bool) {
-	first, *flag = !*flag, true
-	return first
-}
-
 // nfsDevice is one NFS mount in mountinfo.
 type nfsDevice struct{ number, mountPoint string }
 
-// parseMountinfo returns the NFS mounts in order, from lines of the form
-// "ID PARENT MAJOR:MINOR ROOT MOUNT_POINT OPTIONS... - TYPE ...".
+// parseMountinfo returns the NFS mounts in order. It parses each line alone, so
+// that an odd mount of another type, which any user can make, spoils nothing.
 func parseMountinfo(data []byte) []nfsDevice {
 	var devices []nfsDevice
 	for line := range bytes.Lines(data) {
-		mount, rest, _ := bytes.Cut(line, []byte(" - "))
-		if fsType, _ := cutField(rest); !isNFS(fsType) {
+		if !bytes.Contains(line, []byte(" - nfs")) {
 			continue
 		}
-		if fields := bytes.SplitN(mount, []byte{' '}, 6); len(fields) == 6 {
-			devices = append(devices, nfsDevice{string(fields[2]), unescapeMount(fields[4])})
+		// A line that is refused shows as a difference from mountstats.
+		mounts, _ := mountinfo.GetMountsFromReader(bytes.NewReader(line), mountinfo.FSTypeFilter("nfs", "nfs4"))
+		for _, m := range mounts {
+			devices = append(devices, nfsDevice{fmt.Sprintf("%d:%d", m.Major, m.Minor), m.Mountpoint})
 		}
 	}
 	return devices

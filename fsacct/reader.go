@@ -48,7 +48,16 @@ type Mount struct {
 
 	// Err says why the mount could not be read. Only ID and Name hold with it.
 	Err error
+
+	// What only this package's readers know.
+	skippedWrites uint64 // of Counters.Writes, those whose bytes were not counted
+	filtered      bool   // only some processes are being counted
+	splitFrom     string // the ID that the mount shared until this reading
+	// The node's uptime just before and after Age was read, or zero if unknown.
+	uptimeBefore, uptimeAfter time.Duration
 }
+
+func (m *Mount) hasClock() bool { return m.Age != 0 && m.uptimeBefore != 0 && m.uptimeAfter != 0 }
 
 // Why a reading failed. Missing permission matches [io/fs.ErrPermission].
 var (

@@ -70,7 +70,8 @@ func (f *heldFile) open(dir int, path cPath, flags int, sameParent bool) (int, e
 		settled := linked && hasSettled(stat.Ctim)
 		// A symbolic link has an id of its own, and so is followed anew each time.
 		if id, ok := identify(dir, path, unix.AT_SYMLINK_NOFOLLOW); ok && id == f.id {
-			if f.ctime = (unix.Timespec{}); settled {
+			f.ctime = unix.Timespec{}
+			if settled {
 				f.ctime = stat.Ctim
 			}
 			return f.fd, nil

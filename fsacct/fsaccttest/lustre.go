@@ -53,6 +53,11 @@ func (v lustreFormat) publish(t *Tree, m *Mount) {
 			t.must(os.RemoveAll(t.path("outgoing")))
 		case i > 0:
 			t.must(os.MkdirAll(t.path(dir+name), 0o755))
+			if err != nil {
+				t.write(dir+name+"/stats_track_pid", "untracked\n")
+				t.write(dir+name+"/stats_track_ppid", "untracked\n")
+				t.write(dir+name+"/stats_track_gid", "0 (all)\n")
+			}
 		case err != nil:
 			t.write("staging/stats", v.stats(m))
 			t.must(os.Rename(t.path("staging"), t.path(dir+name)))
