@@ -135,36 +135,44 @@ func TestMountReplacedAfterItHung(t *testing.T) {
 // serveGrowingFile serves a root that is a file, larger each time the server is
 // asked, whose attributes the kernel may cache for an hour.
 func serveGrowingFile(fd int, size *atomic.Uint64) {
-	const opGetattr, opInit = 3, 26
-	order, request := binary.NativeEndian, make([]byte, 1<<20)
-	for {
-		if _, err := unix.Read(fd, request); errors.Is(err, unix.EINTR) {
-			continue
-		} else if err != nil {
-			return
-		}
-		reply := make([]byte, 16+104)
-		body := reply[16:]
-		switch order.Uint32(request[4:]) {
-		case opInit:
-			order.PutUint32(body, 7)
-			order.PutUint32(body[4:], 22)
-			reply = reply[:16+24]
-		case opGetattr:
-			order.PutUint64(body, 3600)
-			order.PutUint64(body[16:], 1)
-			order.PutUint64(body[24:], size.Add(1))
-			order.PutUint32(body[76:], unix.S_IFREG|0o644)
-			order.PutUint32(body[80:], 1)
-		default:
-			errno := -int32(unix.ENOSYS)
-			order.PutUint32(reply[4:], uint32(errno))
-			reply = reply[:16]
-		}
-		order.PutUint32(reply, uint32(len(reply)))
-		copy(reply[8:16], request[8:16])
-		_, _ = unix.Write(fd, reply)
+	request := make([]byte, 1<<20)
+	for readRequest(fd, request) == nil {
+		_, _ = unix.Write(fd, replyTo(request, size))
 	}
+}
+
+func readRequest(fd int, request []byte) error {
+	for {
+		_, err := unix.Read(fd, request)
+		if !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+func replyTo(request []byte, size *atomic.Uint64) []byte {
+	const opGetattr, opInit = 3, 26
+	order, reply := binary.NativeEndian, make([]byte, 16+104)
+	body := reply[16:]
+	switch order.Uint32(request[4:]) {
+	case opInit:
+		order.PutUint32(body, 7)
+		order.PutUint32(body[4:], 22)
+		reply = reply[:16+24]
+	case opGetattr:
+		order.PutUint64(body, 3600)
+		order.PutUint64(body[16:], 1)
+		order.PutUint64(body[24:], size.Add(1))
+		order.PutUint32(body[76:], unix.S_IFREG|0o644)
+		order.PutUint32(body[80:], 1)
+	default:
+		errno := -int32(unix.ENOSYS)
+		order.PutUint32(reply[4:], uint32(errno))
+		reply = reply[:16]
+	}
+	order.PutUint32(reply, uint32(len(reply)))
+	copy(reply[8:16], request[8:16])
+	return reply
 }
 
 func TestMountWithAnAttributeCache(t *testing.T) {

@@ -1,0 +1,70 @@
+package childcall
+
+import (
+	"os"
+	"runtime"
+	"sync"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+func needChildren(tb testing.TB) {
+	const noSuchFD = 1 << 30
+	if runtime.GOARCH != "amd64" || unix.CloseRange(noSuchFD, noSuchFD, 0) != nil {
+		tb.Skip("needs x86-64 and Linux 5.9")
+	}
+}
+
+func TestChildHasOnlyTheDescriptorThatIsKept(t *testing.T) {
+	needChildren(t)
+	var fds [3]int
+	for i := range fds {
+		file, err := os.Open(os.DevNull)
+		require.NoError(t, err)
+		defer file.Close()
+		fds[i] = int(file.Fd())
+	}
+	for _, keep := range []int{-1, fds[1]} {
+		for _, fd := range fds {
+			_, errno, made := Syscall(keep, unix.SYS_FCNTL, uintptr(fd), unix.F_GETFD, 0, 0, 0)
+			require.True(t, made)
+			require.Equal(t, fd != keep, errno == unix.EBADF)
+			_, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0)
+			require.NoError(t, err, "the caller keeps all of its own")
+		}
+	}
+}
+
+func TestChildrenAreReapedAndUnharmedByTheRuntime(t *testing.T) {
+	needChildren(t)
+	var callers sync.WaitGroup
+	for range 4 {
+		callers.Go(func() {
+			for i := range 100 {
+				var name unix.Utsname
+				_, errno, _ := Syscall(-1, unix.SYS_UNAME, uintptr(unsafe.Pointer(&name)), 0, 0, 0, 0)
+				assert.Zero(t, errno)
+				assert.Equal(t, "Linux", unix.ByteSliceToString(name.Sysname[:]))
+				if i%10 == 0 {
+					runtime.GC()
+				}
+			}
+		})
+	}
+	callers.Wait()
+	pid, _, _ := Syscall(-1, unix.SYS_GETPID, 0, 0, 0, 0, 0)
+	require.NotEqual(t, os.Getpid(), pid)
+	_, err := unix.Wait4(-1, nil, unix.WALL|unix.WNOHANG, nil)
+	require.ErrorIs(t, err, unix.ECHILD)
+}
+
+func BenchmarkSyscall(b *testing.B) {
+	needChildren(b)
+	for b.Loop() {
+		Syscall(-1, unix.SYS_GETPID, 0, 0, 0, 0, 0)
+	}
+}

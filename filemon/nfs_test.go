@@ -1,0 +1,135 @@
+package filemon_test
+
+import (
+	"context"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobstep/jobstep/filemon"
+)
+
+// An nfsJob appends to a file on a mount of its own, and is watched.
+type nfsJob struct {
+	name, path string
+	refresh    bool
+	writes     atomic.Int64
+
+	mu     sync.Mutex
+	alerts []filemon.Alert
+}
+
+// write opens the file each time, as a shell does. On NFS 4 it then waits for
+// the end of the restarted server's grace period, though stat answers.
+func (j *nfsJob) write(ctx context.Context) {
+	for ctx.Err() == nil {
+		file, err := os.OpenFile(j.path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+		if err == nil {
+			_, _ = file.WriteString("step\n")
+			if file.Close() == nil {
+				j.writes.Add(1)
+			}
+		}
+		time.Sleep(500 * time.Millisecond)
+	}
+}
+
+func (j *nfsJob) record(alert filemon.Alert) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.alerts = append(j.alerts, alert)
+}
+
+func (j *nfsJob) history() []filemon.Alert {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return slices.Clone(j.alerts)
+}
+
+func (j *nfsJob) lastReason() filemon.Reason {
+	alerts := j.history()
+	if len(alerts) == 0 {
+		return ""
+	}
+	return alerts[len(alerts)-1].Reason
+}
+
+func runInGuest(t *testing.T, command ...string) {
+	out, err := exec.Command(command[0], command[1:]...).CombinedOutput()
+	require.NoError(t, err, "%s: %s", command, out)
+}
+
+func mountNFSJobs(t *testing.T) []*nfsJob {
+	var jobs []*nfsJob
+	for version, source := range map[string]string{"3,nolock": "127.0.0.1:/export", "4.2": "127.0.0.1:/"} {
+		for _, mode := range []string{"hard", "soft", "softerr"} {
+			name := mode + "-" + strings.TrimSuffix(version, ",nolock")
+			point := "/mnt/" + name
+			require.NoError(t, os.MkdirAll(point, 0o755))
+			runInGuest(t, "mount.nfs", source, point, "-o", "nosharecache,retry=0,timeo=20,retrans=1,"+mode+",vers="+version)
+			jobs = append(jobs,
+				&nfsJob{name: name, path: point + "/" + name, refresh: true},
+				&nfsJob{name: name + "-cached", path: point + "/" + name + "-cached"})
+		}
+	}
+	return jobs
+}
+
+func TestKernelJobsOutliveAnNFSOutage(t *testing.T) {
+	if os.Getenv("KERNEL_LAB_NFS") == "" {
+		t.Skip("needs kernel-lab --nfs")
+	}
+	jobs := mountNFSJobs(t)
+	sensor := openSensor(t, filemon.Config{})
+	writing, stall := context.WithCancel(t.Context())
+	defer stall()
+	for _, job := range jobs {
+		go job.write(writing)
+		require.NoError(t, sensor.Start(filemon.Request{
+			ID: job.name, Path: job.path, Signs: filemon.Size | filemon.ModTime, Refresh: job.refresh,
+			Interval: 2 * time.Second, Misses: 3, Grace: 10 * time.Second, Repeat: true,
+			User: &filemon.User{UID: 1000, GID: 1000}, Handler: job.record,
+		}))
+	}
+	defer func() {
+		for _, job := range jobs {
+			for _, alert := range job.history() {
+				t.Log(alert.Time.Format(time.TimeOnly), alert)
+			}
+		}
+	}()
+	untilAll := func(what string, condition func(*nfsJob) bool) {
+		t.Helper()
+		lags := func(job *nfsJob) bool { return !condition(job) }
+		require.Eventually(t, func() bool { return !slices.ContainsFunc(jobs, lags) }, 2*patience, 200*time.Millisecond, what)
+	}
+	allWrite := func() {
+		for _, job := range jobs {
+			job.writes.Store(0)
+		}
+		untilAll("the jobs write", func(job *nfsJob) bool { return job.writes.Load() >= 8 })
+	}
+
+	allWrite()
+	runInGuest(t, "lab-nfs", "stop")
+	time.Sleep(35 * time.Second) // the length of the outage
+	untilAll("the outage is reported", func(job *nfsJob) bool { return job.lastReason() == filemon.NotAnswering })
+	runInGuest(t, "lab-nfs", "start")
+	allWrite()
+	for _, job := range jobs {
+		for _, alert := range job.history() {
+			require.False(t, alert.Reason.BlamesJob(), alert)
+		}
+	}
+	untilAll("the recovery is reported", func(job *nfsJob) bool { return job.lastReason() == filemon.Recovered })
+
+	stall()
+	untilAll("the stall is reported", func(job *nfsJob) bool { return job.lastReason() == filemon.Stalled })
+}
