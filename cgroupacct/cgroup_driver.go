@@ -55,7 +55,11 @@ func (d cgroupDriver) Create(ctx context.Context, id jobstep.StepID, cfg StepCon
 }
 
 func (d cgroupDriver) Recover(ctx context.Context) ([]RecoverableGroup, error) {
-	found, err := d.hierarchy.Recover(ctx)
+	return d.recoverWhere(ctx, func(jobstep.StepID) bool { return true })
+}
+
+func (d cgroupDriver) recoverWhere(ctx context.Context, wanted func(jobstep.StepID) bool) ([]RecoverableGroup, error) {
+	found, err := d.hierarchy.Recover(ctx, wanted)
 	groups := make([]RecoverableGroup, len(found))
 	for i, group := range found {
 		groups[i] = group

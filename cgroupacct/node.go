@@ -98,7 +98,22 @@ func (n *Node) Recover(ctx context.Context) ([]*Step, error) {
 	if !ok {
 		return nil, fmt.Errorf("cgroupacct: recover: %s keeps nothing across a restart: %w", n.driver.Name(), errors.ErrUnsupported)
 	}
-	groups, err := recoverer.Recover(ctx)
+	return n.adoptRecovered(recoverer.Recover(ctx))
+}
+
+// RecoverSteps is [Node.Recover] for some steps only, and leaves the others to
+// the managers that share the prefix. It needs the cgroup gatherer.
+func (n *Node) RecoverSteps(ctx context.Context, ids []jobstep.StepID) ([]*Step, error) {
+	n.life.RLock()
+	defer n.life.RUnlock()
+	driver, err := n.openHierarchy()
+	if err != nil {
+		return nil, fmt.Errorf("cgroupacct: recover: %w", err)
+	}
+	return n.adoptRecovered(cgroupDriver{driver}.recoverWhere(ctx, func(id jobstep.StepID) bool { return slices.Contains(ids, id) }))
+}
+
+func (n *Node) adoptRecovered(groups []RecoverableGroup, err error) ([]*Step, error) {
 	var steps []*Step
 	for _, group := range groups {
 		if !n.reserve(group.ID()) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // Create makes and claims a step's cgroups, or nothing at all if it fails.
@@ -25,6 +26,7 @@ func (d *Driver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) 
 
 func (d *Driver) create(ctx context.Context, id jobstep.StepID, cfg StepConfig, p plan) (*Group, error) {
 	g := newGroup(d, id, cfg.UID)
+	g.isKept = launch.IsForKeeper(ctx)
 	g.oomScore, g.oomKillsStep = cfg.OOMScoreAdjust, cfg.OOMKillsStep
 	if !g.holdsJob() {
 		g.devices = &p.devices
@@ -51,7 +53,7 @@ func (g *Group) create(ctx context.Context, trees []*tree, names []string, p pla
 	}
 	// The memory cgroup opens last, which tells Recover that the step is whole.
 	for _, in := range slices.Backward(g.allParts()) {
-		if err := g.sys.Chmod(in.step.Dir, g.driver.stepMode()); err != nil {
+		if err := g.sys.Chmod(in.step.Dir, g.stepMode()); err != nil {
 			return err
 		}
 	}
@@ -59,8 +61,8 @@ func (g *Group) create(ctx context.Context, trees []*tree, names []string, p pla
 }
 
 // stepMode is the mode of a step's directory once it is whole.
-func (d *Driver) stepMode() fs.FileMode {
-	if d.cfg.KeepForRecovery {
+func (g *Group) stepMode() fs.FileMode {
+	if g.isKept || g.driver.cfg.KeepForRecovery {
 		return openMode | cgroupfs.KeepMode
 	}
 	return openMode

@@ -27,6 +27,7 @@ type Group struct {
 	instance string
 	parts    atomic.Pointer[[]*part] // memory first; a change of limits may add one
 
+	isKept       bool // for recovery, whatever the driver's configuration says
 	oomScore     int
 	oomKillsStep bool
 	devices      *cgroupfs.DeviceRules // in force, or nil if unknown; only a change of limits uses it

@@ -70,7 +70,7 @@ func (g *Group) addParts(ctx context.Context, p plan) error {
 		if err := g.addPart(ctx, t, step, p); err != nil {
 			return err
 		}
-		if err := g.sys.Chmod(step.Dir, g.driver.stepMode()); err != nil {
+		if err := g.sys.Chmod(step.Dir, g.stepMode()); err != nil {
 			return err
 		}
 	}

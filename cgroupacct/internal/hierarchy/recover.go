@@ -20,9 +20,9 @@ func (f foundStep) in(t *tree) cgroupfs.Cgroup {
 	return t.prefix.Child(cgroupfs.UIDName(f.uid), f.job, f.step)
 }
 
-// Recover claims the steps that no live manager has.
-func (d *Driver) Recover(ctx context.Context) ([]*Group, error) {
-	return d.recoverWhere(ctx, func(id jobstep.StepID) bool { return !isHold(id) })
+// Recover claims the wanted steps that no live manager has.
+func (d *Driver) Recover(ctx context.Context, wanted func(jobstep.StepID) bool) ([]*Group, error) {
+	return d.recoverWhere(ctx, func(id jobstep.StepID) bool { return !isHold(id) && wanted(id) })
 }
 
 func (d *Driver) recoverWhere(ctx context.Context, wanted func(jobstep.StepID) bool) ([]*Group, error) {
@@ -113,7 +113,9 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 		if err := errors.Join(statErr, listErr, populatedErr); err != nil {
 			return false, err
 		}
-		whole = whole || populated || len(names) > 0 || p.tree == g.driver.memory && info.Mode.Perm() != privateMode
+		isOpened := p.tree == g.driver.memory && info.Mode.Perm() != privateMode
+		whole = whole || populated || len(names) > 0 || isOpened
+		g.isKept = g.isKept || info.Mode&cgroupfs.KeepMode != 0
 		for _, name := range names {
 			if task, ok := cgroupfs.ParseTaskName(name); ok {
 				tasks = append(tasks, task)

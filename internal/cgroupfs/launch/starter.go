@@ -51,6 +51,8 @@ type keeperKey struct{}
 // keeper: outside the step, whose limits, signals and usage leave it out. On
 // cgroups it is in the keepers' place once Start has returned, and must start no
 // child before that. The caller waits for it with cmd.Wait.
+//
+// Given to Node.Create, it marks the step as kept for recovery.
 func ForKeeper(ctx context.Context) context.Context {
 	return context.WithValue(ctx, keeperKey{}, true)
 }
