@@ -20,12 +20,13 @@ import (
 const firstMadeUpPid = 5_000_000
 
 type process struct {
-	pid        int
-	cgroups    []*cgroup       // by hierarchy
-	command    *proctree.Step  // a real process with its descendants; nil if made up
-	birth      uint64          // tells two commands of one pid apart
-	keeper     *launch.Process // a real process without its descendants, in place of command
-	unkillable bool
+	pid         int
+	cgroups     []*cgroup       // by hierarchy
+	command     *proctree.Step  // a real process with its descendants; nil if made up
+	birth       uint64          // tells two commands of one pid apart
+	keeper      *launch.Process // a real process without its descendants, in place of command
+	unkillable  bool
+	deathSignal syscall.Signal // its Pdeathsig
 
 	pending                           []syscall.Signal // sent while it was frozen
 	stoppedByFreezer, stoppedBySignal bool

@@ -96,15 +96,6 @@ func (t *Tree) Mkdir(dir string) {
 	})
 }
 
-// Crash drops every lock and claim, as the death of all managers would. Open a
-// new node afterwards, and use the old ones no more.
-func (t *Tree) Crash() {
-	t.do(func() error {
-		t.kernel.dropLocks()
-		return nil
-	})
-}
-
 // Op is a kind of access that can be made to fail.
 type Op string
 

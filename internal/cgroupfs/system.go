@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os/exec"
 	"syscall"
 	"time"
 
@@ -113,4 +114,17 @@ func IgnoreGone(err error) error {
 		return nil
 	}
 	return err
+}
+
+// ParentDeathSignaller is a fake [System], whose managers die while the real
+// parent of their commands lives on.
+type ParentDeathSignaller interface {
+	SignalAtParentsDeath(child launch.Process, signal syscall.Signal)
+}
+
+// NoteParentDeathSignal tells such a System the Pdeathsig of cmd, which may be nil.
+func NoteParentDeathSignal(sys System, child launch.Process, cmd *exec.Cmd) {
+	if fake, isFake := sys.(ParentDeathSignaller); isFake && cmd != nil && cmd.SysProcAttr != nil {
+		fake.SignalAtParentsDeath(child, cmd.SysProcAttr.Pdeathsig)
+	}
 }

@@ -29,6 +29,7 @@ func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 			process, err := g.sys.Start(start, in, g.oomScore)
 			if err == nil {
 				g.driver.commands.add(g, command{process, task})
+				cgroupfs.NoteParentDeathSignal(g.sys, process, cmd)
 			}
 			return err
 		})
