@@ -6,7 +6,8 @@ import (
 	"github.com/jobstep/jobstep"
 )
 
-// account is what is known of one task, or of a whole step.
+// account is what is known of one task, or of a whole step. mu guards it all, and
+// is held while the driver reads, so that readings are kept in their order.
 type account struct {
 	mu      sync.Mutex
 	latest  jobstep.Usage // counters and peaks in it never fall

@@ -112,7 +112,7 @@ func lacking(feature Feature, detail, remedy string) Finding {
 	return Finding{feature, false, detail, remedy}
 }
 
-func untold(feature Feature) Finding {
+func unknown(feature Feature) Finding {
 	return lacking(feature, "unknown, for want of a cgroup to look at", "mend delegation and memory, then check again")
 }
 
@@ -168,7 +168,7 @@ func (s survey) memoryAccounting() Finding {
 func (s survey) ofMemory(feature Feature, found bool, source, loss, remedy string) Finding {
 	switch {
 	case !s.Memory.Has("memory.current") && !s.Memory.Has("memory.usage_in_bytes"):
-		return untold(feature)
+		return unknown(feature)
 	case found:
 		return supported(feature, source)
 	}
@@ -222,7 +222,7 @@ func (s survey) freezing() Finding {
 		return supported(FeatureFreeze, file)
 	}
 	if s.lacksInnerCgroup() {
-		return untold(FeatureFreeze)
+		return unknown(FeatureFreeze)
 	}
 	return lacking(FeatureFreeze, "steps cannot be suspended, and a signal may miss a process that is being forked",
 		"mount the freezer controller where the manager may write, or use cgroup v2 on Linux 5.2 or later")
@@ -233,7 +233,7 @@ func (s survey) killing() Finding {
 		return supported(FeatureKill, "cgroup.kill")
 	}
 	if s.lacksInnerCgroup() {
-		return untold(FeatureKill)
+		return unknown(FeatureKill)
 	}
 	return lacking(FeatureKill, "steps are killed by signals, repeated until no process is left", "use cgroup v2 on Linux 5.14 or later")
 }

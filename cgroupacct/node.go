@@ -18,10 +18,13 @@ import (
 // Node holds the steps of one manager. It is safe for concurrent use, and is a
 // [jobstep.Gatherer] of their tasks.
 type Node struct {
+	// The Node owns its driver, steps and jobs. life guards closed, and mu the two
+	// maps. life comes first, then a step's locks, then mu.
+
 	driver        Driver
 	killTimeout   time.Duration
 	details       bool // Gather reads them
-	keepsFinished bool // at Close: only Remove says that the record is safe
+	keepsFinished bool // at Close, since their records may not be stored yet
 
 	life   sync.RWMutex // read-held by calls that add steps, to keep Close out
 	closed bool

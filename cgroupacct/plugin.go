@@ -57,19 +57,21 @@ func newPlugin(name, description string, priority int, cfg Config, open func(con
 
 func (c Config) with(conf *jobstep.Conf) (Config, error) {
 	if s, ok := conf.Lookup("CgroupPrefix"); ok && s.Value != "" && c.Prefix == "" {
-		var err error
-		if c.Prefix, err = cgroupfs.ExpandPrefix(s.Value); err != nil {
+		prefix, err := cgroupfs.ExpandPrefix(s.Value)
+		if err != nil {
 			return c, s.Wrap(err)
 		}
+		c.Prefix = prefix
 		if _, err := hierarchy.SplitPrefix(c.Prefix); err != nil {
 			return c, s.Wrap(err)
 		}
 	}
 	if s, ok := conf.Lookup("UnkillableStepTimeout"); ok && s.Value != "" && c.KillTimeout == 0 {
-		var err error
-		if c.KillTimeout, err = parseKillTimeout(s.Value); err != nil {
+		timeout, err := parseKillTimeout(s.Value)
+		if err != nil {
 			return c, s.Wrap(err)
 		}
+		c.KillTimeout = timeout
 	}
 	var err error
 	c.site, err = readSite(conf)

@@ -28,6 +28,7 @@ type TaskReport struct {
 // Status returns the highest status of any task. It is 0 only if every task is
 // known to have succeeded, and [UnknownStatus] if none is known to have failed.
 func (r Report) Status() int {
+	// UnknownStatus is below every other, so lowest shows whether there is one.
 	highest, lowest := UnknownStatus, 0
 	for _, task := range r.Tasks {
 		highest, lowest = max(highest, task.Status), min(lowest, task.Status)

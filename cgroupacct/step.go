@@ -23,6 +23,11 @@ import (
 // Tasks are numbered from 0 to 2,147,483,647 as the manager likes, and each may
 // have several processes.
 type Step struct {
+	// A step is open, then killed, then finished, and at last released, by Remove
+	// or by the node's Close. mu guards that state and the map of tasks, and is
+	// never held across a wait. changing and ending are, and come before mu; an
+	// account's own lock comes after it.
+
 	node  *Node
 	id    jobstep.StepID
 	uid   uint32

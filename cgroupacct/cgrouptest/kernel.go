@@ -215,7 +215,8 @@ func (k *kernel) rmdir(dir string) error {
 	delete(c.parent.children, path.Base(dir))
 	c.parent.notify(cgroupfs.Deleted, path.Base(dir))
 	if id, ok := c.stepID(); ok {
-		if k.steps[id] = slices.DeleteFunc(k.steps[id], func(other *cgroup) bool { return other == c }); len(k.steps[id]) == 0 {
+		k.steps[id] = slices.DeleteFunc(k.steps[id], func(other *cgroup) bool { return other == c })
+		if len(k.steps[id]) == 0 {
 			delete(k.steps, id)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 const (
@@ -18,7 +19,7 @@ type notifier struct {
 	watched map[int]*inode
 	lastID  int
 	queue   []cgroupfs.Event
-	wake    chan struct{}
+	wake    syncx.Wakeup
 }
 
 type watch struct {
@@ -27,7 +28,7 @@ type watch struct {
 }
 
 func (k *kernel) NewNotifier() (cgroupfs.Notifier, error) {
-	return &notifier{kernel: k, watched: map[int]*inode{}, wake: make(chan struct{}, 1)}, nil
+	return &notifier{kernel: k, watched: map[int]*inode{}, wake: syncx.NewWakeup()}, nil
 }
 
 // notify tells whoever watches an inode, which may be nil.
@@ -44,10 +45,7 @@ func (node *inode) notify(change cgroupfs.Change, name string) {
 		default:
 			n.queue = append(n.queue, cgroupfs.Event{ID: w.id, Change: change, Name: name})
 		}
-		select {
-		case n.wake <- struct{}{}:
-		default:
-		}
+		n.wake.Send()
 	}
 }
 
@@ -59,7 +57,8 @@ func (n *notifier) Add(name string, changes cgroupfs.Change) (id int, err error)
 		if err != nil {
 			return err
 		}
-		if id = node.watches[n].id; id == 0 {
+		id = node.watches[n].id
+		if id == 0 {
 			n.lastID++
 			id = n.lastID
 		}

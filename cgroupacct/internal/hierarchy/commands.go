@@ -3,6 +3,7 @@ package hierarchy
 import (
 	"errors"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"syscall"
@@ -71,6 +72,18 @@ func (c *commands) forgetGroup(g *Group) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.byGroup, g)
+}
+
+// Exited forgets a command that has been reaped.
+func (g *Group) Exited(_ int, state *os.ProcessState) {
+	c := &g.driver.commands
+	c.mu.Lock()
+	cmd, known := c.byGroup[g][state.Pid()]
+	c.mu.Unlock()
+	// A newer command may have the pid by now.
+	if known && errors.Is(g.sys.SignalProcess(cmd.Process, 0), syscall.ESRCH) {
+		c.forget(g, cmd)
+	}
 }
 
 // escapedCommands returns the running commands that are not among the sorted pids

@@ -90,6 +90,7 @@ func openFileBudget(cfg Config) int {
 	return int(min(limit.Cur/4, 16384))
 }
 
+// chooseTrees gives each job to a hierarchy. Only that of memory is required.
 func (d *Driver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err error) {
 	v1 := func(controller string) *cgroupfs.Hierarchy { return mounts.V1(d.sys, controller) }
 	unified := mounts.V2(d.sys)
@@ -97,9 +98,12 @@ func (d *Driver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err e
 	if memory == nil {
 		return failure.Unsupported("no cgroup hierarchy with the memory controller is mounted")
 	}
-	if d.memory, err = openTree(ctx, d.sys, memory, d.cfg, memory.V2); err != nil {
+	d.memory, err = openTree(ctx, d.sys, memory, d.cfg, memory.V2)
+	if err != nil {
 		return err
 	}
+	// Controllers may share a hierarchy, which is opened once. After an error no
+	// other is tried.
 	opened := map[*cgroupfs.Hierarchy]*tree{nil: nil, memory: d.memory}
 	firstUsable := func(choices ...*cgroupfs.Hierarchy) *tree {
 		for _, h := range choices {

@@ -18,7 +18,12 @@ import (
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// Group is one step's cgroups.
+// Group is one step's cgroups: a part in each tree, and below each part a
+// directory for each task. Its cgroupacct.Step owns it and closes it.
+//
+// A start takes setup and then a tree's lock to make the directories. It lets both
+// go before it passes starts and takes forking. A signal takes starts and then
+// signalling, or only tries for starts. mu guards readers, and comes last.
 type Group struct {
 	driver   *Driver
 	sys      cgroupfs.System

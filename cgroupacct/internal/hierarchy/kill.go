@@ -177,7 +177,8 @@ func (g *Group) killOnce(ctx context.Context) (populated bool, err error) {
 			return true, nil
 		}
 	}
-	if found, err := g.processes(); len(found.pids()) == 0 {
+	found, err := g.processes()
+	if len(found.pids()) == 0 {
 		return populated, err
 	}
 	return true, errors.Join(g.Signal(ctx, syscall.SIGKILL), g.thawBelow())

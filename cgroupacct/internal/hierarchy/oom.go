@@ -87,9 +87,11 @@ func oomCountFile(step cgroupfs.Cgroup) string {
 // itself, even while no manager is alive.
 func (g *Group) markOOMKillsStep(step cgroupfs.Cgroup) error {
 	path := oomCountFile(step)
-	if counted, err := cgroupfs.Lists(g.sys, path, "oom_kill"); err != nil {
+	counted, err := cgroupfs.Lists(g.sys, path, "oom_kill")
+	if err != nil {
 		return err
-	} else if !counted {
+	}
+	if !counted {
 		return failure.Unsupported("OOMKillsStep needs Linux 4.13 or later, which counts OOM kills")
 	}
 	info, err := g.sys.Stat(path)

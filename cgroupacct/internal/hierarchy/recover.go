@@ -113,8 +113,10 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 		if err := errors.Join(statErr, listErr, populatedErr); err != nil {
 			return false, err
 		}
-		isOpened := p.tree == g.driver.memory && info.Mode.Perm() != privateMode
-		whole = whole || populated || len(names) > 0 || isOpened
+		// The last thing that Create does is to open up the memory cgroup.
+		wasCompleted := p.tree == g.driver.memory && info.Mode.Perm() != privateMode
+		wasUsed := populated || len(names) > 0
+		whole = whole || wasCompleted || wasUsed
 		g.isKept = g.isKept || info.Mode&cgroupfs.KeepMode != 0
 		for _, name := range names {
 			if task, ok := cgroupfs.ParseTaskName(name); ok {

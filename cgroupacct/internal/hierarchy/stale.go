@@ -26,7 +26,8 @@ func (d *Driver) clearStale(ctx context.Context, t *tree, step cgroupfs.Cgroup) 
 	})
 	if errors.Is(err, cgroupfs.ErrClaimed) {
 		return inTheWay(step, "belongs to a live manager")
-	} else if err != nil {
+	}
+	if err != nil {
 		return cgroupfs.IgnoreGone(err)
 	}
 	defer release()

@@ -21,19 +21,20 @@ type Survey struct {
 	Refusal error // what Open would fail with
 	Prefix  string
 
-	Memory, CPU, Freezer, Cpuset *Specimen // nil where there is no hierarchy for it
+	Memory, CPU, Freezer, Cpuset *Snapshot // nil where there is no hierarchy for it
 	// Controllers has those that a limit may need.
 	Controllers map[string]Availability
 }
 
-// Specimen is the telling files of a cgroup, which may be gone by now.
-type Specimen struct {
+// Snapshot is a copy of the files that show what a cgroup can do. The cgroup
+// itself may be gone by now.
+type Snapshot struct {
 	cgroupfs.Cgroup
 	files map[string]string
 }
 
-func takeSpecimen(sys cgroupfs.System, c cgroupfs.Cgroup) *Specimen {
-	s := &Specimen{c, map[string]string{}}
+func takeSnapshot(sys cgroupfs.System, c cgroupfs.Cgroup) *Snapshot {
+	s := &Snapshot{c, map[string]string{}}
 	for _, name := range []string{
 		"cgroup.controllers", "cgroup.freeze", "cgroup.kill", "cpu.stat", "cpuacct.stat", "cpuset.cpus",
 		"memory.stat", "memory.current", "memory.peak", "memory.swap.current", "memory.events",
@@ -48,7 +49,7 @@ func takeSpecimen(sys cgroupfs.System, c cgroupfs.Cgroup) *Specimen {
 }
 
 // Has reports whether the cgroup has a file.
-func (s *Specimen) Has(file string) bool {
+func (s *Snapshot) Has(file string) bool {
 	if s == nil {
 		return false
 	}
@@ -57,12 +58,12 @@ func (s *Specimen) Has(file string) bool {
 }
 
 // Lists reports whether a file of the cgroup has a word.
-func (s *Specimen) Lists(file, word string) bool {
+func (s *Snapshot) Lists(file, word string) bool {
 	return s != nil && slices.Contains(strings.Fields(s.files[file]), word)
 }
 
 // Either picks the name that suits the cgroup's version.
-func (s *Specimen) Either(v1, v2 string) string {
+func (s *Snapshot) Either(v1, v2 string) string {
 	if s != nil && s.V2 {
 		return v2
 	}
@@ -79,7 +80,8 @@ func SurveyHost(ctx context.Context, cfg Config) (*Survey, error) {
 		return nil, err
 	}
 	s := &Survey{Sys: sys}
-	if s.Mounts, s.Refusal = cgroupfs.ReadMounts(sys); s.Refusal == nil {
+	s.Mounts, s.Refusal = cgroupfs.ReadMounts(sys)
+	if s.Refusal == nil {
 		s.Right, s.Refusal = systemd.Find(ctx, sys, s.Mounts, cfg.forSystemd())
 	}
 	if s.Refusal == nil && s.Right.Scope == nil {
@@ -101,22 +103,23 @@ func (s *Survey) tryPrefix(ctx context.Context, cfg Config) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()
-	specimens := map[*tree]*Specimen{}
+	snapshots := map[*tree]*Snapshot{}
 	s.tryControllers(ctx, d)
 	for _, t := range distinctTrees(d.memory, d.cpu, d.freezer, d.cpuset) {
 		err := t.lock.Do(ctx, func() error {
 			err := t.makePrefix()
-			specimens[t] = takeSpecimen(s.Sys, t.prefix)
+			snapshots[t] = takeSnapshot(s.Sys, t.prefix)
 			return errors.Join(err, t.prune(t.prefix))
 		})
 		if err != nil {
 			return err
 		}
 	}
-	if s.Cpuset = specimens[d.cpuset]; s.Cpuset != nil && s.Cpuset.V2 {
-		s.Cpuset = takeSpecimen(s.Sys, d.cpuset.base) // a step hands the controller down from there
+	s.Cpuset = snapshots[d.cpuset]
+	if s.Cpuset != nil && s.Cpuset.V2 {
+		s.Cpuset = takeSnapshot(s.Sys, d.cpuset.base) // a step hands the controller down from there
 	}
-	s.Prefix, s.Memory, s.CPU, s.Freezer = d.memory.prefix.Dir, specimens[d.memory], specimens[d.cpu], specimens[d.freezer]
+	s.Prefix, s.Memory, s.CPU, s.Freezer = d.memory.prefix.Dir, snapshots[d.memory], snapshots[d.cpu], snapshots[d.freezer]
 	return nil
 }
 
@@ -168,13 +171,13 @@ func (s *Survey) lookAround() {
 		if s.Right.Scope != nil {
 			c = s.Right.Scope.Parent(h)
 		}
-		s.Cpuset = takeSpecimen(s.Sys, c)
+		s.Cpuset = takeSnapshot(s.Sys, c)
 	}
 }
 
 // nearby looks for a cgroup with a file that the top of a v2 hierarchy lacks:
 // the caller's own, one above that, or one just below the top.
-func (s *Survey) nearby(h *cgroupfs.Hierarchy, file string) *Specimen {
+func (s *Survey) nearby(h *cgroupfs.Hierarchy, file string) *Snapshot {
 	if h == nil {
 		return nil
 	}
@@ -190,8 +193,8 @@ func (s *Survey) nearby(h *cgroupfs.Hierarchy, file string) *Specimen {
 	}
 	for _, c := range candidates {
 		if cgroupfs.Exists(s.Sys, c.File(file)) {
-			return takeSpecimen(s.Sys, c)
+			return takeSnapshot(s.Sys, c)
 		}
 	}
-	return takeSpecimen(s.Sys, h.Top())
+	return takeSnapshot(s.Sys, h.Top())
 }

@@ -52,7 +52,8 @@ func newTree(sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates b
 		return nil, err
 	}
 	if !filepath.IsAbs(cfg.Prefix) {
-		if t.base, err = t.home(); err != nil {
+		t.base, err = t.home()
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -83,7 +84,7 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 	err = t.lock.Do(ctx, func() error {
 		err := errors.Join(retryIfGone(t.makePrefix), t.prune(t.prefix))
 		if err != nil {
-			err = errors.Join(err, t.comeHome())
+			err = errors.Join(err, t.leaveManagerLeaf())
 		}
 		return err
 	})
@@ -93,7 +94,7 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 	return t, nil
 }
 
-// home returns the caller's own cgroup, or the one that it has stepped out of.
+// home returns the caller's own cgroup, or its parent if that is the manager's leaf.
 func (t *tree) home() (cgroupfs.Cgroup, error) {
 	own, err := t.Own(t.sys)
 	if err == nil && t.V2 && own.Dir != t.Mount && filepath.Base(own.Dir) == cgroupfs.ManagerLeaf {
@@ -106,6 +107,7 @@ func (t *tree) home() (cgroupfs.Cgroup, error) {
 // spares a user who cannot write the wait for the lock.
 func (t *tree) checkAccess() error {
 	refusal := func(path string) error { return errkind.New(path+" is not writable", fs.ErrPermission) }
+	// The deepest directory that exists on the way to the prefix must be writable.
 	for c := t.prefix; ; c = c.Parent() {
 		found, err := t.sys.Stat(c.Dir)
 		if t.sys.Writable(c.Dir) {
@@ -113,7 +115,8 @@ func (t *tree) checkAccess() error {
 		}
 		// We have no lock, so another Node may have pruned it just then.
 		still, stillErr := t.sys.Stat(c.Dir)
-		if c.Dir == t.base.Dir || err == nil && stillErr == nil && still.Inode == found.Inode {
+		existedThroughout := err == nil && stillErr == nil && still.Inode == found.Inode
+		if existedThroughout || c.Dir == t.base.Dir {
 			return refusal(c.Dir)
 		}
 	}
@@ -134,7 +137,7 @@ func (t *tree) makePrefix() error {
 	if err := t.handDownMemory(t.base); err != nil {
 		return err
 	}
-	if leaf, away := t.steppedAside(); away && leaf.Parent().Dir == t.base.Dir {
+	if leaf, inLeaf := t.managerLeaf(); inLeaf && leaf.Parent().Dir == t.base.Dir {
 		t.handDownCpusetEarly(t.base)
 	}
 	names, _ := cgroupfs.Below(t.base.Dir, t.prefix.Dir)
@@ -156,7 +159,8 @@ func (t *tree) makePrefix() error {
 // makeInner makes sure of a cgroup that is to hold others, and reports whether
 // it had to make it.
 func (t *tree) makeInner(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err error) {
-	if made, err = t.mkdir(c, mode); err != nil {
+	made, err = t.mkdir(c, mode)
+	if err != nil {
 		return made, err
 	}
 	if t.Has("memory") {
@@ -190,12 +194,15 @@ func (t *tree) mkdir(c cgroupfs.Cgroup, mode fs.FileMode) (made bool, err error)
 // prune removes c and its parents, as far as they are unused and ours.
 func (t *tree) prune(c cgroupfs.Cgroup) error {
 	for ; c.Dir != t.base.Dir; c = c.Parent() {
-		if cgroupfs.IsWithin(c.Dir, t.prefix.Dir) && !t.ours[c.Dir] && cgroupfs.Exists(t.sys, c.Dir) {
+		leadsToPrefix := cgroupfs.IsWithin(c.Dir, t.prefix.Dir)
+		if leadsToPrefix && !t.ours[c.Dir] && cgroupfs.Exists(t.sys, c.Dir) {
 			return nil
 		}
-		if err := t.sys.Rmdir(c.Dir); errors.Is(err, syscall.EBUSY) {
-			return nil
-		} else if err != nil && !cgroupfs.IsGone(err) {
+		err := t.sys.Rmdir(c.Dir)
+		if errors.Is(err, syscall.EBUSY) {
+			return nil // another step uses it, and so all above it
+		}
+		if cgroupfs.IgnoreGone(err) != nil {
 			return err
 		}
 	}
@@ -204,8 +211,8 @@ func (t *tree) prune(c cgroupfs.Cgroup) error {
 
 // close takes the lock only if there is something to undo.
 func (t *tree) close() error {
-	if _, away := t.steppedAside(); !away {
+	if _, inLeaf := t.managerLeaf(); !inLeaf {
 		return nil
 	}
-	return t.lock.Do(context.Background(), t.comeHome)
+	return t.lock.Do(context.Background(), t.leaveManagerLeaf)
 }

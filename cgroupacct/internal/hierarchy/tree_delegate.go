@@ -46,7 +46,7 @@ func (t *tree) handDownMemory(c cgroupfs.Cgroup) error {
 		return err
 	}
 	if t.isAloneIn(c) {
-		if err := t.stepAside(c); err != nil {
+		if err := t.enterManagerLeaf(c); err != nil {
 			return err
 		}
 		err = t.handDown(c, "memory")
@@ -74,7 +74,8 @@ func (t *tree) isAloneIn(c cgroupfs.Cgroup) bool {
 	return err == nil && len(pids) > 0 && !slices.ContainsFunc(pids, func(pid int) bool { return pid != t.sys.Self() })
 }
 
-func (t *tree) stepAside(c cgroupfs.Cgroup) error {
+// enterManagerLeaf moves the caller from c into a child, so that c has no process left.
+func (t *tree) enterManagerLeaf(c cgroupfs.Cgroup) error {
 	leaf := c.Child(cgroupfs.ManagerLeaf)
 	made, err := t.mkdir(leaf, openMode)
 	if err == nil {
@@ -86,18 +87,18 @@ func (t *tree) stepAside(c cgroupfs.Cgroup) error {
 	return err
 }
 
-// steppedAside returns the leaf that the caller waits in, if it does.
-func (t *tree) steppedAside() (leaf cgroupfs.Cgroup, ok bool) {
+// managerLeaf returns the manager's leaf, if the caller is in it.
+func (t *tree) managerLeaf() (leaf cgroupfs.Cgroup, ok bool) {
 	own, ownErr := t.Own(t.sys)
 	home, homeErr := t.home()
 	return own, t.delegates && ownErr == nil && homeErr == nil && own.Dir != home.Dir
 }
 
-// comeHome undoes stepAside, unless something else still depends on it. Another
-// Node of this process steps aside again for its next step.
-func (t *tree) comeHome() error {
-	leaf, away := t.steppedAside()
-	if !away || !t.isAloneIn(leaf) {
+// leaveManagerLeaf undoes enterManagerLeaf, unless something else still depends on it. Another
+// Node of this process enters the leaf again for its next step.
+func (t *tree) leaveManagerLeaf() error {
+	leaf, inLeaf := t.managerLeaf()
+	if !inLeaf || !t.isAloneIn(leaf) {
 		return nil
 	}
 	home := leaf.Parent()

@@ -111,10 +111,11 @@ func (t *Table) refresh(owner *task) []*process {
 			t.retire(p)
 		}
 	}
-	// No child that is still there is part of that, so each will come on top.
+	// What a process had reaped before this round holds none of the children that
+	// we still follow, so their use can be added to it when they go.
 	for i, p := range processes {
 		if !p.gone {
-			p.owed = p.owed.atLeast(reapedEarlier[i])
+			p.ofGoneChildren = p.ofGoneChildren.atLeast(reapedEarlier[i])
 		}
 	}
 	return slices.DeleteFunc(processes, func(p *process) bool { return p.gone })

@@ -37,15 +37,15 @@ type process struct {
 	pid   int
 	start uint64 // with pid, identifies the process
 
-	own, reaped Counters // as last seen in /proc: its own, and its reaped children's
-	owed        Counters // the least that its departed children used, reaped or not
-	final       Counters // from rusage
-	before      Counters // what it had used when it was attached
-	bequeathed  Counters // how much of its use has gone to its heir or task
+	own, reaped    Counters // as last seen in /proc: its own, and its reaped children's
+	ofGoneChildren Counters // the least that its departed children used, reaped or not
+	final          Counters // from rusage
+	before         Counters // what it had used when it was attached
+	passedOn       Counters // how much of its use has gone to its parent or task
 
 	proportional Memory // as last read, under CountInProportion
 
-	heir         *process // its parent, if that is in the same task
+	parent       *process // nil unless that is in the same task
 	exited, gone bool
 
 	// managerPeak is the manager's own peak just after it started the process.
@@ -57,18 +57,18 @@ type process struct {
 // used covers the process and those of its children that have gone. The kernel
 // credits it only with the ones that it waited for.
 func (p *process) used() Counters {
-	return p.own.plus(p.reaped.atLeast(p.owed)).atLeast(p.final).minus(p.before)
+	return p.own.plus(p.reaped.atLeast(p.ofGoneChildren)).atLeast(p.final).minus(p.before)
 }
 
-// bequeath passes on what a process that has gone is newly known to have used.
-func (p *process) bequeath() {
-	for ; p != nil && p.gone; p = p.heir {
-		news := p.used().minus(p.bequeathed)
-		p.bequeathed = p.bequeathed.plus(news)
-		if p.heir != nil {
-			p.heir.owed = p.heir.owed.plus(news)
+// passOn credits a parent or the task with what a process that has gone is newly known to have used.
+func (p *process) passOn() {
+	for ; p != nil && p.gone; p = p.parent {
+		more := p.used().minus(p.passedOn)
+		p.passedOn = p.passedOn.plus(more)
+		if p.parent != nil {
+			p.parent.ofGoneChildren = p.parent.ofGoneChildren.plus(more)
 		} else {
-			p.task.retired = p.task.retired.plus(news)
+			p.task.retired = p.task.retired.plus(more)
 		}
 	}
 }
@@ -122,14 +122,14 @@ func (s *Step) Inherit(other *Step) {
 	t := s.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	heir := s.task(0)
+	first := s.task(0)
 	for _, owner := range other.tasks {
 		for pid, p := range owner.processes {
-			p.task, heir.processes[pid] = heir, p
+			p.task, first.processes[pid] = first, p
 		}
 		for token, holder := range t.tokens {
 			if holder == owner {
-				t.tokens[token] = heir
+				t.tokens[token] = first
 			}
 		}
 	}
@@ -173,7 +173,7 @@ func (s *Step) Exited(number int, state *os.ProcessState) {
 		t.retire(p)
 	}
 	p.final = Counters{state.UserTime(), state.SystemTime(), uint64(rusage.Majflt)}
-	p.bequeath()
+	p.passOn()
 	// The kernel's per-CPU sums are loose, so the two readings can differ a little.
 	if peak := uint64(rusage.Maxrss) << 10; t.Sharing == CountForEach && peak > p.managerPeak+p.managerPeak/16 {
 		owner.peak = max(owner.peak, peak)

@@ -30,7 +30,7 @@ type Table struct {
 	mu        sync.Mutex
 	members   map[int]*process // by pid
 	tokens    map[string]*task // by value of trackVariable
-	strangers map[int]uint64   // start times of pids whose environment was read in vain
+	unrelated map[int]uint64   // start times of pids whose environment was read in vain
 	born      uint64           // a start time; no task's process is older
 	staleAt   time.Time        // of the last scan
 	shortage  error            // of a read since it was last cleared
@@ -83,7 +83,7 @@ func (t *Table) scan() error {
 	slices.SortFunc(stats, func(a, b procfs.ProcStat) int {
 		return cmp.Or(cmp.Compare(a.Starttime, b.Starttime), cmp.Compare(a.PID, b.PID))
 	})
-	strangers := map[int]uint64{}
+	unrelated := map[int]uint64{}
 	for _, stat := range stats {
 		if t.members[stat.PID] != nil || stat.PID == os.Getpid() {
 			continue
@@ -93,19 +93,19 @@ func (t *Table) scan() error {
 		} else if owner, sure := t.ownerByEnvironment(stat); owner != nil {
 			t.add(owner, stat)
 		} else if sure {
-			strangers[stat.PID] = stat.Starttime
+			unrelated[stat.PID] = stat.Starttime
 		}
 	}
 	// A round over many tasks must not be spent on scans of as many processes.
-	t.strangers, t.staleAt = strangers, time.Now().Add(max(scanLifetime, 4*time.Since(began)))
+	t.unrelated, t.staleAt = unrelated, time.Now().Add(max(scanLifetime, 4*time.Since(began)))
 	return nil
 }
 
 // ownerByEnvironment reports in sure whether a later look would find the same.
 func (t *Table) ownerByEnvironment(stat procfs.ProcStat) (owner *task, sure bool) {
-	start, seen := t.strangers[stat.PID]
-	isStranger := seen && start == stat.Starttime
-	if isStranger || stat.Starttime < t.born {
+	start, seen := t.unrelated[stat.PID]
+	isUnrelated := seen && start == stat.Starttime
+	if isUnrelated || stat.Starttime < t.born {
 		return nil, true
 	}
 	tokens, sure := t.tokensOf(stat)
@@ -149,13 +149,14 @@ func (t *Table) honourEarlierToken(owner *task, stat procfs.ProcStat) {
 		return // it is that of this manager itself
 	}
 	t.tokens[tokens[0]] = owner
-	t.born, t.strangers, t.staleAt = min(t.born, stat.Starttime), nil, time.Time{}
+	t.born, t.unrelated, t.staleAt = min(t.born, stat.Starttime), nil, time.Time{}
 }
 
 func (t *Table) add(owner *task, stat procfs.ProcStat) *process {
-	if old := t.members[stat.PID]; old != nil && old.task == owner && old.start == stat.Starttime {
-		return old
-	} else if old != nil {
+	if old := t.members[stat.PID]; old != nil {
+		if old.task == owner && old.start == stat.Starttime {
+			return old
+		}
 		t.retire(old)
 	}
 	p := &process{task: owner, pid: stat.PID, start: stat.Starttime}
@@ -164,12 +165,12 @@ func (t *Table) add(owner *task, stat procfs.ProcStat) *process {
 	return p
 }
 
-// note keeps a process's latest counters, and who is to inherit them.
+// note keeps a process's latest counters, and the parent that is to be credited with them.
 func (t *Table) note(p *process, stat procfs.ProcStat) {
 	p.own, p.reaped = countersOf(stat)
-	p.heir = nil
+	p.parent = nil
 	if parent := t.members[stat.PPID]; parent != nil && parent.task == p.task {
-		p.heir = parent
+		p.parent = parent
 	}
 	p.exited = stat.State == "Z" && stat.NumThreads <= 1
 }
@@ -179,5 +180,5 @@ func (t *Table) retire(p *process) {
 	delete(t.members, p.pid)
 	delete(p.task.processes, p.pid)
 	p.gone = true
-	p.bequeath()
+	p.passOn()
 }
