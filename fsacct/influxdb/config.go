@@ -41,6 +41,9 @@ type Config struct {
 	// Tags are added to every point. ProfileInfluxDBExtraTags=cluster gives one
 	// with the ClusterName.
 	Tags map[string]string
+	// TagUID adds a "uid" tag to the points of samples that have one
+	// (ProfileInfluxDBExtraTags=uid).
+	TagUID bool
 
 	// FlushInterval is how long points may wait for a batch to fill
 	// (ProfileInfluxDBFrequency). The default is 30 seconds; a negative one, or 0
@@ -84,7 +87,8 @@ func (cfg Config) filledFrom(conf *jobstep.Conf) (Config, error) {
 
 	var errs []error
 	parse := func(key string, wanted bool, take func(value string) error) {
-		if setting, _ := conf.Lookup(key); wanted && setting.Value != "" {
+		setting, _ := conf.Lookup(key)
+		if wanted && setting.Value != "" {
 			if err := take(setting.Value); err != nil {
 				errs = append(errs, setting.Wrap(err))
 			}
@@ -117,7 +121,9 @@ func (cfg Config) filledFrom(conf *jobstep.Conf) (Config, error) {
 			switch tag {
 			case "cluster":
 				cfg.Tags = map[string]string{tag: strings.ToLower(conf.Get("ClusterName"))}
-			case "sluid", "uid", "user":
+			case "uid":
+				cfg.TagUID = true
+			case "sluid", "user":
 				cfg.logger().Warn("ProfileInfluxDBExtraTags names a tag that samples do not have", "tag", tag)
 			default:
 				return fmt.Errorf("unknown tag %.40q; the choices are cluster, sluid, uid and user", tag)
@@ -146,12 +152,17 @@ func parseSources(value string) ([]string, error) {
 		switch source {
 		case "lustre": // its name in old Slurm releases
 			sources[i] = jobstep.FilesystemSource
-		case jobstep.TaskSource, jobstep.FilesystemSource, "energy", "network":
+		case jobstep.TaskSource, jobstep.FilesystemSource, "taskio", "energy", "network":
 		default:
-			return nil, fmt.Errorf("%.40q: want All, None, or a list of Energy, Filesystem, Network and Task", value)
+			return nil, fmt.Errorf("%.40q: want All, None, or a list of Energy, Filesystem, Network, Task and TaskIO", value)
 		}
 	}
 	return sources, nil
+}
+
+func isPlainHTTP(u *url.URL) bool {
+	knownScheme := u.Scheme == "http" || u.Scheme == "https"
+	return knownScheme && u.Hostname() != "" && u.RawQuery == ""
 }
 
 // writeURL returns the endpoint. Its errors leave out the host, which may hold a password.
@@ -164,7 +175,7 @@ func (cfg Config) writeURL() (*url.URL, error) {
 		host = "http://" + host
 	}
 	u, err := url.Parse(host)
-	if err != nil || u.Hostname() == "" || u.Scheme != "http" && u.Scheme != "https" || u.RawQuery != "" {
+	if err != nil || !isPlainHTTP(u) {
 		return nil, errors.New("ProfileInfluxDBHost: want NAME:PORT, or an http or https URL without a query")
 	}
 	if !hasScheme && u.Port() == "" {

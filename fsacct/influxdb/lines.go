@@ -18,19 +18,24 @@ import (
 type encoder struct {
 	commonTags string // ",host=n1,cluster=c"
 	grouped    bool
+	tagUID     bool
 }
 
-func newEncoder(hostname string, tags map[string]string, grouped bool) (encoder, error) {
-	common, err := appendTag(nil, "host", hostname)
-	for _, key := range slices.Sorted(maps.Keys(tags)) {
-		if slices.Contains([]string{"", "host", "job", "step", "task", "scope", "fs", "time", "value", "delta"}, key) || key[0] == '_' {
+func newEncoder(cfg Config) (encoder, error) {
+	reserved := []string{"", "host", "job", "step", "task", "scope", "fs", "time", "value", "delta"}
+	if cfg.TagUID {
+		reserved = append(reserved, "uid")
+	}
+	common, err := appendTag(nil, "host", cfg.Hostname)
+	for _, key := range slices.Sorted(maps.Keys(cfg.Tags)) {
+		if slices.Contains(reserved, key) || key[0] == '_' {
 			return encoder{}, fmt.Errorf("tag %q: that name is reserved", key)
 		}
 		if err == nil {
-			common, err = appendTag(common, key, tags[key])
+			common, err = appendTag(common, key, cfg.Tags[key])
 		}
 	}
-	return encoder{string(common), grouped}, err
+	return encoder{string(common), cfg.Grouped, cfg.TagUID}, err
 }
 
 var tagEscaper = strings.NewReplacer(",", `\,`, " ", `\ `, "=", `\=`)
@@ -55,6 +60,9 @@ func (e encoder) encode(s *jobstep.Sample, emit func(line []byte), skip func(err
 	tags := []byte(e.commonTags)
 	tags, _ = appendTag(tags, "job", s.Step.Job()) // ids hold nothing that it refuses
 	tags, _ = appendTag(tags, "step", s.Step.Step())
+	if e.tagUID && s.UID != nil {
+		tags = strconv.AppendUint(append(tags, ",uid="...), uint64(*s.UID), 10)
+	}
 	stamp := " " + strconv.FormatInt(s.Time.UnixNano(), 10) + "\n"
 	task := ",task=all"
 	if s.Task != jobstep.WholeStep {
@@ -79,7 +87,9 @@ func (e encoder) encode(s *jobstep.Sample, emit func(line []byte), skip func(err
 		line = append(line, stamp...)
 		emit(line)
 
-		if fsType, ok := strings.CutSuffix(m.Name, "_read_bytes"); ok && isFileSystem(s, fsType) {
+		// Slurm's dataset is written once for each file system, beside this one of its metrics.
+		fsType, isReadBytes := strings.CutSuffix(m.Name, "_read_bytes")
+		if isReadBytes && isFileSystem(s, fsType) {
 			e.encodeForSlurm(s.Delta, fsType, string(tags)+",fs="+fsType, stamp, emit)
 		}
 	}
@@ -128,6 +138,11 @@ func (e encoder) encodeForSlurm(delta jobstep.Usage, fsType, tags, stamp string,
 
 // plainName is true of every valid metric's name, which needs no escaping.
 func plainName(name string) bool {
-	return name != "" && len(name) <= 64 && 'a' <= name[0] && name[0] <= 'z' &&
-		!strings.ContainsFunc(name, func(r rune) bool { return r != '_' && (r < 'a' || r > 'z') && (r < '0' || r > '9') })
+	if name == "" || len(name) > 64 {
+		return false
+	}
+	isLetter := func(r rune) bool { return 'a' <= r && r <= 'z' }
+	isDigit := func(r rune) bool { return '0' <= r && r <= '9' }
+	needsEscape := func(r rune) bool { return !isLetter(r) && !isDigit(r) && r != '_' }
+	return isLetter(rune(name[0])) && !strings.ContainsFunc(name, needsEscape)
 }

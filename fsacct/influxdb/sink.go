@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 const (
@@ -32,6 +33,8 @@ var errBufferFull = errors.New("the buffer is full")
 // Sink is a [jobstep.Sink] that sends points in batches from a goroutine of its
 // own. While the server is away it keeps them, up to a limit, and tries again.
 type Sink struct {
+	// Write appends to batches, and the goroutine in run takes them from the front.
+	// mu guards the fields below it and the batches, and is not held during a request.
 	server                 *server
 	encoder                encoder
 	sources                []string
@@ -39,11 +42,11 @@ type Sink struct {
 	bufferSize, batchSize  int
 	logger                 *slog.Logger
 
-	flush   chan struct{} // asks for a send before the interval is up
-	closing chan struct{}
-	done    chan struct{}
-	abort   context.CancelFunc
-	close   func() error
+	flush syncx.Wakeup       // asks for a send before the interval is up
+	drain context.CancelFunc // asks run to send what is left, and return
+	abort context.CancelFunc // makes it give up
+	done  chan struct{}      // closed when run has returned
+	close func() error
 
 	mu       sync.Mutex
 	batches  []*batch // oldest first
@@ -84,9 +87,10 @@ func Open(cfg Config) (*Sink, error) {
 		flushInterval: cmp.Or(cfg.FlushInterval, defaultFlushInterval),
 		timeout:       cmp.Or(cfg.Timeout, defaultTimeout),
 		bufferSize:    int(min(cmp.Or(cfg.BufferSize, defaultBufferSize), math.MaxInt)),
-		flush:         make(chan struct{}, 1), closing: make(chan struct{}), done: make(chan struct{}),
+		flush:         syncx.NewWakeup(), done: make(chan struct{}),
 	}
-	if s.encoder, err = newEncoder(cfg.Hostname, cfg.Tags, cfg.Grouped); err != nil {
+	s.encoder, err = newEncoder(cfg)
+	if err != nil {
 		return nil, fmt.Errorf("influxdb: %w", err)
 	}
 	if s.sources != nil && len(s.sources) == 0 {
@@ -96,8 +100,9 @@ func Open(cfg Config) (*Sink, error) {
 	s.server = newServer(endpoint, cfg.User, cfg.Password, s.timeout)
 	s.close = sync.OnceValue(s.shutDown)
 	ctx, abort := context.WithCancel(context.Background())
-	s.abort = abort
-	go s.run(ctx)
+	open, drain := context.WithCancel(ctx)
+	s.abort, s.drain = abort, drain
+	go s.run(ctx, open)
 	return s, nil
 }
 
@@ -112,18 +117,19 @@ func (s *Sink) Write(_ context.Context, samples []jobstep.Sample) error {
 	urgent := s.flushInterval < 0
 	for i := range samples {
 		sample := &samples[i]
-		if s.sources == nil || slices.ContainsFunc(s.sources, func(source string) bool { return strings.EqualFold(source, sample.Source) }) {
+		if s.wants(sample.Source) {
 			s.encoder.encode(sample, s.buffer, func(err error) { s.lose(1, err) })
 		}
 		urgent = urgent || sample.Final
 	}
 	if urgent || len(s.batches) > 1 {
-		select {
-		case s.flush <- struct{}{}:
-		default:
-		}
+		s.flush.Send()
 	}
 	return nil
+}
+
+func (s *Sink) wants(source string) bool {
+	return s.sources == nil || slices.ContainsFunc(s.sources, func(wanted string) bool { return strings.EqualFold(wanted, source) })
 }
 
 // Dropped returns how many points were lost: to a full buffer, in a batch that
@@ -142,7 +148,7 @@ func (s *Sink) shutDown() error {
 	s.mu.Lock()
 	s.closed = true
 	s.mu.Unlock()
-	close(s.closing)
+	s.drain()
 	deadline := time.AfterFunc(s.timeout, s.abort)
 	<-s.done
 	deadline.Stop()
@@ -162,16 +168,26 @@ func (s *Sink) shutDown() error {
 
 // buffer adds a line, and makes room by dropping the oldest. The caller holds s.mu.
 func (s *Sink) buffer(line []byte) {
-	if n := len(s.batches); n == 0 || s.batches[n-1].sealed || len(s.batches[n-1].lines)+len(line) > s.batchSize {
-		s.batches = append(s.batches, &batch{})
-	}
-	b := s.batches[len(s.batches)-1]
+	b := s.batchWithRoom(len(line))
 	b.lines = append(b.lines, line...)
 	b.points++
-	for s.buffered += len(line); s.buffered > s.bufferSize; {
+	s.buffered += len(line)
+	for s.buffered > s.bufferSize {
 		oldest := slices.IndexFunc(s.batches, func(b *batch) bool { return !b.sending })
 		s.lose(s.remove(oldest).points, errors.Join(errBufferFull, s.outage))
 	}
+}
+
+func (s *Sink) batchWithRoom(size int) *batch {
+	if len(s.batches) > 0 {
+		newest := s.batches[len(s.batches)-1]
+		if !newest.sealed && len(newest.lines)+size <= s.batchSize {
+			return newest
+		}
+	}
+	b := &batch{}
+	s.batches = append(s.batches, b)
+	return b
 }
 
 func (s *Sink) remove(i int) *batch {
@@ -190,23 +206,23 @@ func (s *Sink) lose(points int, cause error) {
 	}
 }
 
-func (s *Sink) run(ctx context.Context) {
+// run sends until open ends, and then what is left until ctx ends.
+func (s *Sink) run(ctx, open context.Context) {
 	defer close(s.done)
-	for s.awaitFlush() {
-		for delay := firstRetryDelay; !s.sendAll(ctx); delay = min(2*delay, maxRetryDelay) {
-			select {
-			case <-time.After(delay):
-			case <-s.closing:
-				s.sendUntilAborted(ctx)
-				return
+	for s.awaitFlush(open) {
+		backoff := syncx.Backoff{First: firstRetryDelay, Max: maxRetryDelay}
+		for open.Err() == nil {
+			if sent := s.sendAll(ctx); sent {
+				break
 			}
+			_ = backoff.Wait(open) // the loop sees its end
 		}
 	}
 	s.sendUntilAborted(ctx)
 }
 
 // awaitFlush returns true when it is time to send, and false at Close.
-func (s *Sink) awaitFlush() bool {
+func (s *Sink) awaitFlush(open context.Context) bool {
 	var due <-chan time.Time
 	if s.flushInterval > 0 {
 		due = time.After(s.flushInterval)
@@ -214,23 +230,24 @@ func (s *Sink) awaitFlush() bool {
 	select {
 	case <-due:
 	case <-s.flush:
-	case <-s.closing:
+	case <-open.Done():
 		return false
 	}
 	return true
 }
 
 func (s *Sink) sendUntilAborted(ctx context.Context) {
-	for !s.sendAll(ctx) {
+	for {
+		if sent := s.sendAll(ctx); sent {
+			return
+		}
 		s.mu.Lock()
 		_, hopeless := errors.AsType[*setupError](s.outage)
 		s.mu.Unlock()
 		if hopeless {
 			return
 		}
-		select {
-		case <-time.After(2 * firstRetryDelay):
-		case <-ctx.Done():
+		if err := syncx.Sleep(ctx, 2*firstRetryDelay); err != nil {
 			return
 		}
 	}
@@ -248,14 +265,15 @@ func (s *Sink) sendAll(ctx context.Context) (sent bool) {
 		b := s.batches[0]
 		b.sealed, b.sending = true, true
 		s.mu.Unlock()
-		if !s.settle(ctx, b, s.server.post(ctx, b.lines)) {
+		err := s.server.post(ctx, b.lines)
+		if finished := s.recordOutcome(ctx, b, err); !finished {
 			return false
 		}
 	}
 }
 
-// settle books the outcome of sending b, and reports whether b is done with.
-func (s *Sink) settle(ctx context.Context, b *batch, err error) bool {
+// recordOutcome removes b if it was stored or refused for good, and reports whether it was.
+func (s *Sink) recordOutcome(ctx context.Context, b *batch, err error) (finished bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	b.sending = false
@@ -264,6 +282,7 @@ func (s *Sink) settle(ctx context.Context, b *batch, err error) bool {
 		if s.outage == nil {
 			s.logger.Warn("cannot write to InfluxDB; will try again", "error", err)
 		}
+		// A request that Close cut short says less than the failure before it.
 		if s.outage == nil || ctx.Err() == nil {
 			s.outage = err
 		}

@@ -106,6 +106,19 @@ func write(t *testing.T, sink jobstep.Sink, samples ...jobstep.Sample) {
 	require.NoError(t, sink.Write(t.Context(), samples))
 }
 
+func TestUIDIsATagOnlyOnRequest(t *testing.T) {
+	sample := taskSample(1, 5)
+	sample.UID = new(uint32(1000))
+	for extra, tag := range map[string]string{"": "", "ProfileInfluxDBExtraTags=uid": ",uid=1000"} {
+		server := newFakeServer(t)
+		sink, err := openConf(t, influxdb.Config{Hostname: "n1"}, "ProfileInfluxDBDatabase=jobs ProfileInfluxDBHost="+server.URL+" "+extra)
+		require.NoError(t, err)
+		write(t, sink, sample)
+		require.NoError(t, sink.Close())
+		assert.Equal(t, "memory_rss_bytes,host=n1,job=7,step=batch"+tag+",task=3 value=5i 1000000000\n", server.stored())
+	}
+}
+
 func TestLinesMatchGolden(t *testing.T) {
 	server := newFakeServer(t)
 	for _, extra := range []string{
