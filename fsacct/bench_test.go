@@ -99,7 +99,7 @@ func readPlainly(llite string) (total fsacct.Counters, err error) {
 		}
 		for line := range strings.Lines(string(text)) {
 			fields := strings.Fields(line)
-			if len(fields) < 7 || fields[0] != "read_bytes" && fields[0] != "write_bytes" {
+			if len(fields) < 7 || (fields[0] != "read_bytes" && fields[0] != "write_bytes") {
 				continue
 			}
 			count, _ := strconv.ParseUint(fields[1], 10, 64)

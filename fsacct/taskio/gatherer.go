@@ -51,7 +51,7 @@ func (k realKernel) count(ctx context.Context, step jobstep.AttendedStep) (count
 	if step.CgroupDir == "" {
 		return nil, false, errors.New("the step has no cgroup")
 	}
-	return k.Count(ctx, step.CgroupDir)
+	return k.Count(ctx, step.CgroupDir, step.Recovered)
 }
 
 // Gatherer counts the traffic of the steps that it attends. It is safe for

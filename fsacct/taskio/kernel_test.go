@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -129,18 +130,25 @@ func TestKernelIsExactOnASharedMount(t *testing.T) {
 
 func TestKernelCountsWithoutAManager(t *testing.T) {
 	needLab(t)
-	step, g := newStep(t, "3"), open(t)
-	attend(t, g, step).(jobstep.Detacher).Detach()
-	require.NoError(t, g.Close())
+	step := newStep(t, "3")
+	manager := startCommand(t, exec.Command(os.Args[0], managerArgument, step.CgroupDir))
+	manager.await(t)
 	w := startWorker(t, step.CgroupDir, "task_0")
+	w.do(t, "buffered", "/mnt/v3", 1, 4096)
+	require.NoError(t, manager.cmd.Process.Kill())
+	manager.stop()
 	w.do(t, "aio-direct", "/mnt/v4", 2, 4096)
 	w.stop()
 	require.NoError(t, taskio.Sweep(t.Context()))
 
-	step.Recovered, g = true, open(t)
+	step.Recovered = true
+	g := open(t)
 	summary := summarize(t, attend(t, g, step))
-	assert.Equal(t, trafficOf(2, 4096), countersIn(t, summary.Tasks[0].Usage, "nfs"))
+	assert.Equal(t, trafficOf(3, 4096), countersIn(t, summary.Tasks[0].Usage, "nfs"))
 	assert.Empty(t, summary.Incomplete)
+
+	step.Recovered = false
+	assert.Zero(t, countersIn(t, summarize(t, attend(t, g, step)).Usage, "nfs"), "a new step in an old cgroup")
 
 	uncounted := newStep(t, "4")
 	uncounted.Recovered = true

@@ -2,11 +2,15 @@ package taskio_test
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
+	"io"
+	"log"
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -15,21 +19,42 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
+	"github.com/jobstep/jobstep/fsacct/taskio"
 )
 
-// The test binary is also the jobs' program, when this is its first argument.
-const workerArgument = "worker"
+// With one of these as an argument, the test binary is a job's program or a manager.
+const workerArgument, managerArgument = "worker", "manager"
 
 func TestMain(m *testing.M) {
-	if len(os.Args) > 1 && os.Args[1] == workerArgument {
-		if err := obey(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			os.Exit(1)
-		}
+	var err error
+	switch {
+	case slices.Contains(os.Args, workerArgument):
+		err = obey()
+	case slices.Contains(os.Args, managerArgument):
+		err = manage(os.Args[2])
+	default:
+		m.Run()
 		return
 	}
-	m.Run()
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+// manage attends the step with the given cgroup, and waits to be killed.
+func manage(cgroupDir string) error {
+	g, err := taskio.Open(context.Background(), taskio.Config{})
+	if err != nil {
+		return err
+	}
+	if _, err := g.Attend(context.Background(), jobstep.AttendedStep{CgroupDir: cgroupDir}); err != nil {
+		return err
+	}
+	fmt.Println("attending")
+	_, err = io.ReadAll(os.Stdin)
+	return errors.Join(err, g.Close())
 }
 
 // obey carries out lines of "KIND DIR THREADS SIZE", and answers each with a line.

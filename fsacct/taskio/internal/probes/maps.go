@@ -44,6 +44,7 @@ type row struct {
 // note describes a call or an asynchronous request that is under way.
 type note struct {
 	Row     rowKey
+	Name    uint64 // address of the name of the task's cgroup, which the thread keeps alive
 	File    uint64 // address of the struct file
 	Request uint64 // address of the kiocb if it is asynchronous, or else 0
 }

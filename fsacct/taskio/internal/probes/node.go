@@ -64,9 +64,9 @@ func explainRefusal(err error) error {
 	return fmt.Errorf("the kernel refuses to be traced (%w): %w", err, errors.ErrUnsupported)
 }
 
-// Count begins to count the step with the given cgroup, or takes over a count
-// that is under way, in which case found is true.
-func (n *Node) Count(ctx context.Context, cgroupDir string) (step *Step, found bool, err error) {
+// Count begins to count the step with the given cgroup. With resume it carries on
+// with a count that is under way, if there is one, and found is then true.
+func (n *Node) Count(ctx context.Context, cgroupDir string, resume bool) (step *Step, found bool, err error) {
 	cgroupDir, err = filepath.EvalSymlinks(cgroupDir)
 	if err != nil {
 		return nil, false, err
@@ -89,17 +89,24 @@ func (n *Node) Count(ctx context.Context, cgroupDir string) (step *Step, found b
 	}
 
 	entry, err := s.maps.steps.get(id)
-	found = err == nil
-	if errors.Is(err, fs.ErrNotExist) {
-		entry.Before, err = s.baseline()
-		if err == nil {
-			err = s.register(lock, id, cgroupDir, entry)
-		}
+	switch {
+	case err == nil && resume:
+		return newStep(s, id, entry.Before), true, nil
+	case err == nil:
+		// The cgroup is left over from an earlier step, whose totals are not this one's.
+		err = s.unregister(lock, id)
 	}
+	if err := ignoreAbsent(err); err != nil {
+		return nil, false, err
+	}
+	before, err := s.baseline()
 	if err != nil {
 		return nil, false, err
 	}
-	return newStep(s, id, entry.Before), found, nil
+	if err := s.register(lock, id, cgroupDir, stepEntry{Before: before}); err != nil {
+		return nil, false, err
+	}
+	return newStep(s, id, before), false, nil
 }
 
 func (n *Node) setAt(lock nodeLock, at place) (*set, error) {

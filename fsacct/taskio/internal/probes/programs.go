@@ -50,14 +50,15 @@ const (
 	keySlot     = frameStart + int16(unsafe.Offsetof(frame{}.key))
 	scratchSlot = frameStart + int16(unsafe.Offsetof(frame{}.scratch))
 
-	stepSlot    = noteSlot + stepInNote
-	typeSlot    = noteSlot + typeInNote
-	taskSlot    = noteSlot + int16(unsafe.Offsetof(note{}.Row.Task))
-	deviceSlot  = noteSlot + int16(unsafe.Offsetof(note{}.Row.Device))
-	writesSlot  = noteSlot + int16(unsafe.Offsetof(note{}.Row.Writes))
-	fileSlot    = noteSlot + int16(unsafe.Offsetof(note{}.File))
-	requestSlot = noteSlot + int16(unsafe.Offsetof(note{}.Request))
-	nameSlot    = rowSlot + int16(unsafe.Offsetof(row{}.Name))
+	stepSlot        = noteSlot + stepInNote
+	typeSlot        = noteSlot + typeInNote
+	taskSlot        = noteSlot + int16(unsafe.Offsetof(note{}.Row.Task))
+	deviceSlot      = noteSlot + int16(unsafe.Offsetof(note{}.Row.Device))
+	writesSlot      = noteSlot + int16(unsafe.Offsetof(note{}.Row.Writes))
+	fileSlot        = noteSlot + int16(unsafe.Offsetof(note{}.File))
+	requestSlot     = noteSlot + int16(unsafe.Offsetof(note{}.Request))
+	nameAddressSlot = noteSlot + int16(unsafe.Offsetof(note{}.Name))
+	nameSlot        = rowSlot + int16(unsafe.Offsetof(row{}.Name))
 )
 
 // probeBuilder writes the program of one probe.
@@ -90,8 +91,7 @@ func probeProgram(p probe, at place, kernel *kernelLayout, maps *sharedMaps) *eb
 //	runs++
 //	step, task = the thread's ancestors at the set's depth, and one below
 //	if step not in steps: return
-//	note = {step, task, file's device, type, direction, file, kiocb if asynchronous}
-//	if note.row not in totals: totals[note.row] = {0, 0, task's name}
+//	note = {step, task, file's device, type, direction; task's name, file, kiocb if asynchronous}
 //	calls[thread, function] = note
 //	if note.request: requests[note.request] = note
 //
@@ -102,9 +102,8 @@ func (b *probeBuilder) entry() {
 	b.climbToStep()
 	b.storeCgroupID(stepSlot, stepRegister)
 	b.lookUp(b.maps.steps.Map, stepSlot, exit)
-	b.storeCgroupID(taskSlot, taskRegister)
+	b.describeTask()
 	b.describeCall()
-	b.makeRow()
 	b.storeThreadKey()
 	b.remember(b.maps.calls.Map, keySlot)
 	if !b.probe.takesFile {
@@ -206,6 +205,13 @@ func (b *probeBuilder) storeCgroupID(slot int16, cgroup asm.Register) {
 	b.emit(asm.LoadMem(asm.R1, asm.R1, b.kernel.nodeID, asm.DWord), asm.StoreMem(asm.RFP, slot, asm.R1, asm.DWord))
 }
 
+// describeTask notes the id of the task's cgroup, and where its name is.
+func (b *probeBuilder) describeTask() {
+	b.storeCgroupID(taskSlot, taskRegister)
+	b.follow(taskRegister, b.kernel.cgroupNode)
+	b.emit(asm.LoadMem(asm.R1, taskRegister, b.kernel.nodeName, asm.DWord), asm.StoreMem(asm.RFP, nameAddressSlot, asm.R1, asm.DWord))
+}
+
 // describeCall fills in the rest of the note from the first argument.
 func (b *probeBuilder) describeCall() {
 	var writes int64
@@ -232,26 +238,6 @@ func (b *probeBuilder) describeCall() {
 	b.readMember(scratchSlot, fileSlot, b.kernel.fileInode, asm.DWord)
 	b.readMember(scratchSlot, scratchSlot, b.kernel.inodeSuper, asm.DWord)
 	b.readMember(deviceSlot, scratchSlot, b.kernel.superDevice, asm.Word)
-}
-
-// makeRow adds the note's row to totals if it is new. If totals is full, credit
-// finds no row and counts a gap.
-func (b *probeBuilder) makeRow() {
-	absent, done := b.newLabel(), b.newLabel()
-	b.lookUp(b.maps.totals.Map, noteSlot, absent)
-	b.emit(asm.Ja.Label(done))
-
-	b.mark(absent)
-	b.zero(rowSlot, int16(unsafe.Sizeof(row{})))
-	b.emit(asm.Mov.Reg(asm.R3, taskRegister))
-	b.follow(asm.R3, b.kernel.cgroupNode)
-	b.emit(asm.LoadMem(asm.R3, asm.R3, b.kernel.nodeName, asm.DWord))
-	b.loadAddress(asm.R1, nameSlot)
-	b.emit(asm.Mov.Imm(asm.R2, int32(len(row{}.Name))), asm.FnProbeReadKernelStr.Call())
-	b.update(b.maps.totals.Map, noteSlot, rowSlot, unix.BPF_NOEXIST)
-	b.emit(asm.JNE.Imm32(asm.R0, 0, done))
-	b.increment(rowsMadeTally)
-	b.mark(done)
 }
 
 // storeThreadKey makes the key of calls from the thread's id and the function.
@@ -291,16 +277,41 @@ func (b *probeBuilder) takeNote(notes *ebpf.Map) {
 // credit adds a call that moved data to the note's row:
 //
 //	if result <= 0: return
-//	if note.row not in totals: gap(note); return
+//	if note.row not in totals: totals[note.row] = {0, 0, task's name}; rowsMade++
+//	if totals was full: gap(note); return
 //	totals[note.row] += {1, result}
 func (b *probeBuilder) credit() {
-	noRow := b.newLabel()
+	newRow, haveRow, full := b.newLabel(), b.newLabel(), b.newLabel()
 	b.emit(asm.JSLE.Imm(resultRegister, 0, exit))
-	b.lookUp(b.maps.totals.Map, noteSlot, noRow)
+	b.lookUp(b.maps.totals.Map, noteSlot, newRow)
+	b.emit(asm.Ja.Label(haveRow))
+
+	b.mark(newRow)
+	b.makeRow()
+	b.lookUp(b.maps.totals.Map, noteSlot, full)
+
+	b.mark(haveRow)
 	b.addOne(int16(unsafe.Offsetof(row{}.Calls)))
 	b.emit(asm.AddAtomic.Mem(asm.R0, resultRegister, asm.DWord, int16(unsafe.Offsetof(row{}.Bytes))), asm.Ja.Label(exit))
-	b.mark(noRow)
+
+	b.mark(full)
 	b.countGap(asm.RFP, noteSlot)
+}
+
+// makeRow adds an empty row for the note, unless another CPU has just done so.
+func (b *probeBuilder) makeRow() {
+	b.zero(rowSlot, int16(unsafe.Sizeof(row{})))
+	b.loadAddress(asm.R1, nameSlot)
+	b.emit(
+		asm.Mov.Imm(asm.R2, int32(len(row{}.Name))),
+		asm.LoadMem(asm.R3, asm.RFP, nameAddressSlot, asm.DWord),
+		asm.FnProbeReadKernelStr.Call(),
+	)
+	b.update(b.maps.totals.Map, noteSlot, rowSlot, unix.BPF_NOEXIST)
+	done := b.newLabel()
+	b.emit(asm.JNE.Imm32(asm.R0, 0, done))
+	b.increment(rowsMadeTally)
+	b.mark(done)
 }
 
 // countGap does steps[note.step].gaps[note.type]++ for the note at base+offset.
