@@ -35,6 +35,7 @@ func (c Config) forHierarchy() hierarchy.Config {
 	return hierarchy.Config{
 		Prefix: c.Prefix, KeepForRecovery: c.KeepForRecovery, SystemdScope: c.SystemdScope,
 		Controllers: slices.Clone(c.Controllers), LockTimeout: c.LockTimeout, MaxOpenFiles: c.MaxOpenFiles, FS: c.FS, Logger: c.Logger,
+		Details: c.Details, SoftLimits: c.site.constrainRAM == yes, Swappiness: c.site.swappinessInForce(),
 	}
 }
 
@@ -45,7 +46,7 @@ func (d cgroupDriver) Name() string { return "jobacct_gather/cgroup" }
 
 func (d cgroupDriver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (Group, error) {
 	group, err := d.hierarchy.Create(ctx, id, hierarchy.StepConfig{
-		UID: cfg.UID, LeaderJob: cfg.LeaderJob, Limits: hierarchy.Limits(cfg.Limits),
+		UID: cfg.UID, LeaderJob: cfg.LeaderJob, Limits: cfg.Limits.forHierarchy(),
 		OOMKillsStep: cfg.OOMKillsStep, OOMScoreAdjust: cfg.OOMScoreAdjust,
 	})
 	if err != nil {

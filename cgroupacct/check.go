@@ -100,6 +100,7 @@ func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error
 		s.layout(), s.delegation(), s.memoryAccounting(), s.peak(), s.swap(), s.oomKills(),
 		s.cpuTime(), s.cpusets(), s.freezing(), s.killing(), s.clone3(),
 		s.limit(FeatureCPUQuota, "cpu"), s.limit(FeaturePids, "pids"), s.limit(FeatureHugePages, "hugetlb"), s.limit(FeatureDevices, "devices"),
+		cfg.site.settings(conf, s.Mounts.V1(s.Sys, "memory") != nil),
 	}, nil
 }
 

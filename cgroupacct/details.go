@@ -1,6 +1,7 @@
 package cgroupacct
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -84,6 +85,20 @@ func (a *account) sampleDetails(group Group, task int, usage *jobstep.Usage) err
 	a.details = details
 	usage.Merge(details)
 	return err
+}
+
+// SampleDetails is [Job.Sample] with the details, such as [HugePages].
+func (j *Job) SampleDetails(usage *jobstep.Usage) error {
+	if err := j.Sample(usage); err != nil {
+		return err
+	}
+	return j.locked(context.Background(), "sample", func() error {
+		if j.released {
+			usage.Merge(j.latest)
+			return nil
+		}
+		return j.job.SampleDetails(usage)
+	})
 }
 
 // SampleDetails is [Reader.Sample] with the details, such as [HugePages]. On v1

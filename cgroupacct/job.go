@@ -59,7 +59,7 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 	if cfg.UID == math.MaxUint32 {
 		return nil, fmt.Errorf("UID %d means no user", cfg.UID)
 	}
-	limits, err := cfg.Limits.checked()
+	limits, err := n.Enforced(cfg.Limits).checked()
 	if err != nil {
 		return nil, err
 	}
@@ -69,7 +69,7 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 	if err != nil {
 		return nil, err
 	}
-	job, err := driver.OpenJob(ctx, id, cfg.UID, hierarchy.Limits(limits), n.stepsOf(ctx, cfg.UID))
+	job, err := driver.OpenJob(ctx, id, cfg.UID, limits.forHierarchy(), n.stepsOf(ctx, cfg.UID))
 	if err != nil {
 		return nil, err
 	}
@@ -164,11 +164,11 @@ func (j *Job) SetLimits(ctx context.Context, limits Limits) error {
 		if j.released {
 			return errJobReleased
 		}
-		limits, err := limits.checked()
+		limits, err := j.node.Enforced(limits).checked()
 		if err != nil {
 			return err
 		}
-		return j.job.SetLimits(ctx, hierarchy.Limits(limits), j.node.stepsOf(ctx, j.UID()))
+		return j.job.SetLimits(ctx, limits.forHierarchy(), j.node.stepsOf(ctx, j.UID()))
 	})
 }
 
@@ -204,9 +204,12 @@ func (j *Job) Release(ctx context.Context) error {
 			return nil
 		}
 		_ = j.read() // a reading that fails is no reason to leak the cgroup
+		var details jobstep.Usage
+		_ = j.job.SampleDetails(&details)
 		if err := j.job.Release(context.WithoutCancel(ctx)); err != nil {
 			return err
 		}
+		j.latest.Merge(details)
 		return j.close()
 	})
 }

@@ -41,6 +41,9 @@ type Limits struct {
 	// DenyDevices has the paths of devices that may not be opened, by that path
 	// or any other. It wins over AllowDevices.
 	DenyDevices []string `json:"deny_devices,omitempty"`
+
+	// Allocation becomes further limits where the site's cgroup.conf says so.
+	Allocation Allocation `json:"allocation,omitzero"`
 }
 
 const (
@@ -132,10 +135,10 @@ func (c StepConfig) needsCgroups() bool {
 // If the host cannot enforce a limit, the error matches [errors.ErrUnsupported].
 // After any error some of the new limits may be in force; call it again.
 func (s *Step) SetLimits(ctx context.Context, limits Limits) error {
-	limits, err := limits.checked()
+	limits, err := s.node.Enforced(limits).checked()
 	if err == nil {
 		err = s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error {
-			return group.SetLimits(ctx, hierarchy.Limits(limits))
+			return group.SetLimits(ctx, limits.forHierarchy())
 		})
 	}
 	return s.wrap("set the limits of", err)

@@ -25,6 +25,7 @@ type Node struct {
 	killTimeout   time.Duration
 	details       bool // Gather reads them
 	keepsFinished bool // at Close, since their records may not be stored yet
+	site          site
 
 	life   sync.RWMutex // read-held by calls that add steps, to keep Close out
 	closed bool
@@ -41,7 +42,7 @@ func NewNode(driver Driver, cfg Config) *Node {
 		cfg.KillTimeout = defaultKillTimeout
 	}
 	_, recovers := driver.(Recoverer)
-	return &Node{driver: driver, killTimeout: cfg.KillTimeout, details: cfg.Details, keepsFinished: cfg.KeepForRecovery && recovers, steps: map[jobstep.StepID]*Step{}}
+	return &Node{driver: driver, killTimeout: cfg.KillTimeout, details: cfg.Details, site: cfg.site, keepsFinished: cfg.KeepForRecovery && recovers, steps: map[jobstep.StepID]*Step{}}
 }
 
 // Create makes an empty step. A failed call leaves nothing behind.
@@ -62,6 +63,9 @@ func (n *Node) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 
 func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	cfg, err := cfg.checked()
+	if err == nil {
+		cfg, err = n.enforcedOn(cfg)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -88,6 +88,14 @@ func (s *site) parseSwappiness(value string) error {
 	return nil
 }
 
+// swappinessInForce is nil unless the site has set one, and ConstrainSwapSpace with it.
+func (s site) swappinessInForce() *int {
+	if !s.hasSwappiness || s.constrainSwap != yes {
+		return nil
+	}
+	return &s.swappiness
+}
+
 func (s *site) parseGatherParams(value string) error {
 	words := wordsOf(strings.ToLower(value))
 	// Old releases of Slurm spelt it NoShare.

@@ -26,6 +26,7 @@ func builtInControllers() []controller {
 		{"hugetlb",
 			map[string]string{"hugetlb.2MB.limit_in_bytes": unlimitedV1, "hugetlb.1GB.limit_in_bytes": unlimitedV1},
 			map[string]string{"hugetlb.2MB.max": "max", "hugetlb.1GB.max": "max"}},
+		{"io", nil, nil},
 		{"pids", pids, pids},
 	}
 }

@@ -37,11 +37,13 @@ func (k *kernel) filesOf(c *cgroup) []string {
 		}
 	}
 	add(k.hasController(c, "pids"), "pids.current")
+	names = append(names, k.detailFiles(c)...)
 	if !h.isV2() {
 		add(true, "tasks", "cgroup.clone_children", "notify_on_release")
 		add(!inner, "release_agent")
 		add(h.has("memory"), "memory.stat", "memory.usage_in_bytes", "memory.max_usage_in_bytes", "memory.oom_control",
-			"memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.use_hierarchy", "memory.force_empty")
+			"memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.use_hierarchy", "memory.force_empty",
+			"memory.swappiness", "memory.soft_limit_in_bytes")
 		add(h.has("cpuacct"), "cpuacct.stat", "cpuacct.usage")
 		add(h.has("freezer") && inner, "freezer.state", "freezer.self_freezing")
 		add(h.has("cpuset"), cgroupfs.CPUsFile, cgroupfs.MemsFile)
@@ -65,7 +67,9 @@ func (k *kernel) storedDefault(c *cgroup, name string) (value string, stores boo
 	switch name {
 	case "memory.max", "memory.swap.max", "cgroup.max.depth":
 		return "max", true
-	case "memory.limit_in_bytes", "memory.memsw.limit_in_bytes":
+	case "memory.swappiness":
+		return "60", true
+	case "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.soft_limit_in_bytes":
 		return unlimitedV1, true
 	case "memory.use_hierarchy":
 		return "1", true
@@ -84,6 +88,9 @@ func (k *kernel) read(c *cgroup, name string) (string, error) {
 	number := func(n uint64) (string, error) { return strconv.FormatUint(n, 10) + "\n", nil }
 	if value, stores := k.storedDefault(c, name); stores {
 		return cmp.Or(c.values[name], value) + "\n", nil
+	}
+	if text, ok := c.readDetail(name); ok {
+		return text, nil
 	}
 	switch q := c.total; name {
 	case "cgroup.procs", "tasks", "cgroup.threads":
@@ -125,7 +132,10 @@ func (k *kernel) read(c *cgroup, name string) (string, error) {
 	case "memory.oom_control":
 		return fmt.Sprintf("oom_kill_disable 0\nunder_oom 0\noom_kill %d\n", c.own[oomKills]), nil
 	case "cpu.stat":
-		return fmt.Sprintf("usage_usec %d\nuser_usec %d\nsystem_usec %d\n", (q[userTime]+q[systemTime])/1e3, q[userTime]/1e3, q[systemTime]/1e3), nil
+		if !c.hierarchy.isV2() {
+			return c.throttling(), nil
+		}
+		return fmt.Sprintf("usage_usec %d\nuser_usec %d\nsystem_usec %d\n", (q[userTime]+q[systemTime])/1e3, q[userTime]/1e3, q[systemTime]/1e3) + c.throttling(), nil
 	case "cpuacct.stat":
 		return fmt.Sprintf("user %d\nsystem %d\n", q[userTime]/1e7, q[systemTime]/1e7), nil
 	case "cpuacct.usage":

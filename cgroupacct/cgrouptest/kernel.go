@@ -70,11 +70,12 @@ type cgroup struct {
 	children  map[string]*cgroup
 	builtIn   bool
 
-	files      map[string]*inode // those that have been looked at
-	values     map[string]string // of files that only store one
-	handedDown []string          // cgroup.subtree_control
-	processes  map[*process]bool
-	population int // processes in and below it
+	files          map[string]*inode // those that have been looked at
+	values         map[string]string // of files that only store one
+	handedDown     []string          // cgroup.subtree_control
+	processes      map[*process]bool
+	population     int // processes in and below it
+	peakPopulation int
 
 	devices []cgroupfs.DeviceRules // each of which must allow a device
 
@@ -97,7 +98,7 @@ func newKernel(cfg Config) (*kernel, error) {
 	case V2:
 		k.mount(mountRoot, nil)
 	case V1, Hybrid:
-		for _, controllers := range []string{"memory", "cpu,cpuacct", "cpuset", "freezer", "pids", "devices", "hugetlb"} {
+		for _, controllers := range []string{"memory", "cpu,cpuacct", "cpuset", "freezer", "pids", "devices", "hugetlb", "blkio"} {
 			k.mount(mountRoot+"/"+controllers, strings.Split(controllers, ","))
 		}
 		if cfg.Layout == Hybrid {
@@ -177,7 +178,11 @@ func (k *kernel) mkdir(dir string, mode fs.FileMode) (*cgroup, error) {
 	case strings.Contains(dir, "\n"):
 		return nil, syscall.EINVAL
 	}
-	return k.newCgroup(parent.hierarchy, parent, dir, mode), nil
+	c := k.newCgroup(parent.hierarchy, parent, dir, mode)
+	if swappiness, isSet := parent.values["memory.swappiness"]; isSet {
+		c.values["memory.swappiness"] = swappiness
+	}
+	return c, nil
 }
 
 func (k *kernel) mkdirAll(dir string) (*cgroup, error) {

@@ -98,10 +98,11 @@ func spellLimit(limit int64, none string) string {
 
 func (k *kernel) LimitMemory(c cgroupfs.Cgroup, memory, swap int64) error {
 	memoryFile, swapFile, none := "memory.max", "memory.swap.max", "max"
+	unlimitedSwap := memory == cgroupfs.NoLimit || swap == cgroupfs.NoLimit
 	if !c.V2 {
 		memoryFile, swapFile, none, swap = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", unlimitedV1, memory+swap
 	}
-	if memory == cgroupfs.NoLimit {
+	if unlimitedSwap {
 		swap = cgroupfs.NoLimit
 	}
 	if err := k.WriteFile(c.File(memoryFile), spellLimit(memory, none)); err != nil {

@@ -63,6 +63,7 @@ func (c *cgroup) populate(p *process, change int) {
 	}
 	for ; c != nil; c = c.parent {
 		c.population += change
+		c.peakPopulation = max(c.peakPopulation, c.population)
 		if c.population == max(change, 0) { // the first came, or the last went
 			c.files["cgroup.events"].notify(cgroupfs.Modified, "")
 		}

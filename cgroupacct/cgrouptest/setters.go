@@ -106,6 +106,9 @@ func (t *Tree) SetMemory(id jobstep.StepID, task int, bytes uint64) {
 // enforced; ask [Tree.Allows], and call [Tree.OOMKill].
 // On [V1] CPU time is split between user and
 // system by ticks, so give it in multiples of 10 ms.
+//
+// It also takes any detail but PidsPeak, which counts the processes. Throttling
+// shows for the step or job that has a quota, and pressure once some has been set.
 func (t *Tree) Set(id jobstep.StepID, task int, m jobstep.Metric, value uint64) {
 	t.tb.Helper()
 	t.onTask(id, task, func(cgroups []*cgroup) error {
@@ -113,6 +116,10 @@ func (t *Tree) Set(id jobstep.StepID, task int, m jobstep.Metric, value uint64) 
 			cgroupacct.MemoryRSS.Name: anon, cgroupacct.MemoryCache.Name: cache, cgroupacct.MemoryShared.Name: shared,
 			cgroupacct.MemorySwap.Name: swap, cgroupacct.MajorFaults.Name: majorFaults, cgroupacct.OOMKills.Name: oomKills,
 			cgroupacct.CPUUser.Name: userTime, cgroupacct.CPUSystem.Name: systemTime,
+			cgroupacct.HugePages.Name: hugePages, cgroupacct.BlockReads.Name: blockReads, cgroupacct.BlockReadBytes.Name: blockReadBytes,
+			cgroupacct.BlockWrites.Name: blockWrites, cgroupacct.BlockWriteBytes.Name: blockWriteBytes,
+			cgroupacct.CPUThrottled.Name: throttledTime, cgroupacct.CPUThrottledPeriods.Name: throttledPeriods,
+			cgroupacct.MemoryPressure.Name: memoryPressure, cgroupacct.CPUPressure.Name: cpuPressure, cgroupacct.IOPressure.Name: ioPressure,
 		}[m.Name]
 		if !ok {
 			return fmt.Errorf("%s cannot be set: it follows from other metrics", m.Name)

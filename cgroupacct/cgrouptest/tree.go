@@ -22,7 +22,7 @@ type Layout string
 
 // The layouts, all under /sys/fs/cgroup.
 const (
-	V1     Layout = "v1"     // memory, "cpu,cpuacct", cpuset, freezer, pids, devices and hugetlb
+	V1     Layout = "v1"     // memory, "cpu,cpuacct", cpuset, freezer, pids, devices, hugetlb and blkio
 	V2     Layout = "v2"     // one unified hierarchy
 	Hybrid Layout = "hybrid" // as V1, and "unified" without controllers
 )

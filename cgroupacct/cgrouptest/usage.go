@@ -9,11 +9,21 @@ const (
 	cache
 	shared
 	swap
+	hugePages
 	majorFaults // counters from here on
 	faults
 	oomKills
 	userTime
 	systemTime
+	blockReads
+	blockReadBytes
+	blockWrites
+	blockWriteBytes
+	throttledTime
+	throttledPeriods
+	memoryPressure
+	cpuPressure
+	ioPressure
 	quantityCount
 )
 

@@ -15,6 +15,9 @@ func (h Host) LimitMemory(c Cgroup, memory, swap int64) error {
 	// A kernel that does not account for swap has neither file.
 	if cgroups.PathExists(c.File("memory.swap.max")) || cgroups.PathExists(c.File("memory.memsw.limit_in_bytes")) {
 		limits.MemorySwap = memory + swap
+		if swap == NoLimit {
+			limits.MemorySwap = NoLimit
+		}
 	}
 	return h.setResources(c, new(fs.MemoryGroup), limits)
 }

@@ -42,7 +42,7 @@ type System interface {
 	NewNotifier() (Notifier, error)
 
 	// LimitMemory allows a cgroup memory bytes, and swap bytes beyond them.
-	// [NoLimit] for memory, with 0 for swap, lifts both limits.
+	// [NoLimit] for memory, with 0 for swap, lifts both limits, and for swap that one.
 	LimitMemory(c Cgroup, memory, swap int64) error
 	Limiter
 	// Freeze stops every process below c, or gives up within about a second.

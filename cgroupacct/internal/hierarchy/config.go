@@ -18,9 +18,14 @@ type Config struct {
 	SystemdScope    bool
 	LockTimeout     time.Duration
 	Controllers     []string
+	Details         bool
 	MaxOpenFiles    int
 	FS              fs.FS
 	Logger          *slog.Logger
+
+	// These come from cgroup.conf, and act only on v1.
+	SoftLimits bool // the allocated memory is a soft limit
+	Swappiness *int
 }
 
 func (c Config) forSystemd() systemd.Config {

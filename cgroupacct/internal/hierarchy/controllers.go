@@ -40,7 +40,7 @@ func controllerName(name string, v2 bool) string {
 // writes nothing, so that a host pays for a controller only once it is used.
 func (d *Driver) findControllers(mounts cgroupfs.Mounts) error {
 	d.controllers = map[string]*tree{"memory": d.memory, "cpuset": d.cpuset}
-	for _, name := range slices.Concat(optionalControllers, d.cfg.Controllers) {
+	for _, name := range slices.Concat(optionalControllers, detailControllers, d.cfg.Controllers) {
 		h := cmp.Or(mounts.V1(d.sys, controllerName(name, false)), mounts.V2(d.sys))
 		if _, known := d.controllers[name]; known || h == nil {
 			continue
@@ -63,6 +63,9 @@ func (d *Driver) findControllers(mounts cgroupfs.Mounts) error {
 			return err
 		}
 		d.controllers[name], d.optional = t, append(d.optional, t)
+	}
+	if d.cfg.Details {
+		d.addDetailControllers()
 	}
 	return nil
 }

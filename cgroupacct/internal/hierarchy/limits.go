@@ -15,6 +15,7 @@ import (
 // Limits is a cgroupacct.Limits that has been checked.
 type Limits struct {
 	Memory, Swap              jobstep.Size
+	AllocatedMemory           jobstep.Size
 	CPUs, MemoryNodes         []int
 	CPUQuota                  float64
 	Pids                      int
@@ -153,7 +154,10 @@ func (d *Driver) writeLimits(t *tree, c cgroupfs.Cgroup, p plan) error {
 		return nil
 	}
 	// Memory comes first, since v1 refuses a limit that is below what is in use.
-	err := write("memory", c.Dir, int64(p.Memory), func(n int64) error { return d.sys.LimitMemory(c, n, int64(p.Swap)) })
+	err := write("memory", c.Dir, int64(p.Memory), func(n int64) error { return d.limitMemory(c, p, n) })
+	if err == nil && t == d.memory && !t.V2 {
+		err = d.steerReclaim(c, p)
+	}
 	if err != nil {
 		return err
 	}

@@ -1,0 +1,164 @@
+package cgroupacct_test
+
+import (
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestEnforcedMemory(t *testing.T) {
+	t.Parallel()
+	const unlimited = 1<<62 - 1
+	type sizes struct{ memory, swap jobstep.Size }
+	for _, c := range []struct {
+		conf           string
+		allocated      jobstep.Size
+		outright, want sizes
+	}{
+		{"", 100 * mib, sizes{}, sizes{}},
+		{"AllowedRAMSpace=50 AllowedSwapSpace=50", 0, sizes{100 * mib, 0}, sizes{100 * mib, 0}},
+		{"ConstrainRAMSpace=no", 100 * mib, sizes{}, sizes{}},
+		{"ConstrainRAMSpace=no", 0, sizes{100 * mib, mib}, sizes{100 * mib, mib}},
+		{"ConstrainRAMSpace=yes", 0, sizes{}, sizes{}},
+		{"constrainramspace=YES", 100 * mib, sizes{}, sizes{100 * mib, 0}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=101.5", 200 * mib, sizes{}, sizes{203 * mib, 0}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=150", 0, sizes{100 * mib, 0}, sizes{100 * mib, 0}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=50%", 0, sizes{100 * mib, 0}, sizes{50 * mib, 0}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=0", 100 * mib, sizes{}, sizes{mib, 0}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=1000000", 1 << 61, sizes{}, sizes{unlimited, 0}},
+		{"ConstrainRAMSpace=yes ConstrainSwapSpace=no", 100 * mib, sizes{}, sizes{100 * mib, unlimited}},
+		{"ConstrainRAMSpace=yes ConstrainSwapSpace=yes AllowedRAMSpace=150 AllowedSwapSpace=10", 100 * mib, sizes{}, sizes{150 * mib, 10 * mib}},
+		{"ConstrainSwapSpace=yes AllowedRAMSpace=10 AllowedSwapSpace=50", 100 * mib, sizes{}, sizes{150 * mib, 0}},
+		{"ConstrainSwapSpace=yes AllowedSwapSpace=50", 0, sizes{100 * mib, 0}, sizes{100 * mib, 50 * mib}},
+		{"ConstrainSwapSpace=no", 0, sizes{100 * mib, 7 * mib}, sizes{100 * mib, 7 * mib}},
+	} {
+		node, _ := choose(t, cgrouptest.NewV2(t).Config(), confOf(t, c.conf))
+		got := node.Enforced(cgroupacct.Limits{
+			Memory: c.outright.memory, Swap: c.outright.swap, Allocation: cgroupacct.Allocation{Memory: c.allocated},
+		})
+		assert.Equal(t, c.want, sizes{got.Memory, got.Swap}, "%+v", c)
+	}
+}
+
+func TestBadSiteValues(t *testing.T) {
+	t.Parallel()
+	for _, line := range []string{
+		"ConstrainCores=maybe", "AllowedRAMSpace=-1", "AllowedRAMSpace=NaN", "AllowedSwapSpace=1G", "MemorySwappiness=101",
+		"JobAcctGatherParams=UsePss,NoShared",
+	} {
+		key, _, _ := strings.Cut(line, "=")
+		_, _, err := tryToChoose(t, cgrouptest.NewV2(t).Config(), confOf(t, "\n"+line))
+		assert.ErrorContains(t, err, "slurm.conf:2: "+key+": want ")
+	}
+}
+
+func TestInfiniteKillTimeout(t *testing.T) {
+	t.Parallel()
+	w := fakeWorld(t, cgrouptest.Config{})
+	node, _ := choose(t, w.cfg, confOf(t, "UnkillableStepTimeout=INFINITE"))
+	step, _ := w.madeUpStep(node)
+	assert.NoError(t, step.Kill(t.Context()))
+}
+
+func TestCheckNamesIgnoredKeys(t *testing.T) {
+	t.Parallel()
+	settings := func(tree *cgrouptest.Tree, file, text string) cgroupacct.Finding {
+		conf, err := jobstep.ParseConf(file, strings.NewReader(text))
+		require.NoError(t, err)
+		findings, err := cgroupacct.Check(t.Context(), tree.Config(), conf)
+		require.NoError(t, err)
+		last := findings[len(findings)-1]
+		require.Equal(t, cgroupacct.FeatureSettings, last.Feature)
+		return last
+	}
+	const honoured = "ConstrainSwapSpace=yes MemorySwappiness=5 ConstrainCores=no CgroupPrefix=/a CgroupMountpoint=/sys/fs/cgroup"
+	assert.True(t, settings(cgrouptest.NewV1(t), "cgroup.conf", honoured).Supported)
+	for _, c := range []struct{ file, text, want string }{
+		{"cgroup.conf", honoured, "MemorySwappiness on cgroup v2 (cgroup.conf:1)"},
+		{"cgroup.conf", "maxrampercent=90\nConstrainRAM=yes", "maxrampercent (cgroup.conf:1), ConstrainRAM (cgroup.conf:2)"},
+		{"cgroup.conf", "AllowedRAMSpace=90", "AllowedRAMSpace without ConstrainRAMSpace=yes (cgroup.conf:1)"},
+		{"slurm.conf", "SlurmdPort=1\nJobAcctGatherParams=UsePss,OverMemoryKill", `JobAcctGatherParams="OverMemoryKill" (slurm.conf:2)`},
+		{"slurm.conf", "NodeName=a MemSpecLimit=9\nNodeName=b MemSpecLimit=9", "MemSpecLimit (slurm.conf:1)"},
+	} {
+		finding := settings(cgrouptest.NewV2(t), c.file, c.text)
+		assert.False(t, finding.Supported)
+		assert.Equal(t, "ignored: "+c.want, finding.Detail)
+	}
+}
+
+func TestSiteLimitsBite(t *testing.T)       { onFakes(t, siteLimitsBite) }
+func TestKernelSiteLimitsBite(t *testing.T) { siteLimitsBite(kernelWorld(t)) }
+
+func siteLimitsBite(w *world) {
+	t := w.T
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes AllowedRAMSpace=400 ConstrainCores=yes ConstrainDevices=yes"))
+	granted := cgroupacct.Allocation{Memory: 16 * mib, CPUs: []int{1}, WithheldDevices: []string{"/dev/full"}}
+	step := create(t, node, stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{Allocation: granted}})
+	wait(t, step, 0, run(t, step, 0, "touch=32"))
+	if w.layout != cgrouptest.V2 {
+		assert.Equal(t, strconv.Itoa(16*mib), w.read(w.find("step_0")[0], "memory.soft_limit_in_bytes"))
+	}
+	if w.fake != nil {
+		run(t, step, 1)
+		assert.True(t, w.fake.Allows(stepID, 1, cgrouptest.Demand{Memory: 32 * mib, CPUs: []int{1}, Device: "/dev/zero"}))
+		for _, demand := range []cgrouptest.Demand{{Memory: 128 * mib}, {CPUs: []int{0}}, {Device: "/dev/full"}} {
+			assert.False(t, w.fake.Allows(stepID, 1, demand), "%+v", demand)
+		}
+		return
+	}
+	probe := start(t, step, 1, exec.Command("sh", "-c", "grep Cpus_allowed_list /proc/self/status; head -c 1 /dev/full"))
+	assert.Equal(t, "Cpus_allowed_list:\t1", probe.line())
+	assert.Contains(t, probe.line(), "not permitted")
+	assert.Equal(t, 137, wait(t, step, 2, start(t, step, 2, workload.Command("touch=128"))))
+}
+
+func TestSiteLimitsReachJobsAndChanges(t *testing.T) {
+	t.Parallel()
+	w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V2})
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes AllowedRAMSpace=200 ConstrainSwapSpace=no"))
+	allocate := func(memory jobstep.Size) cgroupacct.Limits {
+		return cgroupacct.Limits{Allocation: cgroupacct.Allocation{Memory: memory}}
+	}
+	job, err := node.OpenJob(t.Context(), "7", cgroupacct.JobConfig{Limits: allocate(100 * mib)})
+	require.NoError(t, err)
+	assert.Equal(t, strconv.Itoa(200*mib), w.read(w.find("job_7")[0], "memory.max"))
+	require.NoError(t, job.SetLimits(t.Context(), allocate(50*mib)))
+	assert.Equal(t, strconv.Itoa(100*mib), w.read(w.find("job_7")[0], "memory.max"))
+	step := create(t, node, stepID, cgroupacct.StepConfig{})
+	require.NoError(t, step.SetLimits(t.Context(), allocate(10*mib)))
+	assert.Equal(t, strconv.Itoa(20*mib), w.read(w.find("step_0")[0], "memory.max"))
+	assert.Equal(t, "max", w.read(w.find("step_0")[0], "memory.swap.max"))
+	require.NoError(t, job.Release(t.Context()))
+}
+
+func TestSwapIsKeptFromAStepThatHasNone(t *testing.T) { onFakes(t, swapIsKeptFromAStepThatHasNone) }
+func TestKernelSwapIsKeptFromAStepThatHasNone(t *testing.T) {
+	swapIsKeptFromAStepThatHasNone(kernelWorld(t))
+}
+
+func swapIsKeptFromAStepThatHasNone(w *world) {
+	t := w.T
+	step := create(t, w.open(), stepID, cgroupacct.StepConfig{MemoryLimit: 256 * mib})
+	run(t, step, 0)
+	if w.layout == cgrouptest.V2 {
+		assert.Equal(t, "0", w.read(w.find("step_0")[0], "memory.swap.max"))
+		return
+	}
+	swappiness := func() string { return w.read(w.find("task_0")[0], "memory.swappiness") }
+	assert.Equal(t, "0", swappiness())
+	require.NoError(t, step.SetLimits(t.Context(), cgroupacct.Limits{Memory: 256 * mib, Swap: mib}))
+	assert.Equal(t, "60", swappiness())
+	require.NoError(t, step.Remove(t.Context()))
+
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainSwapSpace=yes MemorySwappiness=7"))
+	run(t, create(t, node, stepID, cgroupacct.StepConfig{}), 0)
+	assert.Equal(t, "7", swappiness())
+}
