@@ -11,7 +11,6 @@ package childcall
 
 import (
 	"errors"
-	"math"
 	"runtime"
 
 	"golang.org/x/sys/unix"
@@ -19,40 +18,36 @@ import (
 
 // A step is one system call of the child. The assembly depends on this layout.
 type step struct {
-	number uintptr
-	args   [5]uintptr
-	result int // negative for an errno
+	number  uintptr
+	args    [5]uintptr
+	result  int  // negative for an errno
+	mayFail bool // the child goes on after an error
 }
 
 // Syscall makes a system call in a child that has the calling thread's ids, and
 // of its descriptors only keep, or none if keep is negative. A descriptor that
 // the call opens ends with the child.
 //
-// made is false if there could be no such child: before Linux 5.9, on other
-// processors than x86-64, or at a limit on processes.
+// made is false if there could be no such child: on other processors than x86-64,
+// or at a limit on processes.
 //
 //go:uintptrescapes
 func Syscall(keep int, number, a1, a2, a3, a4, a5 uintptr) (result int, errno unix.Errno, made bool) {
-	// The child begins with the caller's own table of descriptors. With this flag
-	// it takes a copy first, of little more than those that are to stay open.
-	const unshare = unix.CLOSE_RANGE_UNSHARE
-	steps := make([]step, 0, 4)
-	steps = append(steps,
-		step{number: unix.SYS_PRCTL, args: [5]uintptr{unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL)}},
-		step{number: unix.SYS_CLOSE_RANGE, args: [5]uintptr{uintptr(max(keep+1, 0)), math.MaxUint32, unshare}})
-	if keep > 0 {
-		steps = append(steps, step{number: unix.SYS_CLOSE_RANGE, args: [5]uintptr{0, uintptr(keep - 1), unshare}})
+	steps, cloneFlags, err := stepsToClose(keep)
+	if err != nil {
+		return 0, 0, false
 	}
+	steps = append(steps, step{number: unix.SYS_PRCTL, args: [5]uintptr{unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL)}})
 	// The result stays EINTR if the child is killed.
 	steps = append(steps, step{number: number, args: [5]uintptr{a1, a2, a3, a4, a5}, result: -int(unix.EINTR)})
 
-	started := runChild(steps)
+	started := runChild(cloneFlags, steps)
 	if !started {
 		return 0, 0, false
 	}
 	last := len(steps) - 1
 	for _, preparation := range steps[:last] {
-		if preparation.result < 0 {
+		if preparation.result < 0 && !preparation.mayFail {
 			return 0, 0, false
 		}
 	}
@@ -63,7 +58,7 @@ func Syscall(keep int, number, a1, a2, a3, a4, a5 uintptr) (result int, errno un
 }
 
 // runChild returns when the child has taken the steps, up to the first that fails.
-func runChild(steps []step) (started bool) {
+func runChild(cloneFlags uintptr, steps []step) (started bool) {
 	// The child must never run a signal handler, for it has this thread's stack.
 	// It inherits the thread's mask.
 	runtime.LockOSThread()
@@ -77,7 +72,7 @@ func runChild(steps []step) (started bool) {
 	}
 	// With no exit signal among the flags, the program gets no SIGCHLD, and its
 	// own waits for any child pass this one over.
-	pid := cloneAndRun(unix.CLONE_VM|unix.CLONE_VFORK|unix.CLONE_FILES, &steps[0], len(steps))
+	pid := cloneAndRun(unix.CLONE_VM|unix.CLONE_VFORK|cloneFlags, &steps[0], len(steps))
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil)
 	if pid < 0 {
 		return false

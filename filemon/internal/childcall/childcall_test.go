@@ -13,14 +13,35 @@ import (
 )
 
 func needChildren(tb testing.TB) {
-	const noSuchFD = 1 << 30
-	if runtime.GOARCH != "amd64" || unix.CloseRange(noSuchFD, noSuchFD, 0) != nil {
-		tb.Skip("needs x86-64 and Linux 5.9")
+	if runtime.GOARCH != "amd64" {
+		tb.Skip("needs x86-64")
 	}
 }
 
 func TestChildHasOnlyTheDescriptorThatIsKept(t *testing.T) {
 	needChildren(t)
+	checkDescriptors(t)
+}
+
+// The filter makes this thread's kernel look as if it were older than Linux 5.9.
+func TestDescriptorsAreClosedWithoutCloseRange(t *testing.T) {
+	needChildren(t)
+	runtime.LockOSThread() // for good, so that the filter ends with the test
+	filter := []unix.SockFilter{
+		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.SYS_CLOSE_RANGE, Jf: 1},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS)},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
+	}
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	require.NoError(t, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+	_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(&program)))
+	require.Zero(t, errno)
+	require.False(t, hasCloseRange())
+	checkDescriptors(t)
+}
+
+func checkDescriptors(t *testing.T) {
 	var fds [3]int
 	for i := range fds {
 		file, err := os.Open(os.DevNull)

@@ -34,7 +34,11 @@ child:
 	SYSCALL
 	MOVQ AX, step_result(R12)
 	TESTQ AX, AX
-	JLT  exit
+	JGE  next
+	CMPB step_mayFail(R12), $0
+	JEQ  exit
+
+next:
 	ADDQ $step__size, R12
 	DECQ R13
 	JNE  child
