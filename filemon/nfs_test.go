@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -20,7 +19,6 @@ import (
 type nfsJob struct {
 	name, path string
 	refresh    bool
-	writes     atomic.Int64
 
 	mu     sync.Mutex
 	alerts []filemon.Alert
@@ -33,12 +31,15 @@ func (j *nfsJob) write(ctx context.Context) {
 		file, err := os.OpenFile(j.path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
 		if err == nil {
 			_, _ = file.WriteString("step\n")
-			if file.Close() == nil {
-				j.writes.Add(1)
-			}
+			_ = file.Close() // on a soft mount, these fail during an outage
 		}
 		time.Sleep(500 * time.Millisecond)
 	}
+}
+
+func (j *nfsJob) linesOnServer() int {
+	text, _ := os.ReadFile("/export/" + j.name)
+	return strings.Count(string(text), "\n")
 }
 
 func (j *nfsJob) record(alert filemon.Alert) {
@@ -111,16 +112,18 @@ func TestKernelJobsOutliveAnNFSOutage(t *testing.T) {
 		require.Eventually(t, func() bool { return !slices.ContainsFunc(jobs, lags) }, 2*patience, 200*time.Millisecond, what)
 	}
 	allWrite := func() {
+		before := make(map[*nfsJob]int)
 		for _, job := range jobs {
-			job.writes.Store(0)
+			before[job] = job.linesOnServer()
 		}
-		untilAll("the jobs write", func(job *nfsJob) bool { return job.writes.Load() >= 8 })
+		untilAll("the jobs write", func(job *nfsJob) bool { return job.linesOnServer() >= before[job]+8 })
 	}
 
 	allWrite()
 	runInGuest(t, "lab-nfs", "stop")
 	time.Sleep(35 * time.Second) // the length of the outage
 	untilAll("the outage is reported", func(job *nfsJob) bool { return job.lastReason() == filemon.NotAnswering })
+	t.Log(time.Now().Format(time.TimeOnly), "the server starts again")
 	runInGuest(t, "lab-nfs", "start")
 	allWrite()
 	for _, job := range jobs {

@@ -43,7 +43,8 @@ func (s *FileSensor) lookForOutage(w *watch, p prober, query hostfs.Query, resul
 	switch {
 	case result.err != nil && isOutage(result.err):
 		result.outage = result.err
-	case mount.NFS && !w.fileShowsLife(result):
+	case mount.NFS && (w.awaitsStorage() || !w.fileShowsLife(result)):
+		// During an outage, this node's own writes still grow the file in its cache.
 		result.outage = s.askNFSServer(w, p, query)
 	case mount.Lustre != "" && !w.fileShowsLife(result):
 		view := s.lustreView(mount.Lustre, min(w.interval/4, maxViewAge), p)
@@ -52,6 +53,11 @@ func (s *FileSensor) lookForOutage(w *watch, p prober, query hostfs.Query, resul
 			result.warning = fmt.Sprintf("a Lustre outage cannot be ruled out: %q", view.Unknown)
 		}
 	}
+}
+
+// awaitsStorage reports whether an outage has begun, and has not been seen to end.
+func (w *watch) awaitsStorage() bool {
+	return w.health.outageReported() || (w.rare != nil && w.rare.inOutage)
 }
 
 // askNFSServer returns an error unless the server could have served the job.
