@@ -103,10 +103,11 @@ func (m *modelWatch) tick(now int) {
 			}
 			return
 		}
-	} else if m.broken {
-		reason = filemon.Unreadable
 	} else {
 		reason = filemon.Missing
+		if m.broken {
+			reason = filemon.Unreadable
+		}
 	}
 	switch {
 	case fresh, m.failed, !m.found && time.Duration(m.age)*time.Second < m.req.Grace:

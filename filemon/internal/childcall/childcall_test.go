@@ -85,7 +85,18 @@ func TestChildrenAreReapedAndUnharmedByTheRuntime(t *testing.T) {
 
 func BenchmarkSyscall(b *testing.B) {
 	needChildren(b)
+	before := cpuNanoseconds(b)
 	for b.Loop() {
 		Syscall(-1, unix.SYS_GETPID, 0, 0, 0, 0, 0)
 	}
+	b.ReportMetric(float64(cpuNanoseconds(b)-before)/float64(b.N), "cpu-ns/op")
+}
+
+func cpuNanoseconds(b *testing.B) (sum int64) {
+	for _, who := range []int{unix.RUSAGE_SELF, unix.RUSAGE_CHILDREN} {
+		var usage unix.Rusage
+		require.NoError(b, unix.Getrusage(who, &usage))
+		sum += usage.Utime.Nano() + usage.Stime.Nano()
+	}
+	return sum
 }
