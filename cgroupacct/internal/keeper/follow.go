@@ -1,0 +1,192 @@
+package keeper
+
+import "github.com/jobstep/jobstep/internal/syncx"
+
+// maxPacedLag is how far a task may get ahead of a follower that it waits for.
+const maxPacedLag = 256 << 10
+
+// follower is a connection's place in the step's history. Each has a goroutine
+// that sends it what it has yet to hear, so a slow one delays no other.
+type follower struct {
+	frames      *framer
+	wantsOutput bool
+	wakeup      syncx.Wakeup
+	frame       []byte // room for an output frame, once there is output
+
+	// The Keeper's mu guards these.
+	paces   bool
+	gone    bool
+	behind  []*task // tasks with news
+	cursors map[*task]*cursor
+}
+
+// cursor is how much of one task a follower has heard.
+type cursor struct {
+	listed              bool // in the follower's behind
+	toldStart, toldExit bool
+	offsets             [2]int64 // of stdout and stderr
+}
+
+func (k *Keeper) follow(frames *framer, output, paces bool) *follower {
+	f := &follower{frames: frames, wantsOutput: output, paces: paces && output, wakeup: syncx.NewWakeup(), cursors: map[*task]*cursor{}}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.followers[f] = true
+	for _, t := range k.started {
+		f.note(t)
+	}
+	go k.tell(f)
+	return f
+}
+
+func (k *Keeper) unfollow(f *follower) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	f.gone = true
+	f.wakeup.Send()
+	delete(k.followers, f)
+	k.changed.Broadcast()
+}
+
+func (k *Keeper) pace(f *follower, on bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if f != nil {
+		f.paces = on && f.wantsOutput
+		k.changed.Broadcast()
+	}
+}
+
+// note needs the Keeper's mu.
+func (f *follower) note(t *task) {
+	if f.cursors[t] == nil {
+		f.cursors[t] = new(cursor)
+	}
+	if c := f.cursors[t]; !c.listed {
+		c.listed = true
+		f.behind = append(f.behind, t)
+		f.wakeup.Send()
+	}
+}
+
+// taskChanged needs mu.
+func (k *Keeper) taskChanged(t *task) {
+	for f := range k.followers {
+		f.note(t)
+	}
+}
+
+// keepOutput adds to a stream's buffer, once the followers that set the pace have room.
+func (k *Keeper) keepOutput(t *task, stream int, data []byte) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	ring := t.recent[stream]
+	for len(data) > 0 {
+		room := k.room(t, stream)
+		if room == 0 {
+			k.changed.Wait()
+			continue
+		}
+		piece := data[:min(room, len(data))]
+		ring.Append(piece)
+		data = data[len(piece):]
+		for f := range k.followers {
+			if f.wantsOutput {
+				f.note(t)
+			}
+		}
+	}
+}
+
+// room needs mu.
+func (k *Keeper) room(t *task, stream int) int {
+	allowed := int64(min(t.recent[stream].Limit(), maxPacedLag))
+	var lag int64
+	for f := range k.followers {
+		if f.paces {
+			lag = max(lag, t.recent[stream].End()-f.cursors[t].offsets[stream])
+		}
+	}
+	return int(allowed - min(lag, allowed))
+}
+
+// tell works in rounds, so that a task that prints without pause cannot hold
+// back the news of the others or of the step.
+func (k *Keeper) tell(f *follower) {
+	defer f.frames.conn.Close()
+	var told *StepState
+	for ; ; <-f.wakeup {
+		k.mu.Lock()
+		gone, tasks, step := f.gone, f.behind, k.step
+		f.behind = nil
+		k.mu.Unlock()
+		if gone {
+			return
+		}
+		for _, t := range tasks {
+			if err := k.tellOfTask(f, t); err != nil {
+				return
+			}
+		}
+		if told == nil || step != *told {
+			if err := writeJSON(f.frames, frameStep, &step); err != nil {
+				return
+			}
+			told = &step
+		}
+	}
+}
+
+func (k *Keeper) tellOfTask(f *follower, t *task) error {
+	k.mu.Lock()
+	c, state := f.cursors[t], t.state
+	c.listed = false
+	exitIsDue := state.Exit != nil && (t.unflushed == 0 || !f.wantsOutput)
+	var ends [2]int64
+	for stream, ring := range t.recent {
+		if f.wantsOutput && ring != nil {
+			ends[stream] = ring.End()
+		}
+	}
+	k.mu.Unlock()
+
+	if !c.toldStart {
+		c.toldStart = true
+		start := TaskState{Task: state.Task, Process: state.Process, Program: state.Program}
+		if err := writeJSON(f.frames, frameTask, &start); err != nil {
+			return err
+		}
+	}
+	for stream, end := range ends {
+		for c.offsets[stream] < end {
+			if err := f.frames.write(frameOutput, k.nextOutput(f, t, stream)); err != nil {
+				return err
+			}
+		}
+	}
+	if !exitIsDue || c.toldExit {
+		return nil
+	}
+	c.toldExit = true
+	return writeJSON(f.frames, frameTask, &state)
+}
+
+// nextOutput returns a frame with the oldest output that the follower lacks and
+// the buffer still has.
+func (k *Keeper) nextOutput(f *follower, t *task, stream int) []byte {
+	const headers = frameHeaderSize + outputHeaderSize
+	if f.frame == nil {
+		f.frame = make([]byte, headers+maxChunkSize)
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	ring, c := t.recent[stream], f.cursors[t]
+	offset := max(c.offsets[stream], ring.Start())
+	n := copy(f.frame[headers:], ring.Peek(offset, maxChunkSize))
+	c.offsets[stream] = offset + int64(n)
+	putOutputHeader(f.frame[frameHeaderSize:], t.plan.Task, stream+1, uint64(offset))
+	if f.paces {
+		k.changed.Broadcast()
+	}
+	return f.frame[:headers+n]
+}

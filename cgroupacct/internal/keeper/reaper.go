@@ -1,0 +1,161 @@
+package keeper
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"os/exec"
+	"strconv"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"golang.org/x/sys/unix"
+)
+
+// reaper is the [Processes] of a keeper that has a process of its own. That
+// process adopts every orphan beneath it, so the step is exactly its descendants,
+// with or without cgroups. One thread waits for all of them.
+type reaper struct {
+	mu      sync.Mutex
+	changed *sync.Cond // a hold has ended
+	holds   int
+	starts  int // counts them, to tell whether a child is new
+	tasks   map[int]child
+}
+
+type child struct {
+	exited func(Exit)
+	// keeperPeak is the keeper's own peak when it started the child. The two share
+	// their memory until exec, so the child's rusage claims at least that much.
+	keeperPeak uint64
+}
+
+func newReaper() (*reaper, error) {
+	r := &reaper{tasks: map[int]child{}}
+	r.changed = sync.NewCond(&r.mu)
+	go r.run()
+	return r, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+}
+
+func (r *reaper) Hold() (release func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.holds++
+	return sync.OnceFunc(func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.holds--
+		r.changed.Broadcast()
+	})
+}
+
+func (r *reaper) Descriptors(_, _ int) int { return 0 }
+
+func (r *reaper) Start(_ int, cmd *exec.Cmd, at launch.Placement) (func(func(Exit)), error) {
+	// A task that signals its own process group must not reach the keeper.
+	cmd.SysProcAttr.Setpgid = !cmd.SysProcAttr.Setsid
+	release := r.Hold() // a start may wait for its child too
+	if err := launch.Start(cmd, at); err != nil {
+		release()
+		return nil, err
+	}
+	return func(exited func(Exit)) {
+		defer release()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.starts++
+		r.tasks[cmd.Process.Pid] = child{exited, ownPeak()}
+		_ = cmd.Process.Release()
+	}, nil
+}
+
+func (r *reaper) run() {
+	for {
+		r.mu.Lock()
+		starts := r.starts
+		r.mu.Unlock()
+
+		var info unix.Siginfo
+		err := unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOWAIT, nil)
+		childless := errors.Is(err, unix.ECHILD)
+
+		r.mu.Lock()
+		for r.holds > 0 || (childless && r.starts == starts) {
+			r.changed.Wait()
+		}
+		report := r.reapOne()
+		r.mu.Unlock()
+		report()
+	}
+}
+
+// reapOne needs mu, and report must be called without it.
+func (r *reaper) reapOne() (report func()) {
+	var status syscall.WaitStatus
+	var usage syscall.Rusage
+	pid, _ := syscall.Wait4(-1, &status, syscall.WNOHANG, &usage)
+	task, isTask := r.tasks[pid]
+	if !isTask {
+		return func() {}
+	}
+	if status.Stopped() { // it asked to be traced by its parent, which debugs nothing
+		return func() { _ = unix.PtraceDetach(pid) }
+	}
+	delete(r.tasks, pid)
+	exit := Exit{
+		Status: status, MajorFaults: uint64(usage.Majflt),
+		User: time.Duration(usage.Utime.Nano()), System: time.Duration(usage.Stime.Nano()),
+	}
+	// The kernel's per-CPU sums are loose, so the two peaks can differ a little.
+	if peak := uint64(usage.Maxrss) << 10; peak > task.keeperPeak+task.keeperPeak/16 {
+		exit.Peak = peak
+	}
+	return func() { task.exited(exit) }
+}
+
+// Signal repeats SIGKILL while it finds new processes, which were being forked
+// as it looked.
+func (r *reaper) Signal(signal syscall.Signal) {
+	signalled := map[launch.Process]bool{}
+	for again := true; again; {
+		again = false
+		for _, p := range descendants() {
+			if !signalled[p] {
+				signalled[p], again = true, signal == syscall.SIGKILL
+				_ = p.Signal(signal) // it may have just ended
+			}
+		}
+	}
+	// /proc may hide a task that is set-user-id. One that is not reaped still has its pid.
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for pid := range r.tasks {
+		if p, _ := launch.Identify(pid); !signalled[p] {
+			_ = syscall.Kill(pid, signal)
+		}
+	}
+}
+
+func descendants() []launch.Process {
+	self, _ := launch.Identify(os.Getpid())
+	found := self.Children()
+	for i := 0; i < len(found); i++ {
+		found = append(found, found[i].Children()...)
+	}
+	return found
+}
+
+// ownPeak returns the caller's highest resident size. Its rusage will not do,
+// since that begins at its parent's.
+func ownPeak() uint64 {
+	status, _ := os.ReadFile("/proc/self/status")
+	_, line, _ := bytes.Cut(status, []byte("\nVmHWM:"))
+	number, _, _ := bytes.Cut(line, []byte("kB"))
+	kibibytes, err := strconv.ParseUint(string(bytes.TrimSpace(number)), 10, 50)
+	if err != nil {
+		return 1 << 60 // so that no child's peak is trusted
+	}
+	return kibibytes << 10
+}
