@@ -1,0 +1,132 @@
+package supervisor_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
+	"github.com/prometheus/procfs"
+	"github.com/stretchr/testify/require"
+)
+
+// withStepKeeper returns a supervisor that uses the real step-keeper command.
+func withStepKeeper(b *testing.B) *supervisor.Supervisor {
+	dir := b.TempDir()
+	build := exec.Command("go", "build", "-o", dir, "../cmd/step-keeper")
+	output, err := build.CombinedOutput()
+	require.NoError(b, err, "%s", output)
+	node, err := cgroupacct.OpenLinux(cgroupacct.Config{})
+	require.NoError(b, err)
+	sup, err := supervisor.Open(b.Context(), supervisor.Config{Node: node, StateDir: dir + "/state", Keeper: dir + "/step-keeper"})
+	require.NoError(b, err)
+	b.Cleanup(func() {
+		require.NoError(b, sup.Close())
+		require.NoError(b, node.Close())
+	})
+	return sup
+}
+
+// discarder is given all output, as an attach server is.
+type discarder struct{}
+
+func (discarder) Name() string                                                      { return "discarder" }
+func (discarder) End(context.Context) error                                         { return nil }
+func (discarder) Output(context.Context, int, jobstep.OutputStream, uint64, []byte) {}
+
+func (d discarder) Attend(context.Context, jobstep.AttendedStep) (jobstep.Attendance, error) {
+	return d, nil
+}
+
+// BenchmarkIdleKeeper reports the anonymous memory of a keeper with four silent
+// tasks, and the CPU time that it uses in a second.
+func BenchmarkIdleKeeper(b *testing.B) {
+	sup := withStepKeeper(b)
+	for name, with := range map[string]jobstep.Attendant{"direct": nil, "observed": discarder{}} {
+		b.Run(name, func(b *testing.B) {
+			dir := b.TempDir()
+			step, err := sup.Start(b.Context(), supervisor.Spec{
+				ID: stepID, User: supervisor.CurrentUser(), Tasks: 4, Env: os.Environ(), With: []jobstep.Attendant{with},
+				Command: []string{"sh", "-c", "echo $PPID >keeper; exec sleep 600"}, Dir: dir, Output: "%t.out",
+			})
+			require.NoError(b, err)
+			time.Sleep(time.Second)
+			var pid int
+			text, _ := os.ReadFile(dir + "/keeper")
+			_, err = fmt.Sscan(string(text), &pid)
+			require.NoError(b, err)
+
+			before := cpuTime(b, pid)
+			for b.Loop() {
+				time.Sleep(time.Second)
+			}
+			b.ReportMetric(float64(cpuTime(b, pid)-before)/float64(b.N), "cpu-ns/s")
+			keeper, err := procfs.NewProc(pid)
+			require.NoError(b, err)
+			status, err := keeper.NewStatus()
+			require.NoError(b, err)
+			b.ReportMetric(float64(status.RssAnon)/mib, "anon-MiB")
+			step.Cancel(syscall.SIGKILL, "measured")
+			_, err = step.Wait(b.Context())
+			require.NoError(b, err)
+		})
+	}
+}
+
+func cpuTime(b *testing.B, pid int) (total time.Duration) {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))
+	for _, path := range threads {
+		var running int64
+		text, _ := os.ReadFile(path)
+		_, err := fmt.Sscan(string(text), &running)
+		require.NoError(b, err)
+		total += time.Duration(running)
+	}
+	return total
+}
+
+// BenchmarkOutput carries a task's output to a file: through a keeper that also
+// passes it to an attendant, straight from the task, and by a bare relay.
+func BenchmarkOutput(b *testing.B) {
+	const size = 1 << 30
+	command := []string{"dd", "if=/dev/zero", "bs=64K", fmt.Sprint("count=", size>>16), "status=none"}
+	sup, path := withStepKeeper(b), filepath.Join(b.TempDir(), "output")
+	measure := func(name string, write func()) {
+		b.Run(name, func(b *testing.B) {
+			b.SetBytes(size)
+			for b.Loop() {
+				write()
+				b.StopTimer()
+				info, err := os.Stat(path)
+				require.NoError(b, err)
+				require.EqualValues(b, size, info.Size())
+				require.NoError(b, os.Remove(path))
+				b.StartTimer()
+			}
+		})
+	}
+	run := func(with jobstep.Attendant) {
+		_, err := sup.Run(b.Context(), supervisor.Spec{
+			ID: stepID, User: supervisor.CurrentUser(), Command: command, Output: path, With: []jobstep.Attendant{with},
+		})
+		require.NoError(b, err)
+	}
+	measure("jobstep", func() { run(discarder{}) })
+	measure("direct", func() { run(nil) })
+	measure("relay", func() {
+		file, err := os.Create(path)
+		require.NoError(b, err)
+		cmd := exec.Command(command[0], command[1:]...)
+		cmd.Stdout = struct{ io.Writer }{file} // so that package exec relays it
+		require.NoError(b, cmd.Run())
+		require.NoError(b, file.Close())
+	})
+}

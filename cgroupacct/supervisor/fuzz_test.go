@@ -1,0 +1,33 @@
+package supervisor
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/jobstep/jobstep"
+	"github.com/stretchr/testify/require"
+)
+
+func FuzzExpand(f *testing.F) {
+	f.Add("/scratch/%j.%s.%t%%.out")
+	f.Add("%")
+	id := jobstep.MustStepID("7.0")
+	f.Fuzz(func(t *testing.T, text string) {
+		_, _ = expand(text, id, 3)
+		path, err := expand(strings.ReplaceAll(text, "%", "%%")+"%t", id, 3)
+		require.NoError(t, err)
+		require.Equal(t, text+"3", string(path))
+	})
+}
+
+func FuzzDecodeState(f *testing.F) {
+	state, err := os.ReadFile("testdata/golden/state-v1.json")
+	require.NoError(f, err)
+	f.Add(state)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		if saved, err := decodeState(data); err == nil {
+			require.Positive(t, saved.Tasks)
+		}
+	})
+}

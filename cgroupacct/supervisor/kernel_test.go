@@ -1,0 +1,126 @@
+package supervisor_test
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
+	"github.com/jobstep/jobstep/releaseagent"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func needKernelLab(t *testing.T) {
+	if !inKernelLab() {
+		t.Skip("needs internal/lab/kernel-test")
+	}
+}
+
+func kernelWorld(t *testing.T) *world {
+	needKernelLab(t)
+	return newWorld(t, onKernel, true)
+}
+
+func hog() []string { return workload.Command("touch=128", "sleep").Args }
+
+func (w *world) sweep(dirs []string) {
+	var cfg releaseagent.Config
+	if w.fake != nil {
+		cfg.FS = w.fake.FS()
+	}
+	agent, err := releaseagent.Open(cfg)
+	require.NoError(w, err)
+	for _, dir := range dirs {
+		_, err := agent.Sweep(w.Context(), dir, releaseagent.SweepConfig{})
+		require.NoError(w, err)
+	}
+}
+
+// TestKernelSuites is why the fake can be trusted.
+func TestKernelSuites(t *testing.T) {
+	needKernelLab(t)
+	runEach(t, runSuite, onKernel, false)
+	runEach(t, runSuite, onKernel, true)
+	runEach(t, recoverSuite, onKernel, true)
+	runEach(t, cgroupSuite, onKernel, true)
+}
+
+func TestKernelManagerKilledAtRandom(t *testing.T) { killManagerAtRandom(kernelWorld(t), 200) }
+
+func TestKernelKeeperKilledAtRandom(t *testing.T) { killKeeperAtRandom(kernelWorld(t), 50) }
+
+func TestKernelOneUserForEverything(t *testing.T) {
+	w := kernelWorld(t)
+	seen := new(witness)
+	w.cfg.With = []jobstep.Attendant{seen}
+	w.open()
+	require.NoError(t, errors.Join(os.Chmod(filepath.Dir(w.dir), 0o755), os.Chown(w.dir, 1000, 1000)))
+	spec := w.script(`id -u; id -g; id -G; echo reopened >/dev/stdout; kill -0 $PPID 2>/dev/null || echo keeper safe; ` + untilGo)
+	spec.User = &jobstep.User{UID: 1000, GID: 1001, Groups: []uint32{1002}}
+	step := w.start(spec)
+	w.awaitFile("0.out", "safe")
+	assert.Equal(t, "1000\n1001\n1001 1002\nreopened\nkeeper safe\n", w.file("0.out"))
+	assert.Equal(t, *spec.User, seen.step.User)
+	for _, path := range []string{w.dir + "/0.out", seen.step.CgroupDir + "/task_0"} {
+		var stat syscall.Stat_t
+		require.NoError(t, syscall.Stat(path, &stat))
+		assert.EqualValues(t, 1000, stat.Uid, path)
+	}
+	w.proceed()
+	assert.EqualValues(t, 1000, w.wait(step).UID)
+
+	secret := filepath.Join(t.TempDir(), "secret")
+	require.NoError(t, errors.Join(os.WriteFile(secret, []byte("root's"), 0o660), os.Symlink(secret, w.dir+"/link")))
+	spec.Output = "link"
+	_, err := w.sup.Start(t.Context(), spec)
+	require.ErrorIs(t, err, fs.ErrPermission)
+	assert.Equal(t, "root's", w.file("link"))
+}
+
+func TestKernelKeeperIsOutsideTheLimits(t *testing.T) {
+	w := kernelWorld(t)
+	w.open()
+	spec := w.script(`cat /proc/$PPID/cgroup; [ $JOBSTEP_TASK = 0 ] || exec sleep 600; exec "$@"`)
+	spec.Command = append(append(spec.Command, "sh"), hog()...)
+	spec.Tasks, spec.Limits, spec.OOMKillsStep = 2, cgroupacct.Limits{Memory: 32 * mib}, true
+	record := w.run(spec)
+	assert.Equal(t, jobstep.StepOutOfMemory, record.State)
+	assert.Equal(t, []int{137, 137}, statuses(record))
+	assert.Contains(t, w.file("0.out"), "/jobstep/")
+	assert.NotContains(t, w.file("0.out"), "job_7")
+}
+
+// A reboot is played by killing everything, removing the cgroups and changing the
+// id of the boot.
+func TestKernelReboot(t *testing.T) {
+	w := kernelWorld(t)
+	w.cfg.SaveInterval = 50 * time.Millisecond
+	w.open()
+	spec := w.script("")
+	spec.Command = workload.Command("touch=32", "print=ready", "sleep").Args
+	step := w.start(spec)
+	w.awaitFile("0.out", "ready")
+	cgroup, _ := step.Accounting()
+	require.NoError(t, cgroup.Sample(0, new(jobstep.Usage)))
+	require.NoError(t, w.sup.Close())
+	closed := time.Now()
+	require.NoError(t, errors.Join(syscall.Kill(w.keepers()[0], syscall.SIGKILL), cgroup.Remove(t.Context()), w.node.Close()))
+	const bootID = "/proc/sys/kernel/random/boot_id"
+	require.NoError(t, os.WriteFile(w.dir+"/boot", []byte(strings.Repeat("0", 36)), 0o644))
+	require.NoError(t, syscall.Mount(w.dir+"/boot", bootID, "", syscall.MS_BIND, ""))
+	defer func() { assert.NoError(t, syscall.Unmount(bootID, 0)) }()
+
+	record := w.wait(w.takeOver())
+	assert.Equal(t, "lost: the node restarted", string(record.State)+": "+record.Cause)
+	assert.Greater(t, value(t, record.Tasks[0].Usage, cgroupacct.MemoryPeak), uint64(32*mib))
+	assert.Contains(t, record.Incomplete, "accounting")
+	assert.True(t, record.End.Before(closed))
+}

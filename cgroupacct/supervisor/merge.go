@@ -1,0 +1,105 @@
+package supervisor
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+)
+
+// byGravity has the states in rising order. A failure comes after a cancellation,
+// since a manager answers the first on one node with the second on the others.
+var byGravity = []jobstep.StepState{
+	jobstep.StepCompleted, jobstep.StepCancelled, jobstep.StepFailed, jobstep.StepOutOfMemory,
+	jobstep.StepStalled, jobstep.StepTimeout, jobstep.StepLost,
+}
+
+// Merge joins the records of one step from its nodes, which may have been read
+// from JSON. No two may have a task of the same number: see [Spec.FirstTask].
+//
+// The state and cause are the gravest of any node. Host lists the nodes with
+// commas, Stats cover every task, and Usage is the sum over the nodes, so a peak
+// in it need never have been reached at one moment. A metric that some node lacks
+// is named in Incomplete. Limits and Note are kept where every node has the same.
+func Merge(records ...Record) (Record, error) {
+	if len(records) == 0 {
+		return Record{}, errors.New("supervisor: merge: there are no records")
+	}
+	first := records[0]
+	merged := first
+	merged.State, merged.Cause = jobstep.StepCompleted, ""
+	merged.Tasks, merged.Usage, merged.Stats, merged.Incomplete = []TaskRecord{}, jobstep.Usage{}, map[string]jobstep.Stat{}, nil
+	var hosts, gatherers []string
+	measuredOn := map[string]int{}
+	for _, node := range records {
+		if node.Step != first.Step {
+			return Record{}, fmt.Errorf("supervisor: merge: %s has step %s, and %s has step %s", first.Host, first.Step, node.Host, node.Step)
+		}
+		merged.add(node)
+		hosts, gatherers = append(hosts, node.Host), append(gatherers, node.Accounting)
+		for m := range node.Usage.All() {
+			measuredOn[m.Name]++
+		}
+	}
+	for name, nodes := range measuredOn {
+		if nodes < len(records) {
+			merged.Incomplete = append(merged.Incomplete, name)
+		}
+	}
+	merged.Host, merged.Accounting = strings.Join(hosts, ","), strings.Join(sortedSet(gatherers), ",")
+	merged.Incomplete = sortedSet(merged.Incomplete)
+
+	slices.SortFunc(merged.Tasks, func(a, b TaskRecord) int { return a.Task - b.Task })
+	for i := 1; i < len(merged.Tasks); i++ {
+		if task := merged.Tasks[i].Task; task == merged.Tasks[i-1].Task {
+			return Record{}, fmt.Errorf("supervisor: merge: two records of step %s have a task %d; give each node its own first task", first.Step, task)
+		}
+	}
+	return merged, nil
+}
+
+func sortedSet(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }
+
+func gravity(state jobstep.StepState) int {
+	if i := slices.Index(byGravity, state); i >= 0 {
+		return i
+	}
+	return slices.Index(byGravity, jobstep.StepFailed) // an attendant's own
+}
+
+func (r *Record) add(node Record) {
+	if gravity(node.State) > gravity(r.State) {
+		r.State, r.Cause = node.State, node.Host+": "+node.Cause
+	}
+	if node.Start.Before(r.Start) {
+		r.Start = node.Start
+	}
+	if node.End.After(r.End) {
+		r.End = node.End
+	}
+	r.Suspended = max(r.Suspended, node.Suspended)
+	if !reflect.DeepEqual(r.Limits, node.Limits) {
+		r.Limits = cgroupacct.Limits{}
+	}
+	if !slices.Equal(r.Note, node.Note) {
+		r.Note = nil
+	}
+	r.Tasks = append(r.Tasks, node.Tasks...)
+	r.Incomplete = append(r.Incomplete, node.Incomplete...)
+	for name, stat := range node.Stats {
+		r.Stats[name] = r.Stats[name].Merge(stat)
+	}
+	for m, value := range node.Usage.All() {
+		sum, _ := r.Usage.Get(m)
+		if m.Name == cgroupacct.MemoryPeakIsSampled.Name { // a flag
+			r.Usage.Set(m, max(sum, value))
+		} else {
+			r.Usage.Set(m, sum+min(value, math.MaxUint64-sum))
+		}
+	}
+}

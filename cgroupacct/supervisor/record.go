@@ -1,0 +1,266 @@
+package supervisor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
+	"github.com/jobstep/jobstep/internal/statefile"
+	"golang.org/x/sys/unix"
+)
+
+// Record is all that is known of a step that has ended. Its JSON form is stable,
+// and has every field of a [cgroupacct.Report].
+type Record struct {
+	Step  jobstep.StepID    `json:"id"`
+	State jobstep.StepState `json:"state"`
+	// Cause says in words why the state is not [jobstep.StepCompleted].
+	Cause string `json:"cause,omitempty"`
+
+	UID  uint32 `json:"uid"`
+	GID  uint32 `json:"gid"`
+	Host string `json:"host"`
+
+	Limits    cgroupacct.Limits `json:"limits,omitzero"`
+	TimeLimit time.Duration     `json:"time_limit_nanoseconds,omitempty"`
+
+	Start     time.Time     `json:"start"`
+	End       time.Time     `json:"end"`
+	Suspended time.Duration `json:"suspended_nanoseconds,omitempty"`
+
+	// Accounting names the gatherer, such as "jobacct_gather/cgroup".
+	Accounting string `json:"accounting"`
+	// Tasks has each task that was started, in order.
+	Tasks []TaskRecord `json:"tasks"`
+	// Usage is the step's as a whole, with what its attendants measured.
+	Usage jobstep.Usage `json:"usage"`
+	// Stats has sacct's statistics by metric name, if a [jobstep.Sampler] attended.
+	Stats map[string]jobstep.Stat `json:"stats,omitempty"`
+
+	// Incomplete names what may be too low or missing: an attendant or a source of
+	// the sampler, "accounting" for the tasks' usage, "status", or "output".
+	Incomplete []string `json:"incomplete,omitempty"`
+	// Note is the step's [Spec.Note].
+	Note []byte `json:"note,omitempty"`
+}
+
+const (
+	incompleteAccounting = "accounting"
+	incompleteStatus     = "status"
+	incompleteOutput     = "output"
+)
+
+// TaskRecord is one task's part of a [Record].
+type TaskRecord struct {
+	Task int `json:"task"`
+	// Status is as a shell has it, 128 + signal for a task that was killed, or
+	// [cgroupacct.UnknownStatus].
+	Status int `json:"status"`
+	// Signal is the signal that killed the task, or 0 if it exited by itself.
+	Signal int `json:"signal,omitempty"`
+	// End is when its first process exited, or zero if that is not known.
+	End   time.Time     `json:"end,omitzero"`
+	Usage jobstep.Usage `json:"usage"`
+}
+
+// Status returns the highest status of any task, as [cgroupacct.Report.Status] does.
+// A step that was cancelled or ran out of time can have 0: see [Record.State].
+func (r Record) Status() int {
+	var report cgroupacct.Report
+	for _, task := range r.Tasks {
+		report.Tasks = append(report.Tasks, cgroupacct.TaskReport{Status: task.Status})
+	}
+	return report.Status()
+}
+
+// Elapsed returns the time from the step's start to its end, less that suspended.
+func (r Record) Elapsed() time.Duration { return max(r.End.Sub(r.Start)-r.Suspended, 0) }
+
+func taskRecord(task keeper.TaskState) TaskRecord {
+	record := TaskRecord{Task: task.Task, Status: cgroupacct.UnknownStatus}
+	if task.EndedAt != 0 {
+		record.End = time.Unix(0, task.EndedAt).UTC()
+	}
+	switch exit := task.Exit; {
+	case exit == nil || exit.Unknown != "":
+	case exit.Status.Signaled():
+		record.Signal = int(exit.Status.Signal())
+		record.Status = 128 + record.Signal
+	default:
+		record.Status = exit.Status.ExitStatus()
+	}
+	return record
+}
+
+func (s *Step) makeRecord(report cgroupacct.Report) Record {
+	summaries := s.summarize()
+	s.mu.Lock()
+	saved, unnoted := s.saved, s.unnoted
+	s.mu.Unlock()
+	record := Record{
+		Step: saved.ID, UID: saved.User.UID, GID: saved.User.GID, Host: s.sup.cfg.Host, Note: saved.Note,
+		Limits: saved.Limits, TimeLimit: saved.Time, Start: saved.Start, End: s.endTime(saved),
+		Accounting: report.Accounting, Incomplete: slices.Clone(saved.Incomplete),
+	}
+	record.Suspended = saved.Step.SuspendedFor
+	if saved.Step.SuspendedAt != 0 {
+		record.Suspended += max(record.End.Sub(time.Unix(0, saved.Step.SuspendedAt)), 0)
+	}
+	record.addTasks(s.startedTasks(), report, summaries)
+	record.State, record.Cause = s.judge(record, saved.Step, unnoted)
+
+	if saved.Step.Trouble != "" {
+		s.warn(errors.New(saved.Step.Trouble))
+	}
+	if saved.Step.Trouble != "" || !saved.Step.Drained {
+		record.Incomplete = append(record.Incomplete, incompleteOutput)
+	}
+	if slices.ContainsFunc(record.Tasks, func(t TaskRecord) bool { return t.Status == cgroupacct.UnknownStatus }) {
+		record.Incomplete = append(record.Incomplete, incompleteStatus)
+	}
+	record.Incomplete = sortedSet(record.Incomplete)
+	return record
+}
+
+func (s *Step) summarize() (summaries []jobstep.Summary) {
+	for _, a := range s.attendances {
+		summarizer, summarizes := a.given.(jobstep.Summarizer)
+		if !summarizes {
+			continue
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), attendantPatience)
+		summary, err := summarizer.Summarize(ctx)
+		cancel()
+		if err != nil && len(summary.Incomplete) == 0 {
+			summary.Incomplete = []string{a.name}
+		}
+		if err != nil {
+			s.warn(fmt.Errorf("%s: %w", a.name, err))
+		}
+		summaries = append(summaries, summary)
+	}
+	return summaries
+}
+
+func (s *Step) endTime(saved savedState) time.Time {
+	switch {
+	case saved.Step.EndedAt != 0:
+		return time.Unix(0, saved.Step.EndedAt).UTC()
+	case s.hasRebooted():
+		return saved.SavedAt // when it was last seen alive
+	}
+	return time.Now().UTC()
+}
+
+// addTasks lets the last reading of the cgroups win over an attendant's copy of it.
+func (r *Record) addTasks(started []keeper.TaskState, report cgroupacct.Report, summaries []jobstep.Summary) {
+	tasks := map[int]*TaskRecord{}
+	for _, task := range report.Tasks { // a keeper that died may have started more than it told of
+		tasks[task.Task] = &TaskRecord{Task: task.Task, Status: cgroupacct.UnknownStatus}
+	}
+	for _, task := range started {
+		tasks[task.Task] = new(taskRecord(task))
+	}
+	for _, summary := range summaries {
+		r.Usage.Merge(summary.Usage)
+		r.Incomplete = append(r.Incomplete, summary.Incomplete...)
+		if r.Stats == nil && len(summary.Stats) > 0 {
+			r.Stats = map[string]jobstep.Stat{}
+		}
+		maps.Copy(r.Stats, summary.Stats)
+		for _, task := range summary.Tasks {
+			if tasks[task.Task] != nil {
+				tasks[task.Task].Usage.Merge(task.Usage)
+			}
+		}
+	}
+	r.Usage.Merge(report.Usage)
+	for _, task := range report.Tasks {
+		tasks[task.Task].Usage.Merge(task.Usage)
+	}
+	r.Tasks = make([]TaskRecord, 0, len(tasks))
+	for _, number := range slices.Sorted(maps.Keys(tasks)) {
+		r.Tasks = append(r.Tasks, *tasks[number])
+	}
+}
+
+func (s *Step) judge(record Record, step keeper.StepState, unnoted keeper.Stop) (state jobstep.StepState, cause string) {
+	stop := cmp.Or(step.Stop, unnoted)
+	isLost := step.EndedAt == 0 && s.isKeeperGone()
+	switch {
+	case isLost && !step.Planned:
+		return jobstep.StepLost, "the manager died before any task started"
+	case isLost && s.hasRebooted():
+		return jobstep.StepLost, "the node restarted"
+	case isLost:
+		return jobstep.StepLost, "the step's keeper died"
+	case stop != keeper.Stop{}:
+		return jobstep.StepState(stop.State), stop.Cause
+	}
+
+	failed := slices.IndexFunc(record.Tasks, func(t TaskRecord) bool { return t.Status != 0 })
+	if failed < 0 {
+		return jobstep.StepCompleted, ""
+	}
+	if kills, _ := record.Usage.Get(cgroupacct.OOMKills); kills > 0 {
+		return jobstep.StepOutOfMemory, "the kernel killed part of the step for lack of memory"
+	}
+	switch task := record.Tasks[failed]; {
+	case task.Signal != 0:
+		name := cmp.Or(unix.SignalName(unix.Signal(task.Signal)), fmt.Sprint("signal ", task.Signal))
+		return jobstep.StepFailed, fmt.Sprintf("task %d was killed by %s", task.Task, name)
+	case task.Status == cgroupacct.UnknownStatus:
+		return jobstep.StepFailed, fmt.Sprintf("the status of task %d is unknown", task.Task)
+	default:
+		return jobstep.StepFailed, fmt.Sprintf("task %d exited with status %d", task.Task, task.Status)
+	}
+}
+
+// withRusage adds what only the tasks' parent learns. Without cgroups, that is all
+// that a task used after its last sample. It goes into the step as a saved state
+// does, so that the sampler's last reading has it too.
+func (s *Step) withRusage(report cgroupacct.Report) cgroupacct.Report {
+	_, isMeasured := report.Usage.Get(cgroupacct.CPUUser)
+	if s.dir == nil || s.saved.Cgroups || s.cgroup == nil || !isMeasured {
+		return report
+	}
+	fromParent := cgroupacct.Report{Step: s.ID()}
+	var total keeper.Exit
+	for _, task := range s.startedTasks() {
+		if exit := task.Exit; exit != nil {
+			fromParent.Tasks = append(fromParent.Tasks, cgroupacct.TaskReport{Task: task.Task, Usage: usageOf(*exit)})
+			total.User += exit.User
+			total.System += exit.System
+			total.MajorFaults += exit.MajorFaults
+			total.Peak = max(total.Peak, exit.Peak)
+		}
+	}
+	fromParent.Usage = usageOf(total)
+	state, err := statefile.Encode("cgroupacct.step", 1, map[string]cgroupacct.Report{"report": fromParent})
+	if err == nil {
+		err = s.cgroup.Restore(state)
+	}
+	if err != nil {
+		s.markIncomplete(incompleteAccounting, err)
+		return report
+	}
+	return s.lastReading()
+}
+
+func usageOf(exit keeper.Exit) (usage jobstep.Usage) {
+	usage.Set(cgroupacct.CPUUser, uint64(exit.User))
+	usage.Set(cgroupacct.CPUSystem, uint64(exit.System))
+	usage.Set(cgroupacct.MajorFaults, exit.MajorFaults)
+	if exit.Peak > 0 {
+		usage.Set(cgroupacct.MemoryPeak, exit.Peak)
+		usage.Set(cgroupacct.MemoryPeakIsSampled, 1)
+	}
+	return usage
+}

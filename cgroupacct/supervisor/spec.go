@@ -1,0 +1,206 @@
+package supervisor
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
+)
+
+// Spec describes this node's part of a step. ID, User and Command are required.
+type Spec struct {
+	ID jobstep.StepID
+	// User owns the cgroups, runs the tasks, opens their files and is the step's
+	// owner to its attendants. See [LookupUser] and [CurrentUser].
+	User *jobstep.User
+	// LeaderJob is as in [cgroupacct.StepConfig].
+	LeaderJob string
+
+	// Tasks is how many tasks run here, at most 65,536; 0 means one. They are
+	// numbered from FirstTask.
+	Tasks, FirstTask int
+	// Command is the program and its arguments. A bare name is looked up as the
+	// user, in the PATH of Env, or else in /usr/local/bin, /usr/bin and /bin.
+	Command []string
+	// Env is the tasks' whole environment; they get none of the manager's. Each
+	// also has JOBSTEP_ID, JOBSTEP_TASK and JOBSTEP_TASKS.
+	Env []string
+	// Dir is the working directory; "" means "/", and "." the manager's.
+	Dir string
+	// Each, unless nil, is asked what is different about each task.
+	Each func(task int) Task
+
+	// Input, Output and Error name the files of each task's streams, from its
+	// directory. In them %j is the job, %s the step, %t the task and %% a percent
+	// sign. They are opened as the user, and output files are emptied first.
+	// Without Error, both outputs go to Output.
+	Input, Output, Error string
+	// Stdin, Stdout and Stderr stand in where no file is named; Stdin is for the
+	// first task only. The supervisor takes copies. Without them a task reads
+	// nothing, and only attendants see its output.
+	Stdin, Stdout, Stderr *os.File
+	// OpenStdin has each task that is given no input wait for [Step.WriteInput]
+	// or for what viewers type.
+	OpenStdin bool
+	// Terminal gives each task a terminal, on which all its output is stdout.
+	// Rows and Columns are its first size; zero means 24 by 80.
+	Terminal      bool
+	Rows, Columns uint16
+	// BufferSize bounds the recent output that is kept for attendants; 0 means
+	// 32 MiB. Each task's streams get equal shares, of at least 16 KiB.
+	BufferSize jobstep.Size
+
+	// Limits and OOMKillsStep are as in [cgroupacct.StepConfig].
+	Limits       cgroupacct.Limits
+	OOMKillsStep bool
+	// Time is the wall time, counted from the first task's start and not while
+	// the step is suspended; 0 means no limit.
+	Time time.Duration
+	// Grace is the time between the first signal and SIGKILL, for a step that is
+	// cancelled or out of time. The default is 30 seconds; negative means none.
+	Grace time.Duration
+
+	// With attends this step alone. See also [Config.WithRecovered].
+	With []jobstep.Attendant
+	// Note is up to 64 KiB of the manager's own, kept with the step.
+	Note []byte
+}
+
+// Task is what is different about one task. An empty Command or Dir means the
+// [Spec]'s, and Env is added to the Spec's.
+type Task struct {
+	Command []string
+	Env     []string
+	Dir     string
+}
+
+const (
+	maxTasks          = 65536
+	maxGroups         = 65536
+	maxNoteSize       = 64 << 10
+	defaultBufferSize = 32 << 20
+	minStreamBuffer   = 16 << 10
+	maxStreamBuffer   = 1 << 30
+)
+
+// checked returns s with its defaults.
+func (s Spec) checked() (Spec, error) {
+	s.Tasks = cmp.Or(s.Tasks, 1)
+	s.Dir = cmp.Or(s.Dir, "/")
+	s.Error = cmp.Or(s.Error, s.Output)
+	s.Grace = max(cmp.Or(s.Grace, 30*time.Second), 0)
+	s.BufferSize = cmp.Or(s.BufferSize, defaultBufferSize)
+	switch {
+	case s.ID.IsZero():
+		return s, errors.New("Spec.ID is empty")
+	case s.User == nil:
+		return s, errors.New("Spec.User is nil; see supervisor.LookupUser and CurrentUser")
+	case s.User.UID == math.MaxUint32 || s.User.GID == math.MaxUint32:
+		return s, errors.New("the id -1 means no user or group")
+	case len(s.User.Groups) > maxGroups:
+		return s, fmt.Errorf("the user has %d groups; the limit is %d", len(s.User.Groups), maxGroups)
+	case s.Tasks < 0 || s.Tasks > maxTasks:
+		return s, fmt.Errorf("a step has 1 to %d tasks on a node, not %d", maxTasks, s.Tasks)
+	case s.FirstTask < 0 || s.FirstTask > math.MaxInt32-s.Tasks+1:
+		return s, fmt.Errorf("tasks are numbered from 0 to %d", math.MaxInt32)
+	case s.Time < 0:
+		return s, errors.New("the wall time is negative")
+	case len(s.Note) > maxNoteSize:
+		return s, fmt.Errorf("the note has %d bytes; the limit is %d", len(s.Note), maxNoteSize)
+	}
+	return s, nil
+}
+
+// plan takes a checked Spec.
+func (s Spec) plan() (*keeper.Plan, error) {
+	share := s.BufferSize / jobstep.Size(2*s.Tasks)
+	plan := &keeper.Plan{
+		UID: s.User.UID, GID: s.User.GID, Groups: s.User.Groups,
+		OpenStdin: s.OpenStdin, Terminal: s.Terminal, Rows: s.Rows, Columns: s.Columns,
+		BufferSize: int(min(max(share, minStreamBuffer), maxStreamBuffer)),
+		Time:       s.Time, Grace: s.Grace,
+	}
+	env := slices.Concat(s.Env, []string{"JOBSTEP_ID=" + s.ID.String(), "JOBSTEP_TASKS=" + strconv.Itoa(s.Tasks)})
+	var err error
+	if plan.Common, err = (Task{s.Command, env, s.Dir}).plan(); err != nil {
+		return nil, err
+	}
+	for i := range s.Tasks {
+		task, err := s.planTask(s.FirstTask + i)
+		if err != nil {
+			return nil, err
+		}
+		plan.Tasks = append(plan.Tasks, task)
+	}
+	return plan, nil
+}
+
+func (s Spec) planTask(number int) (keeper.TaskPlan, error) {
+	var task Task
+	if s.Each != nil {
+		task = s.Each(number)
+	}
+	if len(task.Command) == 0 && len(s.Command) == 0 {
+		return keeper.TaskPlan{}, fmt.Errorf("task %d has no command", number)
+	}
+	task.Env = append(slices.Clip(task.Env), "JOBSTEP_TASK="+strconv.Itoa(number))
+	plan, err := task.plan()
+	plan.Task = number
+	for field, pattern := range map[*keeper.Text]string{&plan.Input: s.Input, &plan.Output: s.Output, &plan.Error: s.Error} {
+		if err == nil {
+			*field, err = expand(pattern, s.ID, number)
+		}
+	}
+	return plan, err
+}
+
+func (t Task) plan() (plan keeper.TaskPlan, err error) {
+	for _, text := range slices.Concat(t.Command, t.Env, []string{t.Dir}) {
+		if strings.Contains(text, "\x00") {
+			return plan, fmt.Errorf("%.40q has a NUL byte, which no command, variable or path can", text)
+		}
+	}
+	for _, arg := range t.Command {
+		plan.Command = append(plan.Command, keeper.Text(arg))
+	}
+	for _, variable := range t.Env {
+		plan.Env = append(plan.Env, keeper.Text(variable))
+	}
+	plan.Dir = keeper.Text(t.Dir)
+	return plan, nil
+}
+
+// expand returns nil for an empty pattern.
+func expand(pattern string, id jobstep.StepID, task int) (keeper.Text, error) {
+	var path keeper.Text
+	for rest := pattern; rest != ""; {
+		before, after, found := strings.Cut(rest, "%")
+		path = append(path, before...)
+		if !found {
+			break
+		}
+		switch after[:min(1, len(after))] {
+		case "j":
+			path = append(path, id.Job()...)
+		case "s":
+			path = append(path, id.Step()...)
+		case "t":
+			path = strconv.AppendInt(path, int64(task), 10)
+		case "%":
+			path = append(path, '%')
+		default:
+			return nil, fmt.Errorf("file name %.200q: a %% must be followed by j, s, t or %%", pattern)
+		}
+		rest = after[1:]
+	}
+	return path, nil
+}
