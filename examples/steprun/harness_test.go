@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/require"
 )
@@ -21,6 +21,7 @@ import (
 const asSteprun = "-as-steprun"
 
 func TestMain(m *testing.M) {
+	supervisor.KeepIfAsked()
 	workload.Main()
 	if len(os.Args) > 1 && os.Args[1] == asSteprun {
 		os.Args = slices.Delete(os.Args, 1, 2)
@@ -87,7 +88,7 @@ func (p *process) exits(status int) string {
 	return string(output)
 }
 
-func (p *process) report() (report cgroupacct.Report) {
+func (p *process) report() (report supervisor.Record) {
 	p.t.Helper()
 	data, err := os.ReadFile(p.reportPath)
 	require.NoError(p.t, err)

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -78,4 +79,24 @@ func TestKernelSweepsAfterAKilledRun(t *testing.T) {
 	later := unix.NsecToTimeval(time.Now().Add(2 * time.Hour).UnixNano())
 	require.NoError(t, unix.Settimeofday(&later))
 	steprun(t, "true").exits(0)
+}
+
+func TestKernelResume(t *testing.T) {
+	inKernelLab(t)
+	checkResume(t, "-job-mem", "256M", "-user", "1000")
+}
+
+func TestKernelLimitFlags(t *testing.T) {
+	inKernelLab(t)
+	p := steprun(t, "-user", "1000:1001", "-cpus", "1-2", "-cpu-quota", "0.5", "-pids", "9", "-mem", "64M", "-swap", "1M", "-deny-device", "/dev/zero",
+		"--", "sh", "-c", "id -u; id -g; grep Cpus_allowed_list /proc/self/status; head -c1 /dev/zero 2>&1")
+	assert.Regexp(t, `^1000\n1001\nCpus_allowed_list:\t1-2\n.*not permitted`, p.exits(1))
+	want := cgroupacct.Limits{Memory: 64 * mib, Swap: mib, CPUs: []int{1, 2}, CPUQuota: 0.5, Pids: 9, DenyDevices: []string{"/dev/zero"}}
+	assert.Equal(t, want, p.report().Limits)
+
+	p = steprun(t, append([]string{"-n", "2", "-job-mem", "32M", "-oom-kills-step", "--", "sh", "-c", `[ $JOBSTEP_TASK = 1 ] || exec sleep 600; exec "$@"`, "sh"},
+		doing("touch=128", "sleep")[1:]...)...)
+	p.exits(137)
+	assert.Equal(t, jobstep.StepOutOfMemory, p.report().State)
+	assert.Equal(t, 137, p.report().Tasks[0].Status)
 }

@@ -9,42 +9,44 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io/fs"
 	"log"
-	"log/slog"
 	"os"
+	"os/exec"
 	"os/signal"
-	"path/filepath"
 	"syscall"
-	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct"
-	"github.com/jobstep/jobstep/fsacct"
-	"github.com/jobstep/jobstep/fsacct/influxdb"
-	"github.com/jobstep/jobstep/releaseagent"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
+	"golang.org/x/term"
 )
 
 // Exit statuses of our own, as timeout(1) has them.
 const (
 	exitUsage     = 2
-	exitStalled   = 124
+	exitStalled   = 124 // or out of time
 	exitFailed    = 125
 	exitCannotRun = 126
 	exitNotFound  = 127
 )
 
 func main() {
+	supervisor.KeepIfAsked()
 	log.SetFlags(0)
 	log.SetPrefix("steprun: ")
 	opts, err := parseOptions(os.Args[1:])
 	if errors.Is(err, flag.ErrHelp) {
 		return
-	} else if err != nil {
+	}
+	if err == nil {
+		err = opts.loadConf()
+	}
+	if err != nil {
 		log.Printf("%v (steprun -h lists the flags)", err)
 		os.Exit(exitUsage)
 	}
 	if opts.checkHost {
-		os.Exit(checkHost(context.Background(), opts.conf))
+		os.Exit(checkHost(context.Background(), opts))
 	}
 	// From here on no signal may end steprun before it has cleaned up.
 	signals := make(chan os.Signal, 2)
@@ -54,128 +56,115 @@ func main() {
 	}
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
-	status, err := run(context.Background(), opts, signals)
+	record, err := run(context.Background(), opts, signals)
 	if err != nil {
 		log.Print(err)
-		if status <= 0 {
-			status = exitFailed
-		}
 	}
-	os.Exit(status)
+	os.Exit(exitStatus(record, err))
 }
 
-func run(ctx context.Context, opts *options, signals <-chan os.Signal) (status int, err error) {
-	cleanUp := func(undo func() error) { err = errors.Join(err, undo()) }
-
-	registry, err := newRegistry(opts)
+func run(ctx context.Context, opts *options, signals <-chan os.Signal) (record supervisor.Record, err error) {
+	if err := opts.readNote(); err != nil {
+		return record, err
+	}
+	var parts parts
+	defer func() { err = errors.Join(err, parts.close()) }()
+	if err := parts.open(ctx, opts); err != nil {
+		return record, err
+	}
+	// The report is opened before the job runs, while a wrong path loses nothing.
+	report, err := openReport(opts.report)
 	if err != nil {
-		return 0, err
+		return record, err
 	}
-	node, choice, err := cgroupacct.PluginType.Choose(ctx, registry, opts.conf)
-	if err != nil {
-		return 0, err
-	}
-	defer cleanUp(node.Close)
-	log.Printf("accounting with %s", choice)
-	if err := sweepLeftovers(ctx, node); err != nil {
-		log.Print(err)
-	}
-
-	files, _, err := fsacct.PluginType.Choose(ctx, registry, opts.conf)
-	if err != nil {
-		return 0, err
-	}
-	defer cleanUp(files.Close)
-	sink, _, err := jobstep.SinkPluginType.Choose(ctx, registry, opts.conf)
-	if err != nil {
-		return 0, err
-	}
-	defer cleanUp(sink.Close)
-	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: node}, {Name: jobstep.FilesystemSource, Gatherer: files}},
-		Sink:    sink, Conf: opts.conf, Interval: opts.interval, Logger: warnings(),
+	var reportErr error
+	sup, err := supervisor.Open(ctx, supervisor.Config{
+		Node: parts.node, StateDir: opts.stateDir, With: parts.attendants, Logger: warnings,
+		Store: func(_ context.Context, final supervisor.Record) error {
+			record, record.Note = final, nil
+			printRecord(os.Stderr, record)
+			reportErr = report(record)
+			if opts.stateDir == "" {
+				return nil // nobody could resume it, so it goes all the same
+			}
+			return reportErr
+		},
 	})
 	if err != nil {
-		return 0, err
+		return record, err
 	}
-	defer cleanUp(sampler.Close)
+	defer sup.Close()
 
-	step, err := node.Create(ctx, opts.id, cgroupacct.StepConfig{UID: uint32(os.Geteuid()), MemoryLimit: opts.memory})
+	starting, interrupt := context.WithCancelCause(ctx)
+	started := make(chan *supervisor.Step, 1)
+	go passOn(signals, interrupt, started)
+	step, err := startOrResume(starting, sup, opts)
+	if _, interrupted := errors.AsType[interruption](err); interrupted {
+		log.Printf("only %d of %d tasks were started", len(record.Tasks), opts.spec.Tasks)
+	}
 	if err != nil {
-		return 0, err
+		return supervisor.Record{}, err // the tasks that did start were killed for it
 	}
-	defer cleanUp(func() error { return step.Remove(ctx) })
-	viewers, err := openViewers(opts)
-	if err != nil {
-		return 0, err
+	started <- step
+	if _, err := step.Wait(ctx); err != nil {
+		return record, err
 	}
-	defer cleanUp(viewers.close)
-	saveReport, err := openReport(opts.reportPath)
-	if err != nil {
-		return 0, err
-	}
-	if err := sampler.AddStep(ctx, opts.id, opts.tasks); err != nil {
-		return 0, err
-	}
-
-	status, runErr := runTasks(ctx, opts, step, viewers, signals)
-
-	report, finishErr := step.Finish(ctx)
-	summary, sampleErr := sampler.Finish(ctx, opts.id)
-	if sampleErr != nil {
-		log.Print(sampleErr) // the job's own status matters more
-	}
-	summary.Usage.Merge(report.Usage) // the file system totals, and the step's
-	report.Usage = summary.Usage
-	printReport(os.Stderr, report, summary.Incomplete)
-	if status == 0 {
-		status = report.Status()
-	}
-	return status, errors.Join(runErr, finishErr, saveReport(report))
+	return record, reportErr
 }
 
-func accounting() cgroupacct.Config {
-	return cgroupacct.Config{SystemdScope: true, Logger: warnings()}
+func startOrResume(ctx context.Context, sup *supervisor.Supervisor, opts *options) (*supervisor.Step, error) {
+	if opts.resume {
+		steps, err := sup.Recover(context.WithoutCancel(ctx))
+		if len(steps) > 0 {
+			return steps[0], nil
+		}
+		return nil, errors.Join(fmt.Errorf("no step in %s can be taken over; does another steprun have it?", opts.stateDir), err)
+	}
+	spec := opts.spec
+	spec.Env, spec.Dir, spec.Stdout, spec.Stderr = os.Environ(), ".", os.Stdout, os.Stderr
+	spec.OpenStdin = opts.listen != "" // the tasks read what viewers type
+	if !spec.OpenStdin {
+		spec.Stdin = os.Stdin
+	}
+	for fd := range 3 {
+		if columns, rows, err := term.GetSize(fd); err == nil && spec.Rows == 0 {
+			spec.Rows, spec.Columns = uint16(rows), uint16(columns)
+		}
+	}
+	return sup.Start(ctx, spec)
 }
 
-// checkHost returns 1 if steps would not get cgroups here.
-func checkHost(ctx context.Context, conf *jobstep.Conf) int {
-	findings, err := cgroupacct.Check(ctx, accounting(), conf)
-	if err != nil {
-		log.Print(err)
+// interruption is a signal as the reason for cancelling the step.
+type interruption struct{ syscall.Signal }
+
+func (i interruption) Error() string { return fmt.Sprintf("steprun got a signal: %v", i.Signal) }
+
+// passOn gives the step the first signal, and kills it at the second.
+func passOn(signals <-chan os.Signal, interrupt context.CancelCauseFunc, started <-chan *supervisor.Step) {
+	first := interruption{(<-signals).(syscall.Signal)}
+	interrupt(first)
+	step := <-started
+	step.Cancel(first.Signal, first.Error())
+	<-signals
+	step.Cancel(syscall.SIGKILL, first.Error())
+}
+
+func exitStatus(record supervisor.Record, err error) int {
+	_, cannotRun := errors.AsType[*exec.Error](err)
+	signalled, interrupted := errors.AsType[interruption](err)
+	switch {
+	case cannotRun && (errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist)):
+		return exitNotFound
+	case cannotRun:
+		return exitCannotRun
+	case interrupted:
+		return 128 + int(signalled.Signal)
+	case record.State == jobstep.StepStalled || record.State == jobstep.StepTimeout:
+		return exitStalled
+	case record.State == jobstep.StepLost || record.Status() < 0:
+		return exitFailed
+	case err != nil && record.Status() == 0:
 		return exitFailed
 	}
-	fmt.Println(findings)
-	if !findings.Supports(cgroupacct.FeatureDelegation) {
-		return 1
-	}
-	return 0
-}
-
-func newRegistry(opts *options) (*jobstep.Registry, error) {
-	tasks := accounting()
-	files := fsacct.Config{Root: opts.sysroot, Logger: warnings()}
-	return jobstep.NewRegistry(
-		cgroupacct.CgroupPlugin(tasks), cgroupacct.LinuxPlugin(tasks), cgroupacct.NonePlugin(tasks),
-		fsacct.LustrePlugin(files), fsacct.NFSPlugin(files), fsacct.NonePlugin(),
-		jobstep.JSONLPlugin(jobstep.JSONLConfig{Path: opts.profilePath}), influxdb.Plugin(influxdb.Config{Logger: warnings()}), jobstep.NoSinkPlugin(),
-	)
-}
-
-// sweepLeftovers removes the empty cgroups of runs that were killed outright. It
-// keeps out of a prefix that the site chose, which may be Slurm's own.
-func sweepLeftovers(ctx context.Context, node *cgroupacct.Node) error {
-	dirs := node.Dirs()
-	if len(dirs) == 0 || filepath.Base(dirs[0]) != "jobstep" {
-		return nil
-	}
-	agent, err := releaseagent.Open(releaseagent.Config{})
-	for i := 0; i < len(dirs) && err == nil; i++ {
-		_, err = agent.Sweep(ctx, dirs[i], releaseagent.SweepConfig{MinAge: time.Hour})
-	}
-	return err
-}
-
-func warnings() *slog.Logger {
-	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	return record.Status()
 }

@@ -3,12 +3,15 @@ package main
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"github.com/creack/pty"
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
@@ -54,13 +57,14 @@ func TestSignalsEndTheStep(t *testing.T) {
 	assert.Equal(t, "15\n", deaf.exits(137))
 }
 
-func checkSignal(t *testing.T, signal syscall.Signal) {
-	p := steprun(t, "-n", "2", "--", "sh", "-c", "(trap '' INT TERM; sleep 600 &); echo ready; exec sleep 600")
+func checkSignal(t *testing.T, signal syscall.Signal, flags ...string) {
+	p := steprun(t, append(flags, "-n", "2", "--", "sh", "-c", "(trap '' INT TERM; sleep 600 &); echo ready; exec sleep 600")...)
 	p.awaitLine("ready")
 	p.awaitLine("ready")
 	require.NoError(t, p.Process.Signal(signal))
 	p.exits(128 + int(signal))
 	assert.Len(t, p.report().Tasks, 2)
+	assert.Equal(t, jobstep.StepCancelled, p.report().State)
 }
 
 func TestSurvivesAHangUpUnderNohup(t *testing.T) {
@@ -91,6 +95,13 @@ func TestRefusals(t *testing.T) {
 		{[]string{"-mem", "lots"}, exitUsage, `size "lots"`},
 		{[]string{"-id", "../x.0"}, exitUsage, "job id"},
 		{[]string{"-n", "0"}, exitUsage, "-n must be"},
+		{[]string{"-cpus", "3-1"}, exitUsage, "such as 0-3,8"},
+		{[]string{"-user", "no such user"}, exitUsage, "unknown user"},
+		{[]string{"-resume"}, exitUsage, "run no command"},
+		{[]string{"-output", "%x"}, exitFailed, "must be followed by"},
+		{[]string{"-output", dir + "/none/out"}, exitFailed, "none/out"},
+		{[]string{"-pids", "5"}, exitFailed, "needs jobacct_gather/cgroup"},
+		{[]string{"-job-mem", "32M"}, exitFailed, "needs jobacct_gather/cgroup"},
 		{[]string{"-set", "oops"}, exitUsage, "want KEY=VALUE"},
 		{[]string{"-watch", "f", "-watch-every", "9000h"}, exitUsage, "at most 366 days"},
 		{[]string{"-watch", "f", "-watch-misses", "0"}, exitUsage, "-watch-misses must be"},
@@ -174,4 +185,86 @@ func TestTerminal(t *testing.T) {
 	p := prepare(t, "-pty", "-n", "2", "--", "sh", "-c", `test -t 0 && test -t 1 && echo "terminal:$(cat)"`)
 	p.Stdin = strings.NewReader("typed\n")
 	assert.ElementsMatch(t, []string{"typed", "terminal:typed", "terminal:"}, strings.Fields(p.start().exits(0)))
+}
+
+func TestWallTimeAndOutputFiles(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	steprun(t, "-id", "3.1", "-output", dir+"/%j.%s.%t", "--", "sh", "-c", "echo out; echo err >&2").exits(0)
+	output, err := os.ReadFile(dir + "/3.1.0")
+	require.NoError(t, err)
+	assert.Equal(t, "out\nerr\n", string(output))
+
+	p := steprun(t, "-time", "100ms", "sleep", "600")
+	p.exits(exitStalled)
+	assert.Equal(t, "timeout 15", fmt.Sprint(p.report().State, " ", p.report().Tasks[0].Signal))
+}
+
+func TestWatchCPU(t *testing.T) {
+	t.Parallel()
+	p := steprun(t, "-watch-cpu", "-watch-every", "100ms", "-watch-misses", "3", "--", "sleep", "600")
+	p.exits(exitStalled)
+	assert.Equal(t, jobstep.StepStalled, p.report().State)
+}
+
+func TestOptionalPartsOnlyWarn(t *testing.T) {
+	t.Parallel()
+	for warning, flags := range map[string][]string{
+		"no space left":             {"-profile", "/dev/full"},
+		"none/profile":              {"-profile", t.TempDir() + "/none/profile"},
+		"hdf5":                      {"-set", "AcctGatherProfileType=acct_gather_profile/hdf5"},
+		"lustre":                    {"-set", "AcctGatherFilesystemType=lustre", "-sysroot", t.TempDir()},
+		"-set CgruopPrefix has no ": {"-set", "CgruopPrefix=x"},
+	} {
+		p := steprun(t, append(flags, "true")...)
+		p.exits(0)
+		assert.Contains(t, p.stderr.String(), warning)
+		assert.NotContains(t, p.stderr.String(), "-set JobAcctGatherType")
+	}
+}
+
+func TestBlockedStdoutDoesNotOutlastASignal(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	p := steprun(t, "-listen", "unix:"+dir+"/s", "--", "sh", "-c", "echo ready; head -c 70000 /dev/zero; echo >$0; exec yes", dir+"/full")
+	p.awaitLine("ready")
+	require.Eventually(t, func() bool {
+		_, err := os.Stat(dir + "/full")
+		return err == nil
+	}, 2*time.Minute, 10*time.Millisecond)
+	require.NoError(t, p.Process.Signal(syscall.SIGTERM))
+	require.EqualError(t, p.Wait(), "exit status 143")
+	assert.Equal(t, jobstep.StepCancelled, p.report().State)
+}
+
+func TestStepPastItsDescriptorsIsRefusedWhole(t *testing.T) {
+	t.Parallel()
+	for _, flags := range [][]string{nil, {"-state", t.TempDir()}} {
+		p := prepare(t, append(flags, "-n", "100", "-listen", "unix:"+t.TempDir()+"/s", "echo", "ran")...)
+		p.Path, p.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n 256; exec "$@"`, "sh"}, p.Args...)
+		assert.Empty(t, p.start().exits(exitFailed))
+		assert.Contains(t, p.stderr.String(), "the limit is 256")
+	}
+}
+
+func TestFirstWindowSizeIsTheCallers(t *testing.T) {
+	t.Parallel()
+	master, terminal, err := pty.Open()
+	require.NoError(t, err)
+	defer master.Close()
+	defer terminal.Close()
+	require.NoError(t, pty.Setsize(master, &pty.Winsize{Rows: 50, Cols: 132}))
+	p := prepare(t, "-pty", "stty", "size")
+	p.Stdin = terminal
+	assert.Equal(t, "50 132\r\n", p.start().exits(0))
+}
+
+func FuzzParseCPUs(f *testing.F) {
+	f.Add("0-3, 8")
+	f.Fuzz(func(t *testing.T, list string) {
+		if cpus, err := parseCPUs(list); err == nil {
+			require.NotEmpty(t, cpus)
+			require.LessOrEqual(t, len(cpus), 2<<16)
+		}
+	})
 }

@@ -13,58 +13,72 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/fsacct"
+	"github.com/jobstep/jobstep/fsacct/taskio"
 )
 
-// openReport opens the file before the job runs, while a wrong path loses nothing.
-func openReport(path string) (save func(cgroupacct.Report) error, err error) {
+func openReport(path string) (save func(supervisor.Record) error, err error) {
 	switch path {
 	case "":
-		return func(cgroupacct.Report) error { return nil }, nil
+		return func(supervisor.Record) error { return nil }, nil
 	case "-":
-		return func(report cgroupacct.Report) error { return json.NewEncoder(os.Stdout).Encode(report) }, nil
+		return func(record supervisor.Record) error { return json.NewEncoder(os.Stdout).Encode(record) }, nil
 	}
 	file, err := os.Create(path)
-	return func(report cgroupacct.Report) error {
-		return errors.Join(json.NewEncoder(file).Encode(report), file.Close())
+	return func(record supervisor.Record) error {
+		return errors.Join(json.NewEncoder(file).Encode(record), file.Close())
 	}, err
 }
 
-func printReport(w io.Writer, report cgroupacct.Report, incomplete []string) {
+func printRecord(w io.Writer, record supervisor.Record) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', tabwriter.AlignRight)
-	row := func(name string, status int, usage jobstep.Usage) {
-		shown := strconv.Itoa(status)
-		if status == cgroupacct.UnknownStatus {
-			shown = "-"
+	rss := record.Stats[cgroupacct.MemoryRSS.Name]
+	row := func(name string, status int, end time.Time, usage jobstep.Usage, hadMaxRSS bool) {
+		cells := []string{name, "-", "-", format(usage, cgroupacct.MemoryPeak), "-"}
+		if status != cgroupacct.UnknownStatus {
+			cells[1] = strconv.Itoa(status)
 		}
-		fmt.Fprint(table, name, "\t", shown, "\t")
-		for _, m := range []jobstep.Metric{cgroupacct.MemoryPeak, cgroupacct.CPUUser, cgroupacct.CPUSystem, cgroupacct.MajorFaults, cgroupacct.OOMKills} {
-			fmt.Fprint(table, format(usage, m), "\t")
+		if !end.IsZero() {
+			cells[2] = fmt.Sprintf("%.3f s", end.Sub(record.Start).Seconds())
 		}
-		fmt.Fprintln(table)
+		if hadMaxRSS && rss.Max > 0 { // 0 means that no sample came while it ran
+			cells[4] = jobstep.Size(rss.Max).String()
+		}
+		for _, m := range []jobstep.Metric{cgroupacct.CPUUser, cgroupacct.CPUSystem, cgroupacct.MajorFaults, cgroupacct.OOMKills} {
+			cells = append(cells, format(usage, m))
+		}
+		fmt.Fprint(table, strings.Join(cells, "\t"), "\t\n")
 	}
-	fmt.Fprintln(table, "task\tstatus\tpeak memory\tuser CPU\tsystem CPU\tmajor faults\tOOM kills\t")
-	for _, task := range report.Tasks {
-		row(strconv.Itoa(task.Task), task.Status, task.Usage)
+	fmt.Fprintln(table, "task\tstatus\telapsed\tpeak memory\tMaxRSS\tuser CPU\tsystem CPU\tmajor faults\tOOM kills\t")
+	for _, task := range record.Tasks {
+		row(strconv.Itoa(task.Task), task.Status, task.End, task.Usage, task.Task == rss.MaxTask)
 	}
-	row("step", report.Status(), report.Usage)
+	row("step", record.Status(), record.End, record.Usage, true)
 	_ = table.Flush()
 
-	if sampled, _ := report.Usage.Get(cgroupacct.MemoryPeakIsSampled); sampled == 1 {
+	if record.Cause != "" {
+		fmt.Fprintf(w, "State %s: %s.\n", record.State, record.Cause)
+	}
+	if sampled, _ := record.Usage.Get(cgroupacct.MemoryPeakIsSampled); sampled == 1 {
 		fmt.Fprintln(w, "The peaks are sampled, and may be too low.")
 	}
-	if kills, _ := report.Usage.Get(cgroupacct.OOMKills); kills > 0 {
+	if kills, _ := record.Usage.Get(cgroupacct.OOMKills); kills > 0 {
 		fmt.Fprintln(w, "The step ran out of memory, and the kernel killed part of it.")
 	}
 	for _, fsType := range []string{"lustre", "nfs"} {
-		m := fsacct.MetricsOf(fsType)
-		if _, ok := report.Usage.Get(m.Reads); ok {
-			fmt.Fprintf(w, "%s, whole node: reads %s (%s), writes %s (%s)\n", fsType, format(report.Usage, m.Reads),
-				format(report.Usage, m.ReadBytes), format(report.Usage, m.Writes), format(report.Usage, m.WriteBytes))
-		}
+		printTraffic(w, fsType+", whole node", record.Usage, fsacct.MetricsOf(fsType))
+		printTraffic(w, fsType+", this step", record.Usage, fsacct.Metrics(taskio.MetricsOf(fsType)))
 	}
-	if len(incomplete) > 0 {
-		fmt.Fprintf(w, "These counters may be too low, after a failed reading, a reset or an unmount: %s.\n", strings.Join(incomplete, ", "))
+	if len(record.Incomplete) > 0 {
+		fmt.Fprintf(w, "These may be too low or missing: %s.\n", strings.Join(record.Incomplete, ", "))
+	}
+}
+
+func printTraffic(w io.Writer, what string, usage jobstep.Usage, m fsacct.Metrics) {
+	if _, ok := usage.Get(m.Reads); ok {
+		fmt.Fprintf(w, "%s: reads %s (%s), writes %s (%s)\n", what,
+			format(usage, m.Reads), format(usage, m.ReadBytes), format(usage, m.Writes), format(usage, m.WriteBytes))
 	}
 }
 
