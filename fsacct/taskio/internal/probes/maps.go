@@ -194,7 +194,7 @@ func ignoreAbsent(err error) error {
 type tally int
 
 const (
-	rowsMadeTally        tally = iota
+	rowChangesTally      tally = iota
 	firstOrphanTally           // for each Type: gaps whose step is unknown
 	firstRunTally        = firstOrphanTally + TypeCount
 	talliesForEachCPU    = 16

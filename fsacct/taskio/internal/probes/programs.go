@@ -277,7 +277,7 @@ func (b *probeBuilder) takeNote(notes *ebpf.Map) {
 // credit adds a call that moved data to the note's row:
 //
 //	if result <= 0: return
-//	if note.row not in totals: totals[note.row] = {0, 0, task's name}; rowsMade++
+//	if note.row not in totals: totals[note.row] = {0, 0, task's name}; rowChanges++
 //	if totals was full: gap(note); return
 //	totals[note.row] += {1, result}
 func (b *probeBuilder) credit() {
@@ -310,7 +310,7 @@ func (b *probeBuilder) makeRow() {
 	b.update(b.maps.totals.Map, noteSlot, rowSlot, unix.BPF_NOEXIST)
 	done := b.newLabel()
 	b.emit(asm.JNE.Imm32(asm.R0, 0, done))
-	b.increment(rowsMadeTally)
+	b.increment(rowChangesTally)
 	b.mark(done)
 }
 

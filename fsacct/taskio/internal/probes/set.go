@@ -32,9 +32,9 @@ type set struct {
 	eventPrefix string
 	maps        sharedMaps
 
-	mu       sync.Mutex
-	rowKeys  map[uint64][]rowKey // by step
-	rowsMade uint64              // when rowKeys was listed
+	mu         sync.Mutex
+	rowKeys    map[uint64][]rowKey // by step
+	rowChanges uint64              // when rowKeys was listed
 }
 
 // makePinDir refuses another user's directory: anybody may write to a bpffs
@@ -162,6 +162,7 @@ func (s *set) unregister(_ nodeLock, id uint64) error {
 	for _, key := range keys {
 		err = errors.Join(err, s.maps.totals.delete(key))
 	}
+	s.maps.tallies.increment(rowChangesTally)
 	for _, notes := range s.noteTables() {
 		err = errors.Join(err, notes.each(func(key uint64, n note) error {
 			if n.Row.Step != id {
@@ -180,17 +181,17 @@ func (s *set) noteTables() []*table[uint64, note] {
 	return []*table[uint64, note]{&s.maps.calls, &s.maps.requests}
 }
 
-// rowsOf lists the node's rows anew only if one has been made meanwhile.
+// rowsOf lists the node's rows anew only if some have come or gone meanwhile.
 func (s *set) rowsOf(step uint64) ([]rowKey, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	made := s.maps.tallies.sum(rowsMadeTally)
-	if made != s.rowsMade {
+	changes := s.maps.tallies.sum(rowChangesTally)
+	if changes != s.rowChanges {
 		keys, err := s.maps.totals.keys()
 		if err != nil {
 			return nil, err
 		}
-		s.rowKeys, s.rowsMade = map[uint64][]rowKey{}, made
+		s.rowKeys, s.rowChanges = map[uint64][]rowKey{}, changes
 		for key := range keys {
 			s.rowKeys[key.Step] = append(s.rowKeys[key.Step], key)
 		}
