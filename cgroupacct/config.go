@@ -32,8 +32,8 @@ type Config struct {
 	// limit, nor with an absolute Prefix or KeepForRecovery.
 	SystemdScope bool
 
-	// LockTimeout bounds each wait for the lock on a mount, which any user can
-	// take. The default is 30 seconds.
+	// LockTimeout bounds each wait for the lock on a hierarchy. One that an
+	// unrelated user holds is not waited for. The default is 30 seconds.
 	LockTimeout time.Duration
 	// KillTimeout is how long Kill, Finish and Remove wait when their context
 	// has no deadline. The default is one minute.
