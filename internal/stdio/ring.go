@@ -26,7 +26,12 @@ func (r *Ring) End() int64 { return r.end }
 func (r *Ring) Append(data []byte) {
 	needed := min(r.end-r.base+int64(len(data)), int64(r.limit))
 	if needed > int64(len(r.buf)) {
-		grown := make([]byte, min(max(needed, 4*int64(len(r.buf))), int64(r.limit)))
+		// Quarters of the limit leave the least garbage on the way to it.
+		size := int64(r.limit)
+		for size/4 >= needed {
+			size /= 4
+		}
+		grown := make([]byte, size)
 		copy(grown, r.buf)
 		r.buf = grown
 	}

@@ -40,7 +40,7 @@ func TestRingGrowsOnlyAsItIsFilled(t *testing.T) {
 	r := NewRing(1 << 30)
 	r.SkipTo(1 << 40)
 	r.Append([]byte("abc"))
-	require.Len(t, r.buf, 3)
+	require.Len(t, r.buf, 4)
 	r.Clear()
 	require.Empty(t, r.Peek(1<<40, 3))
 	require.EqualValues(t, 1<<40+3, r.Start())
