@@ -22,7 +22,8 @@ func (c *cgroup) freezerFile() (name string, frozen bool) {
 func (p *process) frozenBy() *cgroup {
 	for _, c := range p.cgroups {
 		for ; c != nil; c = c.parent {
-			if _, frozen := c.freezerFile(); frozen {
+			_, frozen := c.freezerFile()
+			if frozen {
 				return c
 			}
 		}

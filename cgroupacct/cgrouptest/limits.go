@@ -130,7 +130,8 @@ func (k *kernel) LimitCPU(c cgroupfs.Cgroup, quota int64) error {
 }
 
 func (c *cgroup) quotasNest(above int64) bool {
-	if own, _ := strconv.ParseInt(c.values["cpu.cfs_quota_us"], 10, 64); own > 0 {
+	own, _ := strconv.ParseInt(c.values["cpu.cfs_quota_us"], 10, 64)
+	if own > 0 {
 		if above != cgroupfs.NoLimit && own > above {
 			return false
 		}

@@ -74,7 +74,8 @@ func (n *notifier) Add(name string, changes cgroupfs.Change) (id int, err error)
 func (n *notifier) Remove(id int) {
 	n.kernel.mu.Lock()
 	defer n.kernel.mu.Unlock()
-	if node := n.watched[id]; node != nil {
+	node := n.watched[id]
+	if node != nil {
 		delete(node.watches, n)
 		delete(n.watched, id)
 	}

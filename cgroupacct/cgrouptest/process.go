@@ -47,7 +47,8 @@ func (k *kernel) newProcess(pid int) *process {
 }
 
 func (p *process) place(c *cgroup) {
-	if old := p.cgroups[c.hierarchy.index]; old != nil {
+	old := p.cgroups[c.hierarchy.index]
+	if old != nil {
 		old.populate(p, -1)
 	}
 	p.cgroups[c.hierarchy.index] = c
@@ -112,10 +113,12 @@ func (k *kernel) find(pid int) (*process, error) {
 	if pid == 0 {
 		pid = os.Getpid()
 	}
-	if p := k.processes[pid]; p != nil {
+	p := k.processes[pid]
+	if p != nil {
 		return p, nil
 	}
-	if stat, err := realStat(pid); err != nil || stat.PPID != os.Getpid() {
+	stat, err := realStat(pid)
+	if err != nil || stat.PPID != os.Getpid() {
 		return nil, syscall.ESRCH
 	}
 	command := k.commands.NewStep()
@@ -283,7 +286,8 @@ func (k *kernel) admit(in []cgroupfs.Cgroup) error {
 			return err
 		}
 		// A task that has processes may be taken over, which forks nothing.
-		if task := k.cgroups[c.Dir]; task.population == 0 {
+		task := k.cgroups[c.Dir]
+		if task.population == 0 {
 			if err := k.onCgroup(OpStart, c.Dir, (*cgroup).admitsFork); err != nil {
 				return err
 			}
@@ -317,7 +321,8 @@ func (k *kernel) Signal(pid int, signal syscall.Signal) error {
 	if pid <= 0 {
 		return fmt.Errorf("cgrouptest: a signal to pid %d would reach a whole process group", pid)
 	}
-	if p := k.processes[pid]; p != nil {
+	p := k.processes[pid]
+	if p != nil {
 		return k.signal(p, signal)
 	}
 	return syscall.ESRCH

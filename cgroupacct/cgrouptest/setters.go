@@ -26,7 +26,8 @@ func (t *Tree) SpawnIn(dirs ...string) (pid int) {
 			if c == nil {
 				return fmt.Errorf("no cgroup %s", dir)
 			}
-			if other, ok := placed[c.hierarchy]; ok {
+			other, ok := placed[c.hierarchy]
+			if ok {
 				return fmt.Errorf("%s and %s are in the same hierarchy", other, dir)
 			}
 			placed[c.hierarchy] = dir
@@ -51,7 +52,8 @@ func (t *Tree) Exit(id jobstep.StepID, task int) {
 // ExitProcess ends one process, if it is still alive.
 func (t *Tree) ExitProcess(pid int) {
 	t.do(func() error {
-		if p := t.kernel.processes[pid]; p != nil {
+		p := t.kernel.processes[pid]
+		if p != nil {
 			t.kernel.end(p)
 		}
 		return nil
@@ -157,7 +159,8 @@ func (t *Tree) onTask(id jobstep.StepID, task int, change func([]*cgroup) error)
 	t.do(func() error {
 		var cgroups []*cgroup
 		for _, step := range t.kernel.stepCgroups(id) {
-			if c := step.children[cgroupfs.TaskName(task)]; c != nil {
+			c := step.children[cgroupfs.TaskName(task)]
+			if c != nil {
 				cgroups = append(cgroups, c)
 			}
 		}

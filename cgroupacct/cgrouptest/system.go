@@ -29,7 +29,8 @@ func (k *kernel) access(op Op, name string, work func() error) error {
 
 func (k *kernel) onCgroup(op Op, dir string, work func(*cgroup) error) error {
 	return k.access(op, dir, func() error {
-		if c := k.cgroups[dir]; c != nil {
+		c := k.cgroups[dir]
+		if c != nil {
 			return work(c)
 		}
 		return syscall.ENOENT
@@ -38,7 +39,8 @@ func (k *kernel) onCgroup(op Op, dir string, work func(*cgroup) error) error {
 
 func (k *kernel) onFile(op Op, name string, work func(c *cgroup, file string) error) error {
 	return k.access(op, name, func() error {
-		if c := k.cgroups[path.Dir(name)]; c != nil && k.hasFile(c, path.Base(name)) {
+		c := k.cgroups[path.Dir(name)]
+		if c != nil && k.hasFile(c, path.Base(name)) {
 			return work(c, path.Base(name))
 		}
 		return syscall.ENOENT
@@ -46,7 +48,8 @@ func (k *kernel) onFile(op Op, name string, work func(c *cgroup, file string) er
 }
 
 func (k *kernel) inodeAt(name string) (*inode, error) {
-	if c := k.cgroups[name]; c != nil {
+	c := k.cgroups[name]
+	if c != nil {
 		return &c.inode, nil
 	}
 	c, file := k.cgroups[path.Dir(name)], path.Base(name)
@@ -163,7 +166,8 @@ func (k *kernel) Open(name string) (fs.File, error) {
 		return nil, err
 	}
 	snapshot := fstest.MapFS{}
-	if content, ok := k.readProc("/" + name); ok {
+	content, ok := k.readProc("/" + name)
+	if ok {
 		snapshot[name] = &fstest.MapFile{Data: []byte(content), Mode: 0o444}
 	}
 	addDir := func(c *cgroup) { snapshot[c.dir[1:]] = &fstest.MapFile{Mode: c.mode, ModTime: c.changed} }
@@ -176,7 +180,8 @@ func (k *kernel) Open(name string) (fs.File, error) {
 	for _, h := range k.hierarchies {
 		addDir(h.top)
 	}
-	if c := k.cgroups["/"+name]; c != nil {
+	c, parent := k.cgroups["/"+name], k.cgroups["/"+path.Dir(name)]
+	if c != nil {
 		addDir(c)
 		for _, child := range c.children {
 			addDir(child)
@@ -184,8 +189,8 @@ func (k *kernel) Open(name string) (fs.File, error) {
 		for _, file := range k.filesOf(c) {
 			addFile(c, file)
 		}
-	} else if c := k.cgroups["/"+path.Dir(name)]; c != nil {
-		addFile(c, path.Base(name))
+	} else if parent != nil {
+		addFile(parent, path.Base(name))
 	}
 	return snapshot.Open(name)
 }
