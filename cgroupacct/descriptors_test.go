@@ -62,11 +62,11 @@ func endWithNoDescriptorLeft(t *testing.T, node *cgroupacct.Node) {
 	defer giveBack()
 	sampleTasks(t, step)
 	require.NoError(t, step.Signal(t.Context(), syscall.SIGCONT))
+	_, err := os.Open("/")
+	assert.ErrorIs(t, err, syscall.EMFILE, "the reserve is whole again")
 	assert.Positive(t, value(t, finish(t, step).Usage, cgroupacct.MemoryPeak))
 	require.NoError(t, step.Remove(t.Context()))
 	task.outputEnds()
-	_, err := os.Open("/")
-	assert.ErrorIs(t, err, syscall.EMFILE, "the reserve is whole again")
 }
 
 func TestKernelDescriptors(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -30,6 +31,8 @@ var isolationSuite = map[string]func(*testbed.Bed){
 	"RootStillExcludesRoot":       rootStillExcludesRoot,
 	"CreateOutlastsAnOlderAgent":  createOutlastsAnOlderAgent,
 	"JobsCgroupsGoWithoutTheLock": jobsCgroupsGoWithoutTheLock,
+	"JobsCgroupsAreBounded":       jobsCgroupsAreBounded,
+	"KillAndSampleReachAnyDepth":  killAndSampleReachAnyDepth,
 	"KeeperIsNoPartOfTheStep":     keeperIsNoPartOfTheStep,
 	"KeepersPlaceGoesAtClose":     keepersPlaceGoesAtClose,
 	"FailedKeeperLeavesNothing":   failedKeeperLeavesNothing,
@@ -170,6 +173,54 @@ func jobsCgroupsGoWithoutTheLock(b *testbed.Bed) {
 	require.NoError(b, step.Remove(b.Context()))
 	assert.GreaterOrEqual(b, walks, 2)
 	assert.False(b, b.Exists(task))
+}
+
+func jobsCgroupsAreBounded(b *testbed.Bed) {
+	step, _ := b.Step(b.Node(atMounts), "1.0", 2)
+	if b.Layout == cgrouptest.V1 {
+		require.NoError(b, step.Remove(b.Context()))
+		b.Skip("only cgroup v2 has bounds")
+	}
+	dir := b.Unified() + firstStepDir
+	assert.Equal(b, 64, b.Nest(dir+"/task_0", "n", 100))
+	assert.Equal(b, "4098", b.Read(dir+"/cgroup.max.descendants"), "two tasks, and 4,096 of the job's own")
+	for _, file := range []string{"/cgroup.max.depth", "/cgroup.max.descendants"} {
+		info, err := b.Sys.Stat(dir + file)
+		require.NoError(b, err)
+		assert.Zero(b, info.UID, "the job cannot raise %s", file)
+	}
+
+	// Making thousands is slow, so the bound comes down to what there is.
+	b.Write(dir+"/cgroup.max.descendants", "66")
+	assert.Zero(b, b.Nest(dir+"/task_1", "n", 1))
+	pid, _ := b.Process()
+	assert.NoError(b, step.Attach(b.Context(), 2, pid), "a task still fits")
+	require.NoError(b, step.Remove(b.Context()))
+}
+
+func killAndSampleReachAnyDepth(b *testbed.Bed) {
+	node := b.Node(atMounts)
+	step, _ := b.Step(node, "1.0", 1)
+	pid, _ := b.Process()
+	require.NoError(b, step.Attach(b.Context(), 0, pid))
+	name := strings.Repeat("n", 1000)
+	for _, h := range b.Mounts {
+		task := h.Mount + firstStepDir + "/task_0"
+		if !b.Exists(task) {
+			continue
+		}
+		deepest := task + strings.Repeat("/"+name, b.Nest(task, name, 100))
+		b.Write(deepest+"/cgroup.procs", strconv.Itoa(pid))
+		if h.Has("freezer") {
+			b.Write(deepest+"/freezer.state", "FROZEN") // which outlasts SIGKILL
+		}
+	}
+	pids, err := step.Pids(0)
+	require.NoError(b, err)
+	assert.Contains(b, pids, pid)
+	require.NoError(b, step.Sample(jobstep.WholeStep, new(jobstep.Usage)))
+	require.NoError(b, step.Remove(b.Context()))
+	assert.Empty(b, b.Cgroups())
 }
 
 func startKeeper(b *testbed.Bed, step *cgroupacct.Step) (keeper *exec.Cmd, end func()) {

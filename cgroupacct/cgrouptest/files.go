@@ -50,7 +50,7 @@ func (k *kernel) filesOf(c *cgroup) []string {
 		return names
 	}
 	memory, cpuset := slices.Contains(k.controllersOf(c), "memory"), slices.Contains(k.controllersOf(c), "cpuset")
-	add(true, "cgroup.threads", "cgroup.controllers", "cgroup.subtree_control", "cgroup.max.depth", "cpu.stat")
+	add(true, "cgroup.threads", "cgroup.controllers", "cgroup.subtree_control", "cgroup.max.depth", "cgroup.max.descendants", "cpu.stat")
 	add(inner, "cgroup.events", "cgroup.freeze")
 	add(inner && !k.cfg.NoKillFile, "cgroup.kill")
 	add(memory && inner, "memory.stat", "memory.current", "memory.events", "memory.max", "memory.swap.current", "memory.swap.max", "memory.oom.group")
@@ -65,7 +65,7 @@ func (k *kernel) hasFile(c *cgroup, name string) bool { return slices.Contains(k
 // storedDefault is the first value of a file that only stores one.
 func (k *kernel) storedDefault(c *cgroup, name string) (value string, stores bool) {
 	switch name {
-	case "memory.max", "memory.swap.max", "cgroup.max.depth":
+	case "memory.max", "memory.swap.max", "cgroup.max.depth", "cgroup.max.descendants":
 		return "max", true
 	case "memory.swappiness":
 		return "60", true
@@ -86,13 +86,16 @@ func (k *kernel) storedDefault(c *cgroup, name string) (value string, stores boo
 
 func (k *kernel) read(c *cgroup, name string) (string, error) {
 	number := func(n uint64) (string, error) { return strconv.FormatUint(n, 10) + "\n", nil }
-	if value, stores := k.storedDefault(c, name); stores {
+	value, stores := k.storedDefault(c, name)
+	if stores {
 		return cmp.Or(c.values[name], value) + "\n", nil
 	}
-	if text, ok := c.readDetail(name); ok {
+	text, isDetail := c.readDetail(name)
+	if isDetail {
 		return text, nil
 	}
-	switch q := c.total; name {
+	q := c.total
+	switch name {
 	case "cgroup.procs", "tasks", "cgroup.threads":
 		k.reap()
 		var lines []string
@@ -108,7 +111,8 @@ func (k *kernel) read(c *cgroup, name string) (string, error) {
 		k.reap()
 		return number(uint64(c.population))
 	case "freezer.self_freezing":
-		if _, frozen := c.freezerFile(); frozen {
+		_, frozen := c.freezerFile()
+		if frozen {
 			return "1\n", nil
 		}
 		return "0\n", nil
@@ -148,7 +152,8 @@ func (k *kernel) read(c *cgroup, name string) (string, error) {
 
 func (k *kernel) write(c *cgroup, name, data string) error {
 	value := strings.TrimSpace(data)
-	switch _, stores := k.storedDefault(c, name); {
+	_, stores := k.storedDefault(c, name)
+	switch {
 	case data == "":
 		return nil
 	case name == "cgroup.procs" || name == "tasks":

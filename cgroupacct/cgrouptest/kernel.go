@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -69,6 +70,8 @@ type cgroup struct {
 	parent    *cgroup
 	children  map[string]*cgroup
 	builtIn   bool
+
+	descendants int
 
 	files          map[string]*inode // those that have been looked at
 	values         map[string]string // of files that only store one
@@ -148,11 +151,14 @@ func (k *kernel) newCgroup(h *hierarchy, parent *cgroup, dir string, mode fs.Fil
 		return c
 	}
 	parent.children[path.Base(dir)] = c
+	parent.countDescendants(+1)
 	parent.notify(cgroupfs.Created, path.Base(dir))
-	if value, ok := parent.values["notify_on_release"]; ok {
+	value, ok := parent.values["notify_on_release"]
+	if ok {
 		c.values["notify_on_release"] = value
 	}
-	if id, ok := c.stepID(); ok {
+	id, ok := c.stepID()
+	if ok {
 		k.steps[id] = append(k.steps[id], c)
 	}
 	return c
@@ -177,6 +183,8 @@ func (k *kernel) mkdir(dir string, mode fs.FileMode) (*cgroup, error) {
 		return nil, syscall.EEXIST
 	case strings.Contains(dir, "\n"):
 		return nil, syscall.EINVAL
+	case !parent.hasRoomForChild():
+		return nil, syscall.EAGAIN
 	}
 	c := k.newCgroup(parent.hierarchy, parent, dir, mode)
 	if swappiness, isSet := parent.values["memory.swappiness"]; isSet {
@@ -185,8 +193,31 @@ func (k *kernel) mkdir(dir string, mode fs.FileMode) (*cgroup, error) {
 	return c, nil
 }
 
+// hasRoomForChild applies cgroup.max.depth and cgroup.max.descendants.
+func (c *cgroup) hasRoomForChild() bool {
+	for depth := 1; c != nil; depth++ {
+		if c.exceeds("cgroup.max.depth", depth) || c.exceeds("cgroup.max.descendants", c.descendants+1) {
+			return false
+		}
+		c = c.parent
+	}
+	return true
+}
+
+func (c *cgroup) exceeds(file string, n int) bool {
+	most, notANumber := strconv.Atoi(c.values[file])
+	return notANumber == nil && n > most
+}
+
+func (c *cgroup) countDescendants(change int) {
+	for ; c != nil; c = c.parent {
+		c.descendants += change
+	}
+}
+
 func (k *kernel) mkdirAll(dir string) (*cgroup, error) {
-	if c := k.cgroups[dir]; c != nil {
+	c := k.cgroups[dir]
+	if c != nil {
 		return c, nil
 	}
 	if dir != path.Clean(dir) || !strings.HasPrefix(dir, mountRoot+"/") {
@@ -196,7 +227,7 @@ func (k *kernel) mkdirAll(dir string) (*cgroup, error) {
 	if err != nil {
 		return nil, err
 	}
-	c, err := k.mkdir(dir, 0o755)
+	c, err = k.mkdir(dir, 0o755)
 	if err != nil {
 		return nil, &fs.PathError{Op: "mkdir", Path: dir, Err: err}
 	}
@@ -218,8 +249,10 @@ func (k *kernel) rmdir(dir string) error {
 	}
 	delete(k.cgroups, dir)
 	delete(c.parent.children, path.Base(dir))
+	c.parent.countDescendants(-1)
 	c.parent.notify(cgroupfs.Deleted, path.Base(dir))
-	if id, ok := c.stepID(); ok {
+	id, ok := c.stepID()
+	if ok {
 		k.steps[id] = slices.DeleteFunc(k.steps[id], func(other *cgroup) bool { return other == c })
 		if len(k.steps[id]) == 0 {
 			delete(k.steps, id)
@@ -253,7 +286,8 @@ func (k *kernel) check(op Op, name string) error {
 	for _, f := range k.faults {
 		names := strings.Split(name, "/")
 		tail := strings.Join(names[max(0, len(names)-strings.Count(f.pattern, "/")-1):], "/")
-		if matches, _ := path.Match(f.pattern, tail); matches && f.op == op {
+		matches, _ := path.Match(f.pattern, tail)
+		if matches && f.op == op {
 			return f.err
 		}
 	}

@@ -25,7 +25,9 @@ func (h Host) LimitMemory(c Cgroup, memory, swap int64) error {
 // Freeze implements [System].
 func (h Host) Freeze(c Cgroup) error {
 	if !c.V2 {
-		return new(fs.FreezerGroup).Set(c.Dir, &cgroups.Resources{Freezer: cgroups.Frozen})
+		return h.Budget.Borrow(func() error {
+			return new(fs.FreezerGroup).Set(c.Dir, &cgroups.Resources{Freezer: cgroups.Frozen})
+		})
 	}
 	// fs2 would stop the rest of the job for 10 s over one process in disk wait.
 	if err := h.WriteFile(c.File("cgroup.freeze"), "1"); err != nil {

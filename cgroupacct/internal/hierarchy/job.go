@@ -26,7 +26,10 @@ func (g *Group) holdsJob() bool { return isHold(g.id) }
 
 // isHeld reports whether c is a job that somebody holds in this tree.
 func (t *tree) isHeld(c cgroupfs.Cgroup) bool {
-	names, _ := t.sys.Subdirs(c.Dir) // a job that is not there is not held
+	names, err := t.sys.Subdirs(c.Dir)
+	if err != nil {
+		return !cgroupfs.IsGone(err) // in doubt, a step must not miss its job's limits
+	}
 	return slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, cgroupfs.StepPrefix+holdPrefix) })
 }
 

@@ -140,6 +140,11 @@ func (g *Group) unmakeTask(ctx context.Context, in []cgroupfs.Cgroup) error {
 // makeTask hands a task's cgroup to its user the way the kernel documents
 // delegation: the directory and the files that move processes, but no limit.
 func (t *tree) makeTask(c cgroupfs.Cgroup, uid uint32) error {
+	if t.V2 && !cgroupfs.Exists(t.sys, c.Dir) {
+		if err := t.allowTask(c.Parent()); err != nil {
+			return err
+		}
+	}
 	if _, err := t.mkdir(c, openMode); err != nil {
 		return err
 	}

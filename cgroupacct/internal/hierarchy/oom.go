@@ -1,12 +1,12 @@
 package hierarchy
 
 import (
-	"bytes"
 	"context"
 	"sync"
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
@@ -32,7 +32,7 @@ func (g *Group) NotifyOOM(wake syncx.Wakeup) (stop func()) {
 	if len(m.listeners) == 0 {
 		ctx, cancel := context.WithCancel(context.Background())
 		m.listeners, m.stop = map[syncx.Wakeup]struct{}{}, cancel
-		go m.run(ctx, g.sys, nodeOOMKills(g.sys))
+		go m.run(ctx, g.sys, stat.NodeOOMKills(g.sys))
 	}
 	m.listeners[wake] = struct{}{}
 	return func() {
@@ -45,13 +45,13 @@ func (g *Group) NotifyOOM(wake syncx.Wakeup) (stop func()) {
 	}
 }
 
-func (m *oomMonitor) run(ctx context.Context, sys cgroupfs.System, last string) {
+func (m *oomMonitor) run(ctx context.Context, sys cgroupfs.System, last stat.NodeKills) {
 	// The kernel counts a kill for the node a moment before it does for the
 	// cgroup, so each change is announced twice.
 	changedBefore := true
 	for syncx.Sleep(ctx, oomCheckInterval) == nil {
-		count := nodeOOMKills(sys)
-		changed := count != last || count == ""
+		count := stat.NodeOOMKills(sys)
+		changed := count != last || !count.Known()
 		if changed || changedBefore {
 			m.wakeAll()
 		}
@@ -65,14 +65,6 @@ func (m *oomMonitor) wakeAll() {
 	for wake := range m.listeners {
 		wake.Send()
 	}
-}
-
-// nodeOOMKills returns the count as the kernel spells it, or "" if it is hidden.
-func nodeOOMKills(sys cgroupfs.System) string {
-	counters, _ := sys.ReadFile("/proc/vmstat")
-	_, rest, _ := bytes.Cut(counters, []byte("\noom_kill "))
-	count, _, _ := bytes.Cut(rest, []byte("\n"))
-	return string(count)
 }
 
 func oomCountFile(step cgroupfs.Cgroup) string {

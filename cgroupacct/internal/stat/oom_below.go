@@ -15,19 +15,19 @@ const largeTree = 32
 // many those are, so a large tree is walked again only when the node has had a kill.
 type oomKillsBelow struct {
 	sum       uint64
-	cgroups   int     // in the last walk
-	nodeKills reading // just before that walk
+	cgroups   int       // in the last walk
+	nodeKills NodeKills // just before that walk
 	// settled says that the walk before had the same nodeKills. One is not enough:
 	// the kernel counts a kill for the node a moment before it does for the cgroup.
 	settled bool
 }
 
 func (o *oomKillsBelow) read(sys cgroupfs.System, c cgroupfs.Cgroup) (uint64, error) {
-	var nodeKills reading
+	var nodeKills NodeKills
 	if o.cgroups >= largeTree {
-		nodeKills = readNodeOOMKills(sys)
+		nodeKills = NodeOOMKills(sys)
 	}
-	unchanged := nodeKills.ok && nodeKills == o.nodeKills
+	unchanged := nodeKills.Known() && nodeKills == o.nodeKills
 	if unchanged && o.settled {
 		return o.sum, nil
 	}
@@ -60,11 +60,17 @@ func readOOMKills(cursor cgroupfs.Cursor, file string) (uint64, error) {
 	return s[keyOOMKill].value, nil
 }
 
-// readNodeOOMKills gives no reading if it fails, which only costs a walk.
-func readNodeOOMKills(sys cgroupfs.System) reading {
+// NodeKills is the whole node's count of OOM kills, to compare with an earlier one.
+type NodeKills reading
+
+// Known is false if the count could not be read.
+func (k NodeKills) Known() bool { return k.ok }
+
+// NodeOOMKills reads /proc/vmstat.
+func NodeOOMKills(sys cgroupfs.System) NodeKills {
 	vmstat, _ := sys.ReadFile("/proc/vmstat")
 	_, rest, _ := bytes.Cut(vmstat, []byte("\noom_kill "))
 	number, _, _ := bytes.Cut(rest, []byte("\n"))
 	value, ok := parseNumber(number)
-	return reading{value, ok}
+	return NodeKills{value, ok}
 }
