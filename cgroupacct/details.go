@@ -18,7 +18,8 @@ var (
 	// PidsPeak is the most processes and threads that there have been at once.
 	PidsPeak = stat.PidsPeak
 
-	// BlockReads counts the read requests that reached a local disk.
+	// BlockReads counts the read requests that reached a local disk. On v1 it is
+	// absent until the kernel has counted one, which Linux 6.1 does only under a throttle.
 	BlockReads = stat.BlockReads
 	// BlockReadBytes is their size.
 	BlockReadBytes = stat.BlockReadBytes

@@ -97,7 +97,16 @@ func blockIOBelongsToItsTask(w *world) {
 	}
 
 	report := finish(t, step)
-	for _, usage := range []jobstep.Usage{report.Tasks[0].Usage, report.Usage} {
+	state, err := step.State()
+	require.NoError(t, err)
+	saved, _, err := cgroupacct.ParseState(state)
+	require.NoError(t, err)
+	mayNotCount := w.fake == nil && w.layout != cgrouptest.V2 && w.linuxIsAtLeast(6, 1)
+	for _, usage := range []jobstep.Usage{report.Tasks[0].Usage, report.Usage, saved.Usage} {
+		if _, counted := usage.Get(cgroupacct.BlockReads); mayNotCount && !counted {
+			absent(t, usage, cgroupacct.BlockReadBytes)
+			continue
+		}
 		between(t, usage, cgroupacct.BlockReads, 50, 50)
 		between(t, usage, cgroupacct.BlockReadBytes, 50*4096, 50*4096)
 		if w.layout == cgrouptest.V2 {
@@ -109,12 +118,6 @@ func blockIOBelongsToItsTask(w *world) {
 	}
 	idle, _ := report.Tasks[1].Usage.Get(cgroupacct.BlockReads)
 	assert.Zero(t, idle)
-
-	state, err := step.State()
-	require.NoError(t, err)
-	saved, _, err := cgroupacct.ParseState(state)
-	require.NoError(t, err)
-	between(t, saved.Usage, cgroupacct.BlockReads, 50, 50)
 }
 
 func pidsPeakOutlivesItsProcesses(w *world) {

@@ -166,11 +166,11 @@ func (d details) blockIO() error {
 func (d details) blockReadsV1() error {
 	calls, callsErr := d.table("blkio.throttle.io_serviced_recursive")
 	sizes, sizesErr := d.table("blkio.throttle.io_service_bytes_recursive")
-	// A kernel that counts only for throttled devices lists no other, whatever was read.
-	delete(calls, "Total")
-	if len(calls) > 0 && sizes != nil {
-		d.dropStacked(calls)
-		d.dropStacked(sizes)
+	d.dropStacked(calls)
+	d.dropStacked(sizes)
+	// Some kernels, such as 6.1, count only for a throttled device and else print
+	// zeros, so a zero proves nothing.
+	if calls.sum("Read") > 0 && sizes != nil {
 		d.usage.Set(BlockReads, calls.sum("Read"))
 		d.usage.Set(BlockReadBytes, sizes.sum("Read"))
 	}
