@@ -63,10 +63,17 @@ func Prefetch(ctx context.Context, cmd *exec.Cmd, start func(*exec.Cmd) error) e
 			return storageError(ctx, cmd)
 		}
 	}
-	if unreached == "" {
+	if unreached == "" || hasOwnUsers(cmd) {
 		return nil
 	}
 	return readAsUser(ctx, cmd, unreached, start)
+}
+
+// hasOwnUsers reports whether the ids in cmd's Credential are of a new user
+// namespace. Outside it they would be other users, perhaps root.
+func hasOwnUsers(cmd *exec.Cmd) bool {
+	attr := cmd.SysProcAttr
+	return attr != nil && (attr.Cloneflags|attr.Unshareflags)&unix.CLONE_NEWUSER != 0
 }
 
 func storageError(ctx context.Context, cmd *exec.Cmd) error {

@@ -79,3 +79,30 @@ func TestAPlacementOfThisReleaseStillReads(t *testing.T) {
 		OOMScore: 5, Env: []string{"A=b"},
 	}, p)
 }
+
+// BenchmarkStart reports the parent's CPU time for one command, without cgroups.
+func BenchmarkStart(b *testing.B) {
+	used := func() int64 {
+		var usage unix.Rusage
+		require.NoError(b, unix.Getrusage(unix.RUSAGE_SELF, &usage))
+		return usage.Utime.Nano() + usage.Stime.Nano()
+	}
+	run := func(name string, start func(*exec.Cmd) error) {
+		b.Run(name, func(b *testing.B) {
+			before := used()
+			for b.Loop() {
+				cmd := exec.Command("/bin/true")
+				require.NoError(b, start(cmd))
+				require.NoError(b, cmd.Wait())
+			}
+			b.ReportMetric(float64(used()-before)/float64(b.N), "cpu-ns/op")
+		})
+	}
+	run("jobstep", func(cmd *exec.Cmd) error {
+		return Dispatch(b.Context(), cmd, func(start Starter) error {
+			_, err := start(Placement{})
+			return err
+		})
+	})
+	run("exec", (*exec.Cmd).Start)
+}

@@ -3,6 +3,7 @@ package launch
 import (
 	"errors"
 	"os"
+	"runtime"
 	"strconv"
 	"syscall"
 	"unsafe"
@@ -19,7 +20,7 @@ func (s *start) forkTraced() error {
 	}
 	callerTraces := s.cmd.SysProcAttr.Ptrace
 	s.cmd.SysProcAttr.Ptrace = true
-	mask, err := s.forkWithSignalsBlocked()
+	mask, err := withSignalsBlocked(s.fork)
 	if err != nil {
 		return err
 	}
@@ -36,10 +37,12 @@ func (s *start) forkTraced() error {
 	return nil
 }
 
-// forkWithSignalsBlocked returns the mask that the child should have. Any signal
+// withSignalsBlocked returns the mask that the child should have. Any signal
 // stops a traced child until its tracer answers. Before exec that would be for
 // ever, since the tracer is this thread, which is waiting for the exec.
-func (s *start) forkWithSignalsBlocked() (mask unix.Sigset_t, err error) {
+func withSignalsBlocked(fork func() error) (mask unix.Sigset_t, err error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	var blocked unix.Sigset_t
 	for i := range blocked.Val {
 		blocked.Val[i] = ^blocked.Val[i]
@@ -51,7 +54,7 @@ func (s *start) forkWithSignalsBlocked() (mask unix.Sigset_t, err error) {
 	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &blocked, &mask); err != nil {
 		return mask, os.NewSyscallError("sigprocmask", err)
 	}
-	err = s.fork()
+	err = fork()
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &mask, nil) // it has just worked
 	return mask, err
 }
@@ -127,7 +130,11 @@ func (s *start) losesPrivilege(path string) bool {
 // probePtrace has a child ask to be traced and then exec nothing. Yama, seccomp
 // and a debugger that follows forks can each refuse the first.
 func probePtrace() error {
-	pid, err := syscall.ForkExec("", nil, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Ptrace: true}})
+	var pid int
+	_, err := withSignalsBlocked(func() (err error) {
+		pid, err = syscall.ForkExec("", nil, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Ptrace: true}})
+		return err
+	})
 	if errors.Is(err, unix.ENOENT) {
 		return nil
 	}
