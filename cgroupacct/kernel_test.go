@@ -133,7 +133,8 @@ func TestKernelUnkillableProcessIsNamed(t *testing.T) {
 	require.NoError(t, w.sys.WriteFile(ice.File("cgroup.procs"), strconv.Itoa(task.Process.Pid)))
 	require.NoError(t, w.sys.Freeze(ice))
 
-	checkUnkillable(t, step, task.Process.Pid, fmt.Sprintf(`pid %d "sleep" in state D`, task.Process.Pid))
+	// Before Linux 6.1 each signal wakes a frozen process for a moment, so its state varies.
+	checkUnkillable(t, step, task.Process.Pid, fmt.Sprintf(`pid %d "sleep" in state `, task.Process.Pid))
 	require.NoError(t, w.sys.Thaw(ice))
 	assert.Equal(t, 137, wait(t, step, 0, task))
 	require.NoError(t, os.Remove(ice.Dir))
