@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"os/exec"
 	"syscall"
 	"time"
 
@@ -14,8 +12,10 @@ import (
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
 	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/filemon"
 	"github.com/jobstep/jobstep/fsacct"
+	"github.com/jobstep/jobstep/fsacct/fsaccttest"
 )
 
 const bytesPerStep = 4096
@@ -23,89 +23,76 @@ const bytesPerStep = 4096
 // job is a kind of step, of one task.
 type job struct {
 	script  string
-	limit   jobstep.Size
-	during  func(*manager, context.Context, *cgroupacct.Step) error
-	status  int
-	oom     bool
+	limits  cgroupacct.Limits
+	time    time.Duration
+	watched bool
+	during  func(*manager, context.Context, *supervisor.Step) error
 	outlive bool // it is left to the next manager
+
+	state  jobstep.StepState
+	status int
 }
 
+// There is an odd number of them, so that each runs with and without a keeper.
 var jobs = []job{
-	{script: "echo done; exit 3", status: 3},
-	{script: "exec dd if=/dev/zero of=/dev/null bs=32M count=1", limit: 4 << 20, status: 137, oom: true},
-	{script: "for i in 1 2 3; do (setsid sleep 3600 >/dev/null 2>&1 &); done"},
-	{script: "exec sleep 3600", during: (*manager).killOnStall, status: 137},
-	{script: `read word; echo "got $word"; exit 5`, during: (*manager).visit, status: 5},
+	{script: "echo done; exit 3", state: jobstep.StepFailed, status: 3},
+	{script: "exec dd if=/dev/zero of=/dev/null bs=32M count=1", limits: cgroupacct.Limits{Memory: 4 << 20}, state: jobstep.StepOutOfMemory, status: 137},
+	{script: "for i in 1 2 3; do (setsid sleep 3600 &); done", state: jobstep.StepCompleted},
+	{script: "exec sleep 3600", watched: true, state: jobstep.StepStalled, status: 143},
+	{script: "exec sleep 3600", time: time.Second, state: jobstep.StepTimeout, status: 143},
+	{script: `read word; echo "got $word"; exit 5`, during: (*manager).visit, state: jobstep.StepFailed, status: 5},
+	{
+		script: "read word; ! head -c1 /dev/zero", during: (*manager).suspendAndResume, state: jobstep.StepCompleted,
+		limits: cgroupacct.Limits{Pids: 8, CPUQuota: 1, CPUs: []int{0}, DenyDevices: []string{"/dev/zero"}},
+	},
 }
 
-var survivor = job{script: "exec sleep 3600", outlive: true}
+var survivor = job{script: "exec sleep 3600", outlive: true, state: jobstep.StepCancelled, status: 143}
 
 func (m *manager) run(ctx context.Context, number int, j job) error {
-	id := jobstep.MustStepID(fmt.Sprint(number/2, ".", number%2))
-	step, err := m.node.Create(ctx, id, cgroupacct.StepConfig{UID: uint32(1000 + number/2%3), MemoryLimit: j.limit})
-	if err != nil {
+	uid := uint32(1000 + number/2%3)
+	spec := supervisor.Spec{
+		ID: jobstep.MustStepID(fmt.Sprint(number/2, ".", number%2)), User: &jobstep.User{UID: uid, GID: uid},
+		Command: []string{"sh", "-c", j.script}, OpenStdin: true, BufferSize: 64 << 10,
+		Limits: j.limits, Time: j.time, Grace: patient,
+		With: []jobstep.Attendant{writer{m.scratch}},
+	}
+	if j.watched {
+		request := filemon.Request{Path: "/etc/hosts", Signs: filemon.Size, Interval: 100 * time.Millisecond, Misses: 2, Timeout: patient}
+		spec.With = append(spec.With, m.sensor.Attendant(request, cgroupacct.CPUUser, cgroupacct.CPUSystem))
+	}
+	sup := m.keeperless
+	if j.outlive || number%2 == 0 {
+		sup = m.keeping
+	}
+	step, err := sup.Start(ctx, spec)
+	if err != nil || j.outlive {
 		return err
 	}
-	if err := m.sampler.AddStep(ctx, id, 1); err != nil {
-		return err
-	}
-	served, err := m.server.AddStep(id, native.StepConfig{TaskIDs: []int{0}, BufferSize: 64 << 10})
-	if err != nil {
-		return err
-	}
-	cmd := exec.Command("sh", "-c", j.script)
-	task, err := served.Connect(0, cmd, native.TaskConfig{})
-	if err != nil {
-		return err
-	}
-	if err := step.Start(ctx, 0, cmd); err != nil {
-		return err
-	}
-	task.Started(cmd.Process)
-	m.scratch.Add(fsacct.Counters{Writes: 1, WriteBytes: bytesPerStep})
-	if j.outlive {
-		return m.leaveRunning(step, func() { _ = cmd.Wait() })
-	}
-
-	during := make(chan error, 1)
 	if j.during != nil {
-		go func() { during <- j.during(m, ctx, step) }()
-	} else {
-		during <- nil
+		if err := j.during(m, ctx, step); err != nil {
+			step.Cancel(syscall.SIGKILL, err.Error()) // it would wait for input for ever
+		}
 	}
-	status, waitErr := step.Wait(0, cmd)
-	exitErr := task.Exited(ctx, attach.StatusOf(cmd.ProcessState.Sys().(syscall.WaitStatus)))
-	if err := errors.Join(waitErr, exitErr, <-during, served.Shutdown(ctx)); err != nil {
-		return err
-	}
-	report, err := m.end(ctx, step)
-	if kills, _ := report.Usage.Get(cgroupacct.OOMKills); err == nil && (status != j.status || (kills > 0) != j.oom) {
-		err = fmt.Errorf("status %d and %d OOM kills", status, kills)
-	}
-	return err
+	return m.end(ctx, step, j)
 }
 
-func (m *manager) killOnStall(ctx context.Context, step *cgroupacct.Step) error {
-	path := m.dir + "/progress-" + step.ID().String()
-	if err := os.WriteFile(path, nil, 0o644); err != nil {
-		return err
-	}
-	alert, err := m.sensor.Wait(ctx, filemon.Request{
-		Requester: step.ID().String(), Path: path, Signs: filemon.Size, Interval: 100 * time.Millisecond, Misses: 2, Timeout: patient,
-	})
-	if err == nil && alert.Reason != filemon.Stalled {
-		err = errors.New(alert.String())
-	}
-	return errors.Join(err, step.Kill(ctx), os.Remove(path))
+// writer plays a step's traffic on Lustre, once the sampler has its baseline.
+type writer struct{ mount *fsaccttest.Mount }
+
+func (writer) Name() string { return "writer" }
+
+func (w writer) Attend(context.Context, jobstep.AttendedStep) (jobstep.Attendance, error) {
+	w.mount.Add(fsacct.Counters{Writes: 1, WriteBytes: bytesPerStep})
+	return nil, nil
+}
+
+func (m *manager) suspendAndResume(ctx context.Context, step *supervisor.Step) error {
+	return errors.Join(step.Suspend(ctx), step.Resume(ctx), step.CloseInput(ctx, 0))
 }
 
 // visit sends one viewer who leaves at once, and one who stays to the end.
-func (m *manager) visit(ctx context.Context, step *cgroupacct.Step) (err error) {
-	defer func() {
-		if err != nil {
-			_ = step.Kill(ctx) // it would wait for input for ever
-		}
-	}()
+func (m *manager) visit(ctx context.Context, step *supervisor.Step) error {
 	backend, err := native.NewBackend(native.Config{Addresses: []string{m.address()}, Timeout: patient})
 	if err != nil {
 		return err

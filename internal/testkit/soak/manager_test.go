@@ -4,16 +4,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach/native"
 	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/filemon"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/fsaccttest"
+	"github.com/jobstep/jobstep/fsacct/taskio"
 	"github.com/jobstep/jobstep/releaseagent"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -25,14 +30,7 @@ type site struct {
 	lustre  *fsaccttest.Tree
 	scratch *fsaccttest.Mount
 
-	mu       sync.Mutex
-	saved    map[jobstep.StepID]savedStep
-	recorded int
-}
-
-type savedStep struct {
-	step, sampler []byte
-	reap          func()
+	recorded atomic.Int64
 }
 
 // manager is one life of a workload manager that uses every package.
@@ -44,6 +42,8 @@ type manager struct {
 	sensor  *filemon.FileSensor
 	server  *native.Server
 	stop    func()
+
+	keeping, keeperless *supervisor.Supervisor
 }
 
 func (s *site) address() string { return "unix:" + s.dir + "/attach" }
@@ -51,15 +51,18 @@ func (s *site) address() string { return "unix:" + s.dir + "/attach" }
 func startManager(t *testing.T, s *site) *manager {
 	m := &manager{site: s, t: t}
 	var err error
-	m.node, err = cgroupacct.Open(cgroupacct.Config{KeepForRecovery: true, LockTimeout: patient, KillTimeout: patient})
+	m.node, err = cgroupacct.Open(cgroupacct.Config{LockTimeout: patient, KillTimeout: patient})
 	require.NoError(t, err)
 	files, err := fsacct.OpenLustre(s.lustre.Config())
 	require.NoError(t, err)
 	sink, err := jobstep.OpenJSONL(jobstep.JSONLConfig{Path: s.dir + "/profile"})
 	require.NoError(t, err)
+	tasksIO := openTaskIO(t)
 	m.sampler, err = jobstep.NewSampler(jobstep.SamplerConfig{
-		Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: m.node}, {Name: jobstep.FilesystemSource, Gatherer: files}},
-		Sink:    sink, Interval: 2 * time.Second, Timeout: patient,
+		Sources: []jobstep.Source{
+			{Name: jobstep.TaskSource, Gatherer: m.node}, {Name: jobstep.FilesystemSource, Gatherer: files}, {Name: tasksIO.Name(), Gatherer: tasksIO},
+		},
+		Sink: sink, Interval: 2 * time.Second, Timeout: patient,
 	})
 	require.NoError(t, err)
 	m.sensor, err = filemon.Open(filemon.Config{})
@@ -68,14 +71,34 @@ func startManager(t *testing.T, s *site) *manager {
 	require.NoError(t, err)
 	_, err = m.server.Listen(s.address())
 	require.NoError(t, err)
+	cfg := supervisor.Config{Node: m.node, With: []jobstep.Attendant{m.server, tasksIO, m.sampler}}
+	m.keeperless, err = supervisor.Open(t.Context(), cfg)
+	require.NoError(t, err)
+	cfg.StateDir = s.dir + "/state"
+	m.keeping, err = supervisor.Open(t.Context(), cfg)
+	require.NoError(t, err)
 	stopAgent := runAgent(t, m.node.Dirs())
 
 	m.stop = func() {
 		stopAgent()
+		assert.NoError(t, errors.Join(m.keeping.Close(), m.keeperless.Close()))
 		assert.Zero(t, m.sampler.Stats(), "no gatherer failed and no sample was dropped")
-		assert.NoError(t, errors.Join(m.server.Close(), m.sensor.Close(), m.sampler.Close(), sink.Close(), files.Close(), m.node.Close()))
+		assert.NoError(t, errors.Join(m.server.Close(), m.sensor.Close(), m.sampler.Close(), sink.Close(), tasksIO.Close(), files.Close(), m.node.Close()))
 	}
 	return m
+}
+
+// openTaskIO loads the probes where the guest has NFS for them.
+func openTaskIO(t *testing.T) *taskio.Gatherer {
+	registry, err := jobstep.NewRegistry(taskio.EBPFPlugin(taskio.Config{}), taskio.NonePlugin())
+	require.NoError(t, err)
+	name := "none"
+	if os.Getenv("KERNEL_LAB_NFS") != "" {
+		name = "ebpf"
+	}
+	gatherer, err := taskio.PluginType.Open(t.Context(), registry, name, nil)
+	require.NoError(t, err)
+	return gatherer
 }
 
 // runAgent races the manager: it watches where it can, and sweeps elsewhere.
@@ -104,51 +127,33 @@ func runAgent(t *testing.T, dirs []string) (stop func()) {
 	}
 }
 
-// leaveRunning saves a step for the next manager.
-func (m *manager) leaveRunning(step *cgroupacct.Step, reap func()) error {
-	stepState, stepErr := step.State()
-	samplerState, samplerErr := m.sampler.State(step.ID())
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.saved[step.ID()] = savedStep{stepState, samplerState, reap}
-	return errors.Join(stepErr, samplerErr)
-}
-
 func (m *manager) endRecoveredSteps(ctx context.Context) {
-	steps, err := m.node.Recover(ctx)
+	steps, err := m.keeping.Recover(ctx)
 	require.NoError(m.t, err)
-	require.Len(m.t, steps, len(m.saved))
 	for _, step := range steps {
-		saved := m.saved[step.ID()]
-		delete(m.saved, step.ID())
-		require.NoError(m.t, step.Restore(saved.step))
-		_, err := m.sampler.Restore(ctx, saved.sampler)
-		require.NoError(m.t, err)
-		_, err = m.end(ctx, step)
-		require.NoError(m.t, err)
-		saved.reap()
+		step.Cancel(syscall.SIGTERM, "it has been recovered")
+	}
+	for _, step := range steps {
+		require.NoError(m.t, m.end(ctx, step, survivor))
 	}
 }
 
-// end finishes and removes a step, and checks that it has its usage.
-func (m *manager) end(ctx context.Context, step *cgroupacct.Step) (cgroupacct.Report, error) {
-	report, finishErr := step.Finish(ctx)
-	summary, sampleErr := m.sampler.Finish(ctx, step.ID())
-	if err := errors.Join(finishErr, sampleErr, step.Remove(ctx)); err != nil {
-		return report, err
+// end waits for a step, and checks its record.
+func (m *manager) end(ctx context.Context, step *supervisor.Step, j job) error {
+	record, err := step.Wait(ctx)
+	if err != nil {
+		return err
 	}
-	if len(report.Tasks) != 1 {
-		return report, fmt.Errorf("%d tasks", len(report.Tasks))
+	if len(record.Tasks) != 1 || record.State != j.state || record.Status() != j.status {
+		return fmt.Errorf("%d tasks ended with status %d, as %s: %s", len(record.Tasks), record.Status(), record.State, record.Cause)
 	}
-	peak, _ := report.Tasks[0].Usage.Get(cgroupacct.MemoryPeak)
-	user, _ := report.Tasks[0].Usage.Get(cgroupacct.CPUUser)
-	system, _ := report.Tasks[0].Usage.Get(cgroupacct.CPUSystem)
-	written, _ := summary.Usage.Get(fsacct.MetricsOf("lustre").WriteBytes)
-	if peak == 0 || user+system == 0 || written < bytesPerStep || len(summary.Incomplete) > 0 {
-		return report, fmt.Errorf("usage is missing: %s; %s; incomplete: %v", report.Tasks[0].Usage, summary.Usage, summary.Incomplete)
+	peak, _ := record.Tasks[0].Usage.Get(cgroupacct.MemoryPeak)
+	user, _ := record.Tasks[0].Usage.Get(cgroupacct.CPUUser)
+	system, _ := record.Tasks[0].Usage.Get(cgroupacct.CPUSystem)
+	written, _ := record.Usage.Get(fsacct.MetricsOf("lustre").WriteBytes)
+	if peak == 0 || user+system == 0 || written < bytesPerStep || len(record.Incomplete) > 0 {
+		return fmt.Errorf("usage is missing: %s; %s; incomplete: %v", record.Tasks[0].Usage, record.Usage, record.Incomplete)
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.recorded++
-	return report, nil
+	m.recorded.Add(1)
+	return nil
 }

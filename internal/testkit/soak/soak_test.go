@@ -1,6 +1,6 @@
 // Package soak runs every package together for a long time on a real kernel:
 //
-//	internal/lab/kernel-test v2 -v ./internal/soak -steps 2000
+//	internal/lab/kernel-test v2 --nfs -v ./internal/testkit/soak -steps 2000
 package soak
 
 import (
@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/fsacct/fsaccttest"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -28,6 +28,11 @@ const (
 	leftToTheNext = 10
 	patient       = 5 * time.Minute
 )
+
+func TestMain(m *testing.M) {
+	supervisor.KeepIfAsked()
+	os.Exit(m.Run())
+}
 
 // footprint is what the process holds between two managers.
 type footprint struct {
@@ -88,7 +93,7 @@ func TestKernelSoak(t *testing.T) {
 	if os.Getenv("KERNEL_LAB") == "" {
 		t.Skip("needs internal/lab/kernel-test")
 	}
-	s := &site{dir: t.TempDir(), lustre: fsaccttest.NewLustre(t, "2.15"), saved: map[jobstep.StepID]savedStep{}}
+	s := &site{dir: t.TempDir(), lustre: fsaccttest.NewLustre(t, "2.15")}
 	s.scratch = s.lustre.Mount("scratch")
 	cold := measure(t)
 	s.live(t, 0, perManager)
@@ -97,7 +102,7 @@ func TestKernelSoak(t *testing.T) {
 	end := measure(t)
 	t.Logf("cold %+v\nwarm %+v\nend  %+v", cold, warm, end)
 
-	assert.Equal(t, *steps, s.recorded)
+	assert.EqualValues(t, *steps, s.recorded.Load())
 	assert.Equal(t, cold.cgroups, end.cgroups)
 	assert.Equal(t, cold.goroutines, end.goroutines)
 	assert.Equal(t, warm.descriptors, end.descriptors)
