@@ -63,7 +63,7 @@ func TestKernelOneUserForEverything(t *testing.T) {
 	w.cfg.With = []jobstep.Attendant{seen}
 	w.open()
 	require.NoError(t, errors.Join(os.Chmod(filepath.Dir(w.dir), 0o755), os.Chown(w.dir, 1000, 1000)))
-	spec := w.script(`id -u; id -g; id -G; echo reopened >/dev/stdout; kill -0 $PPID 2>/dev/null || echo keeper safe; ` + untilGo)
+	spec := w.script(`id -u; id -g; id -G; echo reopened >/dev/fd/1; kill -0 $PPID 2>/dev/null || echo keeper safe; ` + untilGo)
 	spec.User = &jobstep.User{UID: 1000, GID: 1001, Groups: []uint32{1002}}
 	step := w.start(spec)
 	w.awaitFile("0.out", "safe")
