@@ -28,6 +28,7 @@ type Record struct {
 	GID  uint32 `json:"gid"`
 	Host string `json:"host"`
 
+	// Limits are those that were enforced at the end.
 	Limits    cgroupacct.Limits `json:"limits,omitzero"`
 	TimeLimit time.Duration     `json:"time_limit_nanoseconds,omitempty"`
 

@@ -34,7 +34,7 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 	user.Groups = slices.Clone(user.Groups)
 	step := s.newStep(savedState{
 		ID: spec.ID, User: user, FirstTask: spec.FirstTask, Tasks: spec.Tasks, Terminal: spec.Terminal,
-		Limits: spec.Limits, Time: spec.Time, Grace: spec.Grace, Note: slices.Clone(spec.Note),
+		Limits: s.cfg.Node.Enforced(spec.Limits), Time: spec.Time, Grace: spec.Grace, Note: slices.Clone(spec.Note),
 		Boot: bootID(), Cgroups: s.hasCgroups(), Start: time.Now().UTC(), Attendants: map[string][]byte{},
 	})
 

@@ -205,7 +205,7 @@ func (s *Step) SetLimits(ctx context.Context, limits cgroupacct.Limits) error {
 			return err
 		}
 		s.mu.Lock()
-		s.saved.Limits = limits
+		s.saved.Limits = s.sup.cfg.Node.Enforced(limits)
 		s.mu.Unlock()
 		s.warn(s.save(false))
 		return nil

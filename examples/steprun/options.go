@@ -53,6 +53,8 @@ func parseOptions(args []string) (*options, error) {
 	f.Float64Var(&limits.CPUQuota, "cpu-quota", 0, "limit the step's CPU time to that of `N` cores, such as 0.5")
 	f.IntVar(&limits.Pids, "pids", 0, "limit the step to `N` processes and threads")
 	f.Func("deny-device", "keep the tasks from opening the device at `PATH` (repeats)", appended(&limits.DenyDevices))
+	f.TextVar(&limits.Allocation.Memory, "alloc-mem", jobstep.Size(0), "the memory `SIZE` that was granted, for cgroup.conf to enforce")
+	f.Func("alloc-cpus", "the `LIST` of CPUs that was granted, likewise", parsed(&limits.Allocation.CPUs, parseCPUs))
 	f.BoolVar(&spec.OOMKillsStep, "oom-kills-step", false, "end every task when one is killed for memory")
 
 	f.Func("conf", "read a `FILE` in slurm.conf syntax (repeats)", appended(&o.confPaths))

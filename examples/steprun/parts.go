@@ -169,7 +169,7 @@ func (p *parts) close() error {
 // on cgroup v1 no one prefix names it in every hierarchy.
 func accounting(o *options) cgroupacct.Config {
 	_, notV2 := os.Stat("/sys/fs/cgroup/cgroup.controllers")
-	return cgroupacct.Config{SystemdScope: o.stateDir == "" || notV2 == nil, Logger: warnings}
+	return cgroupacct.Config{SystemdScope: o.stateDir == "" || notV2 == nil, Details: true, Logger: warnings}
 }
 
 // checkHost returns 1 if steps would not get cgroups here.
