@@ -58,7 +58,7 @@ func (a *attendant) Attend(_ context.Context, step jobstep.AttendedStep) (jobste
 
 	a.engine.mu.Lock()
 	defer a.engine.mu.Unlock()
-	w, err := a.engine.checker.accept(&req)
+	w, err := a.engine.checker.accept(req)
 	if err != nil {
 		return nil, err
 	}

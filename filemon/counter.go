@@ -112,13 +112,13 @@ func NewCounterSensor(cfg Config) (*CounterSensor, error) {
 
 // Start begins a watch. A bad request's error matches [ErrInvalid],
 // [ErrDuplicate] or [ErrLimit].
-func (s *CounterSensor) Start(req Request) error { return s.startWatch(&req) }
+func (s *CounterSensor) Start(req Request) error { return s.startWatch(req) }
 
-func (s *CounterSensor) accept(req *Request) (*watch, error) {
+func (s *CounterSensor) accept(req Request) (*watch, error) {
 	if !req.hasOnlyCounters() {
 		return nil, req.refuse(invalid("the counter sensor needs Counters, and none of Path, Signs and Heartbeat"))
 	}
-	return s.add(req)
+	return s.add(&req)
 }
 
 func (s *CounterSensor) check(w *watch, now moment) { s.finish(w, &checkResult{}, now, now) }

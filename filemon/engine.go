@@ -45,7 +45,7 @@ type engine struct {
 // A checker is the part in which sensors differ.
 type checker interface {
 	// accept starts a watch, or says why the request is not for this sensor.
-	accept(req *Request) (*watch, error)
+	accept(req Request) (*watch, error)
 	// check begins a check, which ends in a call of engine.finish.
 	check(w *watch, now moment)
 }
@@ -97,7 +97,7 @@ func (e *engine) init(cfg Config, c checker) {
 	go e.run()
 }
 
-func (e *engine) startWatch(req *Request) error {
+func (e *engine) startWatch(req Request) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	_, err := e.checker.accept(req)

@@ -50,11 +50,11 @@ func Open(cfg Config) (*FileSensor, error) {
 // Start begins a watch, without touching the file system. The first check only
 // takes a baseline. A bad request's error matches [ErrInvalid], [ErrDuplicate]
 // or [ErrLimit].
-func (s *FileSensor) Start(req Request) error { return s.startWatch(&req) }
+func (s *FileSensor) Start(req Request) error { return s.startWatch(req) }
 
-func (s *FileSensor) accept(req *Request) (*watch, error) {
+func (s *FileSensor) accept(req Request) (*watch, error) {
 	if req.hasOnlyCounters() {
-		return s.add(req)
+		return s.add(&req)
 	}
 	if err := req.validateFile(); err != nil {
 		return nil, req.refuse(err)
@@ -63,7 +63,7 @@ func (s *FileSensor) accept(req *Request) (*watch, error) {
 	if err != nil {
 		return nil, req.refuse(err)
 	}
-	w, err := s.add(req)
+	w, err := s.add(&req)
 	if err != nil {
 		return nil, err
 	}

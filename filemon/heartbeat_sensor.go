@@ -20,13 +20,13 @@ func NewHeartbeatSensor(cfg Config) (*HeartbeatSensor, error) {
 
 // Start begins a watch. A bad request's error matches [ErrInvalid],
 // [ErrDuplicate] or [ErrLimit].
-func (s *HeartbeatSensor) Start(req Request) error { return s.startWatch(&req) }
+func (s *HeartbeatSensor) Start(req Request) error { return s.startWatch(req) }
 
-func (s *HeartbeatSensor) accept(req *Request) (*watch, error) {
+func (s *HeartbeatSensor) accept(req Request) (*watch, error) {
 	if !req.Heartbeat || req.Path != "" || req.Signs != 0 {
 		return nil, req.refuse(invalid("the heartbeat sensor needs Heartbeat set, and neither Path nor Signs"))
 	}
-	w, err := s.add(req)
+	w, err := s.add(&req)
 	if err != nil {
 		return nil, err
 	}

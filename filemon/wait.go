@@ -89,7 +89,7 @@ func (e *engine) startWait(req *Request, ended chan error) (*watch, error) {
 			req.ID = id
 		}
 	}
-	w, err := e.checker.accept(req)
+	w, err := e.checker.accept(*req)
 	if err == nil {
 		e.waiters[w] = ended
 	}
