@@ -75,7 +75,7 @@ func (s *Step) awaitTasks(staying context.Context) {
 	if s.dir != nil {
 		saver.Go(func() { s.saveRegularly(ctx) })
 	}
-	s.await(ctx, func(step keeper.StepState) bool { return step.EndedAt != 0 || step.Killed })
+	s.await(ctx, func(step keeper.StepState) bool { return step.EndedAt != 0 })
 }
 
 // saveRegularly begins soon, for the tasks' pids, but spares the shortest steps.
@@ -131,14 +131,11 @@ func (s *Step) lastReading() cgroupacct.Report {
 // awaitOutput waits for the last statuses, and until all output is written.
 func (s *Step) awaitOutput(staying context.Context) (isDrained bool) {
 	s.mu.Lock()
-	state := s.saved.Step
+	isDrained = s.saved.Step.Drained
 	s.mu.Unlock()
-	if !state.Drained {
+	if !isDrained {
 		// The keeper also reaches what has left the cgroups, and may hold a pipe.
 		go func() { _, _ = s.lead.Stop(s.managed, keeper.Stop{}, 0) }()
-	}
-	if state.Stop != (keeper.Stop{}) {
-		s.endGrace()
 	}
 	givenUp, cancelTimer := later(s.graceOver, outputPatience)
 	defer cancelTimer()

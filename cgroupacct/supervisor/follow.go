@@ -27,6 +27,9 @@ func (s *Step) connect(conn io.ReadWriteCloser) {
 			defer s.mu.Unlock()
 			s.saved.Step, s.hasHeard = step, true
 			s.news.Send()
+			if step.Killed && step.Stop != (keeper.Stop{}) {
+				s.endGrace()
+			}
 		},
 	})
 }

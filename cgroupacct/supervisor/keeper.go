@@ -157,8 +157,8 @@ type ownChildren struct {
 	hasCgroups bool
 }
 
-func (c ownChildren) Start(task int, cmd *exec.Cmd, _ launch.Placement) (func(func(keeper.Exit)), error) {
-	if err := c.step.Start(context.Background(), task, cmd); err != nil {
+func (c ownChildren) Start(ctx context.Context, task int, cmd *exec.Cmd, _ launch.Placement) (func(func(keeper.Exit)), error) {
+	if err := c.step.Start(ctx, task, cmd); err != nil {
 		return nil, err
 	}
 	return func(exited func(keeper.Exit)) {

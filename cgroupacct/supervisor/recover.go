@@ -28,7 +28,7 @@ type SavedStep struct {
 	Note []byte
 }
 
-func (s savedState) public() SavedStep { return SavedStep{s.ID, s.User, slices.Clone(s.Note)} }
+func (s *savedState) public() SavedStep { return SavedStep{s.ID, s.User, slices.Clone(s.Note)} }
 
 // Saved lists the steps in a state directory, whether or not a manager has them,
 // and changes nothing. It is for a manager that needs their notes before it can

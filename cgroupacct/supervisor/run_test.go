@@ -21,6 +21,7 @@ import (
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 // runSuite holds with and without a keeper, on every kind of accounting.
@@ -166,6 +167,27 @@ var runSuite = map[string]func(*world){
 		_, err = w.sup.Start(w.Context(), spec)
 		assert.ErrorContains(w, err, "working directory: stat /no/such/dir")
 		assert.Len(w, w.stored(), 3)
+	},
+
+	"WallTimeEndsALaunchThatHangs": func(w *world) {
+		// Nobody else can open a file under a write lease, as on storage that hangs.
+		require.NoError(w, os.WriteFile(w.dir+"/slow", []byte("#!/bin/sh\n"), 0o755))
+		program, err := os.Open(w.dir + "/slow")
+		require.NoError(w, err)
+		defer program.Close()
+		w.eventually("the lease", func() bool {
+			_, err := unix.FcntlInt(program.Fd(), unix.F_SETLEASE, unix.F_WRLCK)
+			return err == nil
+		})
+		spec := w.script("exec sleep 600")
+		spec.Tasks, spec.Time, spec.Grace = 2, time.Second, -1
+		spec.Each = func(task int) supervisor.Task {
+			return map[int]supervisor.Task{1: {Command: []string{program.Name()}}}[task]
+		}
+		record, err := w.open().Run(w.Context(), spec)
+		require.NoError(w, err)
+		assert.Equal(w, jobstep.StepTimeout, record.State)
+		assert.NotZero(w, record.Tasks[0].Signal)
 	},
 
 	"FailedProlog": func(w *world) {

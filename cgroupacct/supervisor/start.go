@@ -125,6 +125,7 @@ func (s *Step) launch(ctx context.Context) error {
 	// running is signalled like the rest.
 	startCtx, abort := later(ctx, keeperPatience/5)
 	defer abort()
+	defer context.AfterFunc(s.graceOver, abort)()
 
 	started := map[int]bool{}
 	for _, task := range s.startedTasks() {
@@ -139,8 +140,8 @@ func (s *Step) launch(ctx context.Context) error {
 	}
 
 	switch {
-	case errors.Is(err, keeper.ErrStopping):
-		err = nil // the record tells why
+	case errors.Is(err, keeper.ErrStopping) || s.graceOver.Err() != nil:
+		err = nil // the step was stopped meanwhile, and its record tells why
 	case err != nil && s.isLeaving():
 		return errClosed
 	case err != nil && ctx.Err() != nil:

@@ -10,6 +10,7 @@
 package keeper
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -25,7 +26,8 @@ import (
 type Processes interface {
 	// Start starts cmd. The caller must then call wait, which returns at once and
 	// has exited called from another goroutine when the command has ended.
-	Start(task int, cmd *exec.Cmd, at launch.Placement) (wait func(exited func(Exit)), err error)
+	// ctx bounds the wait for the program's storage.
+	Start(ctx context.Context, task int, cmd *exec.Cmd, at launch.Placement) (wait func(exited func(Exit)), err error)
 	// Signal reaches every process of the step.
 	Signal(signal syscall.Signal)
 	// Hold keeps every task's pid from being given out again until release is called.
@@ -45,9 +47,11 @@ type Files struct {
 // below it and those of every task and follower that change. It is taken after
 // starting, and never held while anything blocks.
 type Keeper struct {
-	processes Processes
-	exit      chan struct{}
-	exitOnce  sync.Once
+	processes     Processes
+	exit          chan struct{}
+	exitOnce      sync.Once
+	launching     context.Context // ends when no more tasks are to start
+	stopLaunching context.CancelFunc
 
 	starting sync.Mutex
 	files    *taskFiles
@@ -72,6 +76,7 @@ type Keeper struct {
 func New(processes Processes, files Files) *Keeper {
 	k := &Keeper{processes: processes, exit: make(chan struct{}), followers: map[*follower]bool{}}
 	k.files = &taskFiles{given: files, truncated: map[string]bool{}}
+	k.launching, k.stopLaunching = context.WithCancel(context.Background())
 	k.changed = sync.NewCond(&k.mu)
 	return k
 }
@@ -121,6 +126,7 @@ func (k *Keeper) launched() {
 func (k *Keeper) endLaunch() {
 	if !k.step.Launched {
 		k.step.Launched = true
+		k.stopLaunching()
 		go k.releaseFiles()
 	}
 	k.stepChanged()

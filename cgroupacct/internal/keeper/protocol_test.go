@@ -2,6 +2,7 @@ package keeper
 
 import (
 	"bytes"
+	"context"
 	"encoding/hex"
 	"errors"
 	"io"
@@ -115,7 +116,7 @@ func (noProcesses) Signal(syscall.Signal)    {}
 func (noProcesses) Hold() func()             { return func() {} }
 func (noProcesses) Descriptors(_, _ int) int { return 0 }
 
-func (noProcesses) Start(int, *exec.Cmd, launch.Placement) (func(func(Exit)), error) {
+func (noProcesses) Start(context.Context, int, *exec.Cmd, launch.Placement) (func(func(Exit)), error) {
 	return nil, errors.ErrUnsupported
 }
 

@@ -2,6 +2,7 @@ package keeper
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"os"
 	"os/exec"
@@ -53,12 +54,21 @@ func (r *reaper) Hold() (release func()) {
 
 func (r *reaper) Descriptors(_, _ int) int { return 0 }
 
-func (r *reaper) Start(_ int, cmd *exec.Cmd, at launch.Placement) (func(func(Exit)), error) {
+func (r *reaper) Start(ctx context.Context, _ int, cmd *exec.Cmd, at launch.Placement) (func(func(Exit)), error) {
 	// A task that signals its own process group must not reach the keeper.
 	cmd.SysProcAttr.Setpgid = !cmd.SysProcAttr.Setsid
-	release := r.Hold() // a start may wait for its child too
-	if err := launch.Start(cmd, at); err != nil {
-		release()
+	var release func()
+	// This may first start a shell that waits for the program's storage.
+	err := launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
+		release = r.Hold() // a start may wait for its child too
+		_, err := start(at)
+		isShell := cmd.Process == nil
+		if err != nil || isShell {
+			release()
+		}
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
 	return func(exited func(Exit)) {

@@ -80,13 +80,16 @@ func (k *Keeper) fork(t *task, cmd *exec.Cmd, at launch.Placement, opened stream
 	}
 	k.mu.Unlock()
 
-	wait, err := k.processes.Start(t.plan.Task, cmd, at)
+	wait, err := k.processes.Start(k.launching, t.plan.Task, cmd, at)
 
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if err != nil {
 		k.running--
 		k.stepChanged()
+		if k.step.Launched {
+			return ErrStopping
+		}
 		if pathErr, ok := errors.AsType[*fs.PathError](err); ok && pathErr.Op == "fork/exec" {
 			return &exec.Error{Name: cmd.Path, Err: pathErr.Err}
 		}
