@@ -225,8 +225,9 @@ func pidsAndSignalOfOneTask(w *world) {
 
 func checkOneTask(t *testing.T, step *cgroupacct.Step, seesDescendants bool) {
 	first := start(t, step, 0, exec.Command("cat"))
-	second := start(t, step, 1, workload.Command("run=until-usr1"))
-	child, err := strconv.Atoi(second.line())
+	second := start(t, step, 1, workload.Command("daemon=until-usr1", "print=ready", "input"))
+	// The daemon's pid and "ready" come in either order, and a digit sorts first.
+	child, err := strconv.Atoi(min(second.line(), second.line()))
 	require.NoError(t, err)
 	ofSecond := []int{second.Process.Pid}
 	if seesDescendants {
