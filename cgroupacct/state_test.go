@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/jobstep/jobstep"
@@ -152,4 +153,20 @@ func FuzzParseState(f *testing.F) {
 			require.GreaterOrEqual(t, task.Task, 0)
 		}
 	})
+}
+
+func TestTaskThatACrashLeftHalfMadeIsMeasuredWhole(t *testing.T) {
+	t.Parallel()
+	w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V1})
+	w.doomedStep()
+	for _, dir := range w.fake.StepDirs(stepID) {
+		if strings.Contains(dir, "memory") {
+			w.fake.Mkdir(dir + "/task_9")
+		}
+	}
+	step := w.restart()
+	require.NoError(t, step.Attach(t.Context(), 9, w.fake.Spawn()))
+	w.fake.Set(stepID, 9, cgroupacct.CPUUser, 1e9)
+	between(t, sample(t, step, 9), cgroupacct.CPUUser, 1e9, 1e9)
+	finish(t, step)
 }

@@ -170,12 +170,32 @@ func (s *Step) startTask(ctx, startCtx context.Context, task int, observed bool)
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	start := func(at launch.Placement) (pid int, err error) { return s.lead.Start(startCtx, task, at, observed) }
+	start := func(at launch.Placement) (pid int, err error) {
+		pid, err = s.lead.Start(startCtx, task, at, observed)
+		if errors.Is(err, keeper.ErrGone) {
+			return s.startedBeforeLoss(task, err)
+		}
+		return pid, err
+	}
 	if s.dir != nil {
 		return s.cgroup.Start(launch.Through(startCtx, start), task, nil)
 	}
 	_, err := start(launch.Placement{}) // the keeper's code calls the step's Start itself
 	return err
+}
+
+// startedBeforeLoss returns the pid of a task whose keeper told of its start and
+// died before it could reply, so that the task keeps its usage.
+func (s *Step) startedBeforeLoss(task int, gone error) (pid int, err error) {
+	s.mu.Lock()
+	state, hasStarted := s.tasks[task]
+	s.mu.Unlock()
+	now, _ := launch.Identify(state.Process.Pid)
+	isReused := now.Birth != 0 && now != state.Process
+	if !hasStarted || isReused {
+		return 0, gone
+	}
+	return state.Process.Pid, nil
 }
 
 // later returns a context that ends some time after ctx.

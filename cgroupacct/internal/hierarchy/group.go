@@ -42,6 +42,10 @@ type Group struct {
 	setup   syncx.Mutex // held while task directories are made or unmade
 	pending map[int]int // joins under way for each task; under setup
 
+	// partial has the recovered tasks that lack some of their cgroups, as when a
+	// manager died while making them. Their readers miss the files that a join adds.
+	partial sync.Map
+
 	lastLook   sync.Once
 	starts     startGate
 	signalling sync.Mutex // held from the freeze for a signal until the thaw
@@ -108,8 +112,13 @@ func (g *Group) reader(task int) *stat.Reader {
 }
 
 func (g *Group) addReader(task int) {
-	if g.reader(task) != nil {
+	_, wasPartial := g.partial.LoadAndDelete(task)
+	old := g.reader(task)
+	if old != nil && !wasPartial {
 		return
+	}
+	if old != nil {
+		defer old.Close()
 	}
 	in := func(t *tree) *cgroupfs.Cgroup {
 		c, ok := g.partIn(t)

@@ -105,7 +105,7 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 			return false, err
 		}
 	}
-	var tasks []int
+	tasks := map[int]int{} // how many of the parts have each
 	for _, p := range g.allParts() {
 		info, statErr := g.sys.Stat(p.step.Dir)
 		names, listErr := g.sys.Subdirs(p.step.Dir)
@@ -120,15 +120,18 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 		g.isKept = g.isKept || info.Mode&cgroupfs.KeepMode != 0
 		for _, name := range names {
 			if task, ok := cgroupfs.ParseTaskName(name); ok {
-				tasks = append(tasks, task)
+				tasks[task]++
 			}
 		}
 	}
 	if !whole {
 		return false, g.removeParts(ctx)
 	}
-	for _, task := range tasks {
+	for task, parts := range tasks {
 		g.addReader(task)
+		if parts < len(g.allParts()) {
+			g.partial.Store(task, true)
+		}
 	}
 	if err := errors.Join(g.recoverFreeze(), g.recoverOOMKillsStep()); err != nil {
 		return false, err
