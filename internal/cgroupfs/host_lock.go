@@ -51,7 +51,8 @@ func (h Host) TryRootLock(mount string) (func(), error) {
 	})
 	if OutOfDescriptors(err) {
 		return nil, &fs.PathError{Op: "open", Path: rootLockFile, Err: err}
-	} else if err != nil {
+	}
+	if fd < 0 {
 		return func() {}, nil // a container may have no /run to write in
 	}
 	locks, offset := ofdLocks{h, os.NewFile(uintptr(fd), rootLockFile)}, int64(st.Dev)
