@@ -2,9 +2,9 @@
 // and usage, the [Gatherer] and [Sink] interfaces, the [Sampler] that connects
 // them, the plugin [Registry], and [Conf], which reads slurm.conf syntax.
 //
-// The work is done in five packages, each usable by itself: cgroupacct (memory
-// and CPU of each task), fsacct (Lustre and NFS), releaseagent (cgroup
+// The work is done in five packages, each usable by itself: cgroupacct (limits
+// and usage of tasks), fsacct (Lustre and NFS), releaseagent (cgroup
 // clean-up), filemon (stall detection) and attach (a running step's streams).
 //
-// Nothing in the module keeps process-wide state or registers itself on import.
+// No plugin registers itself on import, and there is no global logger or registry.
 package jobstep

@@ -105,9 +105,8 @@ func (t *Tree) SetMemory(id jobstep.StepID, task int, bytes uint64) {
 // MajorFaults, OOMKills, CPUUser or CPUSystem. The rest follows as it would:
 // current memory is RSS plus cache, the cache is at least the shared memory and
 // otherwise inactive, and peaks and the step's figures keep up. A limit is not
-// enforced; ask [Tree.Allows], and call [Tree.OOMKill].
-// On [V1] CPU time is split between user and
-// system by ticks, so give it in multiples of 10 ms.
+// enforced; ask [Tree.Allows], and call [Tree.OOMKill]. On [V1] CPU time is split
+// between user and system by ticks, so give it in multiples of 10 ms.
 //
 // It also takes any detail but PidsPeak, which counts the processes. Throttling
 // shows for the step or job that has a quota, and pressure once some has been set.

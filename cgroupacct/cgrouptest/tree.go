@@ -28,8 +28,8 @@ const (
 )
 
 // Config describes a fake host. It has CPUs 0-3 and memory node 0, huge pages of
-// 2 MiB and 1 GiB, and a device at any path in /dev. The
-// caller is in /system.slice/manager.service, except in the cpuset hierarchy.
+// 2 MiB and 1 GiB, and a device at any path in /dev. The caller is in
+// /system.slice/manager.service, except in the cpuset hierarchy.
 type Config struct {
 	Layout Layout // the default is V2
 	// NoPeakFile leaves out memory.peak, as Linux before 5.19 does on v2.
