@@ -85,7 +85,7 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 		n.forget(id)
 		return nil, err
 	}
-	return n.adopt(newStep(n, id, cfg.UID, group)), nil
+	return n.adopt(newStep(ctx, n, id, cfg.UID, group)), nil
 }
 
 // Recover takes over the steps that an earlier manager left under the same
@@ -105,7 +105,8 @@ func (n *Node) Recover(ctx context.Context) ([]*Step, error) {
 	if !ok {
 		return nil, fmt.Errorf("cgroupacct: recover: %s keeps nothing across a restart: %w", n.driver.Name(), errors.ErrUnsupported)
 	}
-	return n.adoptRecovered(recoverer.Recover(ctx))
+	groups, err := recoverer.Recover(ctx)
+	return n.adoptRecovered(ctx, groups, err)
 }
 
 // RecoverSteps is [Node.Recover] for some steps only, and leaves the others to
@@ -117,10 +118,11 @@ func (n *Node) RecoverSteps(ctx context.Context, ids []jobstep.StepID) ([]*Step,
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: recover: %w", err)
 	}
-	return n.adoptRecovered(cgroupDriver{driver}.recoverWhere(ctx, func(id jobstep.StepID) bool { return slices.Contains(ids, id) }))
+	groups, err := cgroupDriver{driver}.recoverWhere(ctx, func(id jobstep.StepID) bool { return slices.Contains(ids, id) })
+	return n.adoptRecovered(ctx, groups, err)
 }
 
-func (n *Node) adoptRecovered(groups []RecoverableGroup, err error) ([]*Step, error) {
+func (n *Node) adoptRecovered(ctx context.Context, groups []RecoverableGroup, err error) ([]*Step, error) {
 	var steps []*Step
 	for _, group := range groups {
 		if !n.reserve(group.ID()) {
@@ -128,7 +130,7 @@ func (n *Node) adoptRecovered(groups []RecoverableGroup, err error) ([]*Step, er
 				fmt.Errorf("step %s of uid %d: remove the other step of that id and recover again: %w", group.ID(), group.UID(), failure.ErrStepExists))
 			continue
 		}
-		step := newStep(n, group.ID(), group.UID(), group)
+		step := newStep(ctx, n, group.ID(), group.UID(), group)
 		for _, task := range group.Tasks() {
 			step.addTask(task)
 		}

@@ -34,6 +34,8 @@ type Step struct {
 	group Group
 	whole *account
 
+	hasKeeper bool // it outlives the node, whatever its state
+
 	alive     context.Context // ends when the step is first killed
 	endStarts context.CancelFunc
 
@@ -52,12 +54,12 @@ type Step struct {
 	removed  bool
 }
 
-func newStep(node *Node, id jobstep.StepID, uid uint32, group Group) *Step {
+func newStep(ctx context.Context, node *Node, id jobstep.StepID, uid uint32, group Group) *Step {
 	alive, endStarts := context.WithCancel(context.Background())
 	lifetime, endLifetime := context.WithCancel(context.Background())
 	return &Step{
 		lifetime: lifetime, endLifetime: endLifetime,
-		node: node, id: id, uid: uid, group: group,
+		node: node, id: id, uid: uid, group: group, hasKeeper: launch.IsForKeeper(ctx),
 		whole: newAccount(), alive: alive, endStarts: endStarts, tasks: map[int]*account{},
 	}
 }

@@ -203,7 +203,7 @@ func (s *Step) close() error {
 	s.killed = true
 	s.mu.Unlock()
 	var err error
-	if neverUsed || reported {
+	if (neverUsed || reported) && !s.hasKeeper {
 		ctx, cancel := s.bounded(context.Background())
 		defer cancel()
 		err = s.remove(ctx)

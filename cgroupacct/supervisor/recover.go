@@ -221,7 +221,7 @@ func (s *Supervisor) recoverCgroups(ctx context.Context, steps []*Step) error {
 			return nil
 		}
 		var recovered []*cgroupacct.Step
-		recovered, err = s.cfg.Node.RecoverSteps(ctx, missing)
+		recovered, err = s.cfg.Node.RecoverSteps(launch.ForKeeper(ctx), missing)
 		if len(recovered) == len(missing) || pause.Wait(patience) != nil {
 			break
 		}

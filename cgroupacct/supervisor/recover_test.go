@@ -290,6 +290,19 @@ var cgroupSuite = map[string]func(*world){
 		assert.Equal(w, jobstep.StepCompleted, w.wait(steps[0]).State)
 	},
 
+	"ClosingTheNodeLeavesAStepThatIsNotStored": func(w *world) {
+		store := w.cfg.Store
+		w.cfg.Store = func(context.Context, supervisor.Record) error { return errors.New("down") }
+		_, err := w.open().Run(w.Context(), w.script("true"))
+		require.ErrorContains(w, err, "down")
+		require.NoError(w, errors.Join(w.sup.Close(), w.node.Close()))
+		w.cfg.Store = store
+		step := w.takeOver()
+		_, hasCgroups := step.Accounting()
+		assert.True(w, hasCgroups)
+		w.wait(step)
+	},
+
 	"ReleaseAgentLeavesItsUsage": func(w *world) {
 		w.open()
 		w.start(w.script("echo $$; " + untilGo))

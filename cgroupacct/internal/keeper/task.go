@@ -74,7 +74,6 @@ func (k *Keeper) fork(t *task, cmd *exec.Cmd, at launch.Placement, opened stream
 		return ErrStopping
 	}
 	k.running++
-	k.runWallTime()
 	if opened.terminal != nil && t.rows != 0 {
 		_ = opened.terminal.Resize(t.rows, t.columns) // it has the plan's size otherwise
 	}
@@ -102,6 +101,7 @@ func (k *Keeper) fork(t *task, cmd *exec.Cmd, at launch.Placement, opened stream
 		_ = process.Signal(syscall.SIGTERM)
 	}
 	k.started = append(k.started, t)
+	k.runWallTime()
 	k.startRelays(t)
 	k.taskChanged(t)
 	k.changed.Broadcast()

@@ -52,7 +52,8 @@ type keeperKey struct{}
 // cgroups it is in the keepers' place once Start has returned, and must start no
 // child before that. The caller waits for it with cmd.Wait.
 //
-// Given to Node.Create, it marks the step as kept for recovery.
+// Given to Node.Create or RecoverSteps, it keeps release agents and Node.Close
+// from removing the step.
 func ForKeeper(ctx context.Context) context.Context {
 	return context.WithValue(ctx, keeperKey{}, true)
 }
