@@ -167,7 +167,7 @@ func (r *lustreReader) release() {
 func (r *lustreReader) readDir(d *lustreDir, mounts []Mount) (_ []Mount, partial bool, err error) {
 	dir, err := d.file.open(unix.AT_FDCWD, d.path, unix.O_DIRECTORY, false)
 	if err != nil {
-		outOfSight := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, fs.ErrPermission)
+		outOfSight := d.file.absent || errors.Is(err, unix.ENOTDIR) || errors.Is(err, fs.ErrPermission)
 		return mounts, !outOfSight, err
 	}
 	err = eachSubdirectory(dir, r.dirents, func(name []byte, inode uint64) {

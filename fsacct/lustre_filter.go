@@ -2,7 +2,6 @@ package fsacct
 
 import (
 	"bytes"
-	"errors"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -41,7 +40,7 @@ func (w *filterWatch) poll(scratch []byte) {
 	}
 	for {
 		_, err := unix.Read(w.fd, scratch)
-		if errors.Is(err, unix.EAGAIN) {
+		if err == unix.EAGAIN { //nolint:errorlint // it is a bare errno, on the path of every sample
 			return
 		}
 		w.version++
@@ -58,7 +57,7 @@ func (w *filterWatch) isActive(f *mountFilter) bool {
 	}
 	f.active = false
 	for _, dir := range f.dirs {
-		if _, exists := identify(unix.AT_FDCWD, dir, 0); !exists {
+		if isAbsent(unix.AT_FDCWD, dir) {
 			continue
 		}
 		if w.watch(dir.String()) {

@@ -34,6 +34,11 @@ func openAt(dir int, path cPath, flags int) (int, error) {
 	}
 }
 
+func isAbsent(dir int, path cPath) bool {
+	_, _, errno := unix.Syscall(unix.SYS_FACCESSAT, uintptr(dir), uintptr(unsafe.Pointer(&path[0])), unix.F_OK)
+	return errno == unix.ENOENT
+}
+
 // fileID tells a file from one that has taken its name.
 type fileID struct {
 	major, minor uint32
@@ -49,9 +54,10 @@ func identify(dir int, path cPath, flags int) (id fileID, ok bool) {
 
 // heldFile stays open between readings, for as long as its path leads to it.
 type heldFile struct {
-	fd   int
-	id   fileID
-	held bool
+	fd     int
+	id     fileID
+	held   bool
+	absent bool // the last attempt to open it found nothing
 	// ctime, unless zero, is the file's at a time when its path was seen to lead
 	// to it. Renaming or unlinking the file changes it.
 	ctime unix.Timespec
@@ -78,8 +84,14 @@ func (f *heldFile) open(dir int, path cPath, flags int, sameParent bool) (int, e
 		}
 		f.close()
 	}
+	// One of Lustre's two locations is absent at every reading, and asking for a
+	// file costs less than failing to open it.
+	if f.absent && isAbsent(dir, path) {
+		return -1, unix.ENOENT
+	}
 	fd, err := openAt(dir, path, flags)
 	if err != nil {
+		f.absent = errors.Is(err, unix.ENOENT)
 		return -1, err
 	}
 	id, _ := identify(fd, cPath{0}, unix.AT_EMPTY_PATH)
