@@ -40,7 +40,7 @@ func (w *filterWatch) poll(scratch []byte) {
 	}
 	for {
 		_, err := unix.Read(w.fd, scratch)
-		if err == unix.EAGAIN { //nolint:errorlint // it is a bare errno, on the path of every sample
+		if err == unix.EAGAIN {
 			return
 		}
 		w.version++
