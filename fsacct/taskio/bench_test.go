@@ -3,7 +3,9 @@ package taskio_test
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -30,11 +32,18 @@ func BenchmarkRead(b *testing.B) {
 				_, err = file.Write(block)
 				require.NoError(b, err)
 				fd := int(file.Fd())
+				var times []time.Duration
 				for b.Loop() {
-					if n, err := c.read(fd, block, 0); n != 1 {
+					began := time.Now()
+					n, err := c.read(fd, block, 0)
+					times = append(times, time.Since(began))
+					if n != 1 {
 						b.Fatal(n, err)
 					}
 				}
+				// The median leaves out interrupts and the Go runtime's own threads.
+				slices.Sort(times)
+				b.ReportMetric(float64(times[len(times)/2]), "ns/op")
 			})
 		}
 	}
