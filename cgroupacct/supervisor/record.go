@@ -115,7 +115,7 @@ func (s *Step) makeRecord(report cgroupacct.Report) Record {
 		record.Suspended += max(record.End.Sub(time.Unix(0, saved.Step.SuspendedAt)), 0)
 	}
 	record.addTasks(s.startedTasks(), report, summaries)
-	record.State, record.Cause = s.judge(record, saved.Step, unnoted)
+	record.State, record.Cause = s.judge(record, saved, unnoted)
 
 	if saved.Step.Trouble != "" {
 		s.warn(errors.New(saved.Step.Trouble))
@@ -192,11 +192,11 @@ func (r *Record) addTasks(started []keeper.TaskState, report cgroupacct.Report, 
 	}
 }
 
-func (s *Step) judge(record Record, step keeper.StepState, unnoted keeper.Stop) (state jobstep.StepState, cause string) {
-	stop := cmp.Or(step.Stop, unnoted)
-	isLost := step.EndedAt == 0 && s.isKeeperGone()
+func (s *Step) judge(record Record, saved savedState, unnoted keeper.Stop) (state jobstep.StepState, cause string) {
+	stop := cmp.Or(saved.Step.Stop, unnoted)
+	isLost := saved.Step.EndedAt == 0 && s.isKeeperGone()
 	switch {
-	case isLost && !step.Planned:
+	case !saved.Attended && stop == keeper.Stop{}:
 		return jobstep.StepLost, "the manager died before any task started"
 	case isLost && s.hasRebooted():
 		return jobstep.StepLost, "the node restarted"

@@ -140,7 +140,7 @@ func (s *Supervisor) load(id jobstep.StepID, dir *stepDir) (*Step, error) {
 		now := time.Now().UTC()
 		saved, err = savedState{
 			ID: id, User: jobstep.User{UID: unknownID, GID: unknownID}, Tasks: 1, Cgroups: s.hasCgroups(),
-			Start: now, SavedAt: now, Step: keeper.StepState{Planned: true},
+			Start: now, SavedAt: now, Attended: true,
 		}, nil
 	}
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -128,6 +129,20 @@ var recoverSuite = map[string]func(*world){
 		assert.Equal(w, make([]int, 40), statuses(record))
 		assert.Len(w, strings.Fields(w.file("all")), 40)
 		assert.Empty(w, record.Incomplete)
+	},
+
+	"ManagerDiedBeforeTheKeeperWasSetUp": func(w *world) {
+		// The state is first saved before there is a keeper, and next after Attend.
+		var first string
+		_, err := w.open().Start(w.Context(), supervisor.Spec{
+			ID: stepID, User: supervisor.CurrentUser(), Command: []string{"true"},
+			With: []jobstep.Attendant{failing(func() { first = w.state() })},
+		})
+		require.Error(w, err)
+		require.NoError(w, errors.Join(os.Mkdir(filepath.Dir(w.statePath()), 0o700), os.WriteFile(w.statePath(), []byte(first), 0o600)))
+		w.crash()
+		record := w.wait(w.takeOver())
+		assert.Equal(w, "lost: the manager died before any task started", fmt.Sprint(record.State, ": ", record.Cause))
 	},
 
 	"KeeperKilled": func(w *world) {
@@ -313,6 +328,16 @@ var cgroupSuite = map[string]func(*world){
 		w.sweep(dirs)
 		assert.Empty(w, w.wait(w.takeOver()).Incomplete)
 	},
+}
+
+// failing is an attendant that does something and then fails the launch.
+type failing func()
+
+func (failing) Name() string { return "failing" }
+
+func (f failing) Attend(context.Context, jobstep.AttendedStep) (jobstep.Attendance, error) {
+	f()
+	return nil, errors.New("it fails")
 }
 
 // closer abandons its supervisor as soon as a task has started.
