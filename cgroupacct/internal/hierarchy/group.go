@@ -138,6 +138,7 @@ func (g *Group) addReader(task int) {
 	}
 }
 
+// Sample reads a task, or the whole step.
 func (g *Group) Sample(task int, usage *jobstep.Usage) error {
 	reader := g.reader(task)
 	if reader == nil {
@@ -146,9 +147,14 @@ func (g *Group) Sample(task int, usage *jobstep.Usage) error {
 	return reader.Sample(usage)
 }
 
+// ID returns the step's id.
 func (g *Group) ID() jobstep.StepID { return g.id }
-func (g *Group) UID() uint32        { return g.uid }
-func (g *Group) Instance() string   { return g.instance }
+
+// UID returns the step's user.
+func (g *Group) UID() uint32 { return g.uid }
+
+// Instance differs between two steps that had the same id at different times.
+func (g *Group) Instance() string { return g.instance }
 
 // Dir returns the step's directory in the memory hierarchy, while it has one.
 func (g *Group) Dir() (dir string, ok bool) {
@@ -159,12 +165,14 @@ func (g *Group) Dir() (dir string, ok bool) {
 	return step.Dir, true
 }
 
+// Tasks lists the tasks that have had a process, in order.
 func (g *Group) Tasks() []int {
 	g.mu.RLock()
 	defer g.mu.RUnlock()
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(g.readers)), func(task int) bool { return task == jobstep.WholeStep })
 }
 
+// Remove deletes the step's cgroups, with all that the job made in them.
 func (g *Group) Remove(ctx context.Context) error {
 	if step, ok := g.partIn(g.driver.memory); ok && !step.V2 {
 		if err := g.forceEmpty(ctx, step); err != nil {
@@ -230,6 +238,7 @@ func (g *Group) removeParts(ctx context.Context) error {
 	return nil
 }
 
+// Close ends the step's claims and harms no process.
 func (g *Group) Close() error {
 	g.driver.commands.forgetGroup(g)
 	g.mu.Lock()

@@ -28,6 +28,7 @@ func (t *Table) NewGroup(measures bool, oomScore int) Group {
 	return Group{t.NewStep(), measures, oomScore}
 }
 
+// Start starts cmd as part of a task, or has the Starter of ctx do so.
 func (g Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	err := launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
 		_, err := g.step.Start(task, start, g.oomScore)
@@ -40,6 +41,7 @@ func (g Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	return err
 }
 
+// Attach adopts a running process, with its present children.
 func (g Group) Attach(_ context.Context, task, pid int) error {
 	if err := CheckAdoptable(cgroupfs.Host{}, pid); err != nil {
 		return err
@@ -47,8 +49,10 @@ func (g Group) Attach(_ context.Context, task, pid int) error {
 	return g.step.Attach(task, pid)
 }
 
+// Exited takes the last figures of a command from its rusage.
 func (g Group) Exited(task int, state *os.ProcessState) { g.step.Exited(task, state) }
 
+// Sample reads a task, or the whole step.
 func (g Group) Sample(task int, usage *jobstep.Usage) error {
 	if !g.measures {
 		return nil
@@ -71,11 +75,13 @@ func (g Group) Sample(task int, usage *jobstep.Usage) error {
 	return nil
 }
 
+// Signal sends a signal once to every process of the step.
 func (g Group) Signal(_ context.Context, signal syscall.Signal) error {
 	_, err := g.step.Signal(signal)
 	return err
 }
 
+// Empty reports whether no process is left.
 func (g Group) Empty() (bool, error) {
 	pids, err := g.step.Signal(0)
 	if len(pids) > 0 {
@@ -84,6 +90,7 @@ func (g Group) Empty() (bool, error) {
 	return err == nil, err
 }
 
+// Kill returns once no process is left, or names them when ctx ends.
 func (g Group) Kill(ctx context.Context) error {
 	pause := syncx.Backoff{Max: 50 * time.Millisecond}
 	for {
@@ -101,8 +108,10 @@ func (g Group) Kill(ctx context.Context) error {
 	}
 }
 
+// Remove has nothing to delete.
 func (Group) Remove(context.Context) error { return nil }
 
+// Close forgets the step's processes.
 func (g Group) Close() error {
 	g.step.Close()
 	return nil
