@@ -207,26 +207,31 @@ func (s *Supervisor) recoverCgroups(ctx context.Context, steps []*Step) error {
 	if !s.hasCgroups() {
 		return nil
 	}
-	patience, cancel := context.WithTimeout(ctx, dyingPatience)
-	defer cancel()
-	var err error
+	began := time.Now()
 	for pause := (syncx.Backoff{First: 10 * time.Millisecond, Max: time.Second / 2}); ; {
+		// Claims end with the locks that we have, or just after. Without a keeper it is
+		// likelier that the cgroups were never made, or have been removed.
+		patience := dyingPatience / 10
 		var missing []jobstep.StepID
 		for _, step := range steps {
-			if _, found := s.cfg.Node.Step(step.ID()); !found && step.saved.Cgroups {
-				missing = append(missing, step.ID())
+			_, found := s.cfg.Node.Step(step.ID())
+			if found || !step.saved.Cgroups {
+				continue
+			}
+			missing = append(missing, step.ID())
+			if !step.isKeeperGone() {
+				patience = dyingPatience
 			}
 		}
 		if len(missing) == 0 {
 			return nil
 		}
-		var recovered []*cgroupacct.Step
-		recovered, err = s.cfg.Node.RecoverSteps(launch.ForKeeper(ctx), missing)
-		if len(recovered) == len(missing) || pause.Wait(patience) != nil {
-			break
+		isLastTry := time.Since(began) > patience
+		recovered, err := s.cfg.Node.RecoverSteps(launch.ForKeeper(ctx), missing)
+		if len(recovered) == len(missing) || isLastTry || pause.Wait(ctx) != nil {
+			return err
 		}
 	}
-	return err
 }
 
 func (s *Step) takeOver(ctx context.Context, cgroupsErr error) error {
@@ -250,7 +255,7 @@ func (s *Step) takeOver(ctx context.Context, cgroupsErr error) error {
 	} else {
 		s.attendAgain(ctx, own)
 	}
-	if !isLaunched && s.cgroup == nil {
+	if !isLaunched && s.cgroup == nil && !s.isKeeperGone() {
 		s.stop(jobstep.StepLost, "its cgroups were removed before its tasks had started", syscall.SIGKILL)
 	}
 

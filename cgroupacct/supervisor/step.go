@@ -127,7 +127,11 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 			s.mu.Unlock()
 		}
 		s.noteStop()
-		time.AfterFunc(grace, s.endGrace)
+		if s.cgroup != nil && !s.saved.Cgroups {
+			_ = s.cgroup.Sample(jobstep.WholeStep, new(jobstep.Usage)) // /proc has a peak only while its process lives
+		}
+		timer := time.AfterFunc(grace, s.endGrace)
+		context.AfterFunc(s.managed, func() { timer.Stop() })
 		if grace > 0 && (running || err != nil) {
 			s.warn(s.Signal(s.managed, jobstep.WholeStep, signal))
 		}

@@ -74,19 +74,22 @@ func (k *Keeper) stop(why Stop, grace time.Duration) (running bool) {
 	return running
 }
 
+func (k *Keeper) stopKillTimer() {
+	if k.killTimer != nil {
+		k.killTimer.Stop()
+	}
+}
+
 // killAfter can only bring the kill forward.
 func (k *Keeper) killAfter(grace time.Duration) {
 	at := time.Now().Add(grace)
-	if !k.killAt.IsZero() && k.killAt.Before(at) {
+	isDueSooner := !k.killAt.IsZero() && k.killAt.Before(at)
+	if isDueSooner || k.isClosed {
 		return
 	}
 	k.killAt = at
-	time.AfterFunc(grace, func() {
-		select {
-		case <-k.exit:
-			return
-		default:
-		}
+	k.stopKillTimer()
+	k.killTimer = time.AfterFunc(grace, func() {
 		k.processes.Signal(syscall.SIGKILL)
 		k.mu.Lock()
 		defer k.mu.Unlock()

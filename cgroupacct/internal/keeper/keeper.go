@@ -49,7 +49,6 @@ type Files struct {
 type Keeper struct {
 	processes     Processes
 	exit          chan struct{}
-	exitOnce      sync.Once
 	launching     context.Context // ends when no more tasks are to start
 	stopLaunching context.CancelFunc
 
@@ -70,6 +69,8 @@ type Keeper struct {
 	wallStart time.Time   // when the first task started, moved on by each suspension
 	paused    time.Time   // when the present suspension began
 	killAt    time.Time
+	killTimer *time.Timer
+	isClosed  bool
 }
 
 // New returns a keeper without a plan. It closes the files.
@@ -83,10 +84,15 @@ func New(processes Processes, files Files) *Keeper {
 
 // Close lets go of the tasks' files. It kills nothing.
 func (k *Keeper) Close() {
-	k.exitOnce.Do(func() { close(k.exit) })
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if k.isClosed {
+		return
+	}
+	k.isClosed = true
+	close(k.exit)
 	k.stopWallTime()
+	k.stopKillTimer()
 	k.endLaunch()
 	for _, t := range k.started {
 		t.streams.close()
