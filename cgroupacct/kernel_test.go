@@ -389,7 +389,7 @@ func TestKernelTenThousandTasks(t *testing.T) {
 			between(t, sample(t, step, task), cgroupacct.MemoryPeakIsSampled, 0, 0)
 		}
 	}
-	assert.InDelta(t, before+256, descriptors(), 4, "the budget is a quarter of the limit, and steps cost none")
+	assert.InDelta(t, before+256+10, descriptors(), 4, "the budget is a quarter of the limit, the reserve ten, and steps cost none")
 	for _, step := range steps {
 		require.Len(t, finish(t, step).Tasks, 100)
 		require.NoError(t, step.Remove(t.Context()))

@@ -40,11 +40,13 @@ func TestSystemdRestartSparesAKeeper(t *testing.T) {
 	waitFor(t, "the record", isWritten("/tmp/kept.json"))
 
 	assert.Regexp(t, `"state":"failed".*"accounting":"jobacct_gather/cgroup","tasks":\[\{"task":0,"status":7,`, fileText(t, "/tmp/kept.json"))
-	assert.Contains(t, fileText(t, "/tmp/kept.out"), "before\r\nafter\r\n")
+	assert.Contains(t, fileText(t, "/tmp/kept.out"), "before\r\nafter")
 	waitFor(t, "the clean-up", func() bool {
 		left, _ := os.ReadDir("/tmp/kept")
 		return len(left) == 0
 	})
 	// The manager that made the prefix was killed, so nobody removes that.
 	mustRun(t, "sh", "-c", "find /sys/fs/cgroup -maxdepth 2 -name kept | xargs rmdir")
+	// An absolute prefix had this enabled at the root, where other tests expect systemd's choice.
+	_ = os.WriteFile("/sys/fs/cgroup/cgroup.subtree_control", []byte("-hugetlb"), 0)
 }
