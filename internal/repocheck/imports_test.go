@@ -83,6 +83,8 @@ func brokenImportRule(importPath string, dep listedPackage) string {
 		return "filemon and fsacct link no D-Bus"
 	case from != "examples" && (to == "examples" || isBeneath(dep.ImportPath, "github.com/prometheus/client_golang")):
 		return "only examples link examples or the Prometheus client"
+	case isBeneath(dep.ImportPath, "gonum.org/v1/plot") && importPath != modulePath+"/examples/profileplot":
+		return "only profileplot links the plotting library"
 	}
 	return ""
 }
@@ -130,6 +132,8 @@ func TestImportRulesTellGoodFromBad(t *testing.T) {
 		{"/fsacct", "github.com/prometheus/procfs", true},
 		{"/examples/exporter", client, true},
 		{"/internal/metrics", client, false},
+		{"/examples/profileplot", "gonum.org/v1/plot/vg", true},
+		{"/examples/steprun", "gonum.org/v1/plot/vg", false},
 		{"/attach", modulePath + "/examples/gatherer", false},
 	} {
 		rule := brokenImportRule(modulePath+c.from, listedPackage{ImportPath: c.dep})
