@@ -100,3 +100,20 @@ func TestMerge(t *testing.T) {
 	_, err = supervisor.Merge()
 	assert.Error(t, err)
 }
+
+// BenchmarkMerge reports the time for each node, which has 64 tasks.
+func BenchmarkMerge(b *testing.B) {
+	for _, nodes := range []int{100, 1000} {
+		b.Run(fmt.Sprint(nodes), func(b *testing.B) {
+			records := make([]supervisor.Record, nodes)
+			for node := range records {
+				records[node] = nodeRecord(node, 64)
+			}
+			for b.Loop() {
+				_, err := supervisor.Merge(records...)
+				require.NoError(b, err)
+			}
+			b.ReportMetric(float64(b.Elapsed())/float64(b.N*nodes), "ns/node")
+		})
+	}
+}
