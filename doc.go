@@ -6,5 +6,7 @@
 // and usage of tasks), fsacct (Lustre and NFS), releaseagent (cgroup
 // clean-up), filemon (stall detection) and attach (a running step's streams).
 //
+// Package cgroupacct/supervisor runs a whole step with them, through [Attendant].
+//
 // No plugin registers itself on import, and there is no global logger or registry.
 package jobstep

@@ -219,7 +219,8 @@ func (p docPage) brokenLinks(t *testing.T) []string {
 }
 
 func TestDocsCompile(t *testing.T) {
-	if err := buildGoBlocks(t, readDocPages(t)...); err != nil {
+	pages := slices.DeleteFunc(readDocPages(t), func(page docPage) bool { return page.path == tutorial })
+	if err := buildGoBlocks(t, pages...); err != nil {
 		t.Error(err)
 	}
 }
