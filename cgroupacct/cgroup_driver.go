@@ -3,7 +3,7 @@ package cgroupacct
 import (
 	"context"
 	"fmt"
-	"slices"
+	"strings"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
@@ -34,7 +34,7 @@ func OpenContext(ctx context.Context, cfg Config) (*Node, error) {
 func (c Config) forHierarchy() hierarchy.Config {
 	return hierarchy.Config{
 		Prefix: c.Prefix, KeepForRecovery: c.KeepForRecovery, SystemdScope: c.SystemdScope,
-		Controllers: slices.Clone(c.Controllers), LockTimeout: c.LockTimeout, MaxOpenFiles: c.MaxOpenFiles, FS: c.FS, Logger: c.Logger,
+		Controllers: strings.Fields(c.Controllers), LockTimeout: c.LockTimeout, MaxOpenFiles: c.MaxOpenFiles, FS: c.FS, Logger: c.Logger,
 		Details: c.Details, SoftLimits: c.site.constrainRAM == yes, Swappiness: c.site.swappinessInForce(),
 	}
 }

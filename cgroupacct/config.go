@@ -48,10 +48,10 @@ type Config struct {
 	// a quarter of the process's limit, at most 16,384; negative means none.
 	MaxOpenFiles int
 
-	// Controllers names further cgroup controllers, such as "io" or "rdma", that
-	// every step and task gets; see [Step.WriteControl]. If the host lacks one,
-	// [Node.Create] fails. "io" and "blkio" mean the same.
-	Controllers []string
+	// Controllers names further cgroup controllers that every step and task gets,
+	// with spaces between them: "io rdma". See [Step.WriteControl]. If the host
+	// lacks one, [Node.Create] fails. "io" and "blkio" mean the same.
+	Controllers string
 
 	// FS is a fake tree from package cgrouptest; nil means the host's.
 	FS fs.FS

@@ -140,7 +140,7 @@ func pidsPeakOutlivesItsProcesses(w *world) {
 
 func throttlingAndPressure(w *world) {
 	t := w.T
-	w.cfg.Controllers = []string{"cpu"} // so that the task has a cpu.stat full of zeros
+	w.cfg.Controllers = "cpu" // so that the task has a cpu.stat full of zeros
 	step := create(t, w.open(), stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUQuota: 0.2, CPUs: []int{0}}})
 	first, second := start(t, step, 0, workload.Command("spin=100ms", "input")), start(t, step, 0, workload.Command("spin=100ms", "input"))
 	w.pretend(func(tree *cgrouptest.Tree) {

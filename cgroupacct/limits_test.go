@@ -161,14 +161,14 @@ func limitsThatCannotBeEnforced(w *world) {
 	}
 	p.isRefused(demand{Pids: 22})
 
-	w.cfg.Controllers = []string{"absent"}
+	w.cfg.Controllers = "absent"
 	_, err := w.open().Create(w.Context(), stepID, cgroupacct.StepConfig{})
 	assert.ErrorIs(w, err, errors.ErrUnsupported)
 	assert.ErrorContains(w, err, "absent controller")
 }
 
 func controlFiles(w *world) {
-	w.cfg.Controllers = []string{"cpu"}
+	w.cfg.Controllers = "cpu"
 	step := create(w.T, w.open(), stepID, cgroupacct.StepConfig{})
 	weight := "cpu.shares"
 	if w.layout == cgrouptest.V2 {
@@ -192,7 +192,7 @@ func TestFakeTakesAFurtherController(t *testing.T) {
 	onFakes(t, func(w *world) {
 		w.fake.AddController("rdma", map[string]string{"rdma.max": "mlx5_0 hca_handle=max"})
 		w.before = w.cgroups()
-		w.cfg.Controllers = []string{"rdma"}
+		w.cfg.Controllers = "rdma"
 		step := create(w.T, w.open(), stepID, cgroupacct.StepConfig{})
 		w.probe(step, 0)
 		require.NoError(w, step.WriteControl("rdma.max", "mlx5_0 hca_handle=2"))

@@ -18,6 +18,7 @@ const filesPerReader = 7
 // Open points a zero Reader at directories of the host, and tells v1 from v2 by the files in them.
 func (r *Reader) Open(dirs ...string) error {
 	hasDetails := false
+	r.details = new(detailSource)
 	for _, dir := range dirs {
 		found, err := openDirectory(dir)
 		if err != nil {
@@ -34,7 +35,7 @@ func (r *Reader) Open(dirs ...string) error {
 			r.cpu = newCPUFiles(host, found.Cgroup, budget)
 		}
 		hasDetails = hasDetails || (!found.V2 && len(found.Options) > 0)
-		r.opened = append(r.opened, found.Cgroup)
+		r.details.cgroups = append(r.details.cgroups, found.Cgroup)
 	}
 	if r.memory == nil && r.cpu == nil && !hasDetails {
 		return failure.Unsupported(fmt.Sprintf("no memory.stat, cpu.stat or cpuacct.stat in %q", strings.Join(dirs, ", ")))
@@ -46,15 +47,15 @@ func (r *Reader) Open(dirs ...string) error {
 func (r *Reader) SampleDetails(usage *jobstep.Usage) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.closed {
-		return nil // Sample says so
+	if r.closed || r.details == nil {
+		return nil // Sample says that it is closed
 	}
-	for _, c := range r.opened {
+	for _, c := range r.details.cgroups {
 		if !cgroupfs.Exists(host, c.Dir) {
 			return &fs.PathError{Op: "stat", Path: c.Dir, Err: fs.ErrNotExist}
 		}
 	}
-	return ReadDetails(host, r.opened, usage)
+	return ReadDetails(host, r.details.cgroups, usage)
 }
 
 var host cgroupfs.System = cgroupfs.Host{}

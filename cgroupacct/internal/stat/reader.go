@@ -11,12 +11,15 @@ import (
 
 // Reader measures one cgroup and changes nothing. It is safe for concurrent use.
 type Reader struct {
-	mu     sync.Mutex
-	memory *memoryFiles
-	cpu    *cpuFiles
-	opened []cgroupfs.Cgroup // by Open, for the details
-	closed bool
+	mu      sync.Mutex
+	memory  *memoryFiles
+	cpu     *cpuFiles
+	details *detailSource // nil unless Open made the Reader; a pointer keeps cgroupacct.Reader comparable
+	closed  bool
 }
+
+// detailSource has the cgroups from which details are read.
+type detailSource struct{ cgroups []cgroupfs.Cgroup }
 
 // NewReader reads memory from one cgroup and CPU time from another, which on v2
 // is the same. Either may be nil.
