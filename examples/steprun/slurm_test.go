@@ -37,7 +37,7 @@ func TestLabOneStepOnManyNodes(t *testing.T) {
 	const onEachNode = `exec "$JOBSTEP_TEST_STEPRUN" -id $SLURM_JOB_ID.0 -n 2 -first-task $((SLURM_NODEID * 2)) \
 		-set JobAcctGatherType=linux -listen unix:$SLURMD_NODENAME -json $SLURMD_NODENAME.json -- \
 		sh -c 'held=$(head -c ${JOBSTEP_TASK}M /dev/zero | tr "\0" x); echo on $SLURMD_NODENAME; read -r line; sleep 2'`
-	srun := exec.Command("srun", "--jobid="+job, "--ntasks-per-node=1", "--chdir="+dir, "sh", "-c", onEachNode)
+	srun := exec.Command("srun", "--jobid="+job, fmt.Sprint("--nodes=", nodes), "--ntasks-per-node=1", "--chdir="+dir, "sh", "-c", onEachNode)
 	var log strings.Builder
 	srun.Stderr = &log
 	require.NoError(t, srun.Start())
