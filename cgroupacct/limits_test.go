@@ -249,6 +249,9 @@ func jobOutlastsItsSteps(w *world) {
 		tree.SetMemory(stepID, 0, 25*mib)
 		tree.Set(stepID, 0, cgroupacct.CPUUser, 1e8)
 	})
+	if !w.tracksPeak() {
+		require.NoError(w, job.Sample(new(jobstep.Usage)))
+	}
 	require.Zero(w, wait(w.T, first, 0, task))
 	spent := value(w.T, finish(w.T, first).Usage, cgroupacct.CPUUser)
 	require.NoError(w, first.Remove(w.Context()))

@@ -36,14 +36,15 @@ type Record struct {
 	End       time.Time     `json:"end"`
 	Suspended time.Duration `json:"suspended_nanoseconds,omitempty"`
 
+	// Stats has sacct's statistics by metric name, if a [jobstep.Sampler] attended.
+	Stats map[string]jobstep.Stat `json:"stats,omitempty"`
+
 	// Accounting names the gatherer, such as "jobacct_gather/cgroup".
 	Accounting string `json:"accounting"`
 	// Tasks has each task that was started, in order.
 	Tasks []TaskRecord `json:"tasks"`
 	// Usage is the step's as a whole, with what its attendants measured.
 	Usage jobstep.Usage `json:"usage"`
-	// Stats has sacct's statistics by metric name, if a [jobstep.Sampler] attended.
-	Stats map[string]jobstep.Stat `json:"stats,omitempty"`
 
 	// Incomplete names what may be too low or missing: an attendant or a source of
 	// the sampler, "accounting" for the tasks' usage, "status", or "output".
