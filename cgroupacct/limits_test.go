@@ -33,6 +33,8 @@ var limitsSuite = map[string]func(*world){
 	"JobOutlastsItsSteps":       jobOutlastsItsSteps,
 	"JobIsShared":               jobIsSharedByTwoManagers,
 	"JobIsRecovered":            jobIsRecovered,
+	"JobLimitReachesIdleStep":   jobLimitReachesAnIdleStep,
+	"StartHeedsForeignFreeze":   startHeedsAnotherProgramsFreeze,
 	"Suspend":                   suspendAndResume,
 	"SuspendedStepIsKilled":     suspendedStepIsKilled,
 	"FatalSignalWhileSuspended": fatalSignalWhileSuspended,

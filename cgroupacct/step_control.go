@@ -58,11 +58,6 @@ func (s *Step) Suspended() (bool, error) {
 	return suspended, s.wrap("look at", err)
 }
 
-func (s *Step) knownSuspended() bool {
-	group, onCgroups := s.group.(*hierarchy.Group)
-	return onCgroups && group.KnownSuspended()
-}
-
 // Pids returns the processes of one task, or of [jobstep.WholeStep], in order. It
 // leaves out those of a pid namespace that the caller cannot see. The error for
 // a task that was never started matches [fs.ErrNotExist].
@@ -155,6 +150,9 @@ func (s *Step) joins() int {
 
 // admit is beginJoin for a new process, which must wait for a change to end.
 func (s *Step) admit(ctx context.Context) error {
+	if err := s.followJob(ctx); err != nil {
+		return err
+	}
 	if err := s.changing.Lock(ctx); err != nil {
 		return err
 	}
@@ -162,9 +160,22 @@ func (s *Step) admit(ctx context.Context) error {
 	if err := s.beginJoin(); err != nil {
 		return err
 	}
-	if s.knownSuspended() {
-		s.endJoin()
-		return ErrSuspended
+	// The kernel is asked, because another program may have frozen or thawed the step.
+	suspended, err := s.Suspended()
+	if suspended {
+		err = ErrSuspended
 	}
-	return nil
+	if err != nil {
+		s.endJoin()
+	}
+	return err
+}
+
+// followJob puts the step under the limits that its job has got since [Node.Create].
+func (s *Step) followJob(ctx context.Context) error {
+	group, onCgroups := s.group.(*hierarchy.Group)
+	if !onCgroups || !group.MissesJobLimits() {
+		return nil
+	}
+	return s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error { return group.FollowJob(ctx) })
 }

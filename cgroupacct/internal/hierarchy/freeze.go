@@ -61,7 +61,7 @@ func (g *Group) whileFrozen(work func() error) error {
 		return work()
 	}
 	if frozen, err := g.isFrozen(step); frozen || err != nil {
-		g.suspended.Store(frozen || g.KnownSuspended())
+		g.suspended.Store(frozen || g.suspended.Load())
 		return work()
 	}
 	err := g.sys.Chmod(freezerFile(step), markedFileMode)
@@ -162,6 +162,3 @@ func (g *Group) Suspended() (bool, error) {
 	}
 	return frozen, err
 }
-
-// KnownSuspended is Suspended as of the last call, for the start of a task.
-func (g *Group) KnownSuspended() bool { return g.suspended.Load() }

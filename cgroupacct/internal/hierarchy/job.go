@@ -115,19 +115,14 @@ func (d *Driver) extendSteps(ctx context.Context, uid uint32, id string, p plan,
 		if len(missing) == 0 {
 			continue
 		}
-		own, err := steps(stepID, func(g *Group) error {
-			if err := g.addParts(ctx, plan{trees: missing}); err != nil {
-				return err
-			}
-			return g.moveInto(ctx, missing)
-		})
+		own, err := steps(stepID, func(g *Group) error { return g.extendInto(ctx, missing) })
 		if err != nil {
 			return err
 		}
 		if own {
 			continue
 		}
-		// A step that is being made or removed lacks some of its parts, and has no process.
+		// A step that has no process follows the job before it gets one; see FollowJob.
 		populated, err := cgroupfs.Populated(d.sys, in(d.memory).Child(name))
 		if err != nil {
 			return err
@@ -141,6 +136,34 @@ func (d *Driver) extendSteps(ctx context.Context, uid uint32, id string, p plan,
 	}
 	return nil
 }
+
+// extendInto makes the step in further trees, and moves its processes there.
+func (g *Group) extendInto(ctx context.Context, trees []*tree) error {
+	if err := g.addParts(ctx, plan{trees: trees}); err != nil {
+		return err
+	}
+	return g.moveInto(ctx, trees)
+}
+
+// missedTrees returns the trees in which the job has limits and the step is not.
+func (g *Group) missedTrees() []*tree {
+	parts := g.liveParts()
+	if len(parts) == 0 {
+		return nil
+	}
+	job := filepath.Base(parts[0].step.Parent().Dir)
+	return slices.DeleteFunc(g.driver.treesOfJob(g.uid, job), func(t *tree) bool {
+		_, has := g.partIn(t)
+		return has
+	})
+}
+
+// MissesJobLimits reports whether the job has got a new kind of limit, on v1, while
+// the step was being made or had no process.
+func (g *Group) MissesJobLimits() bool { return len(g.missedTrees()) > 0 }
+
+// FollowJob puts the step under those limits. No process may be joining it.
+func (g *Group) FollowJob(ctx context.Context) error { return g.extendInto(ctx, g.missedTrees()) }
 
 // RecoverJobs takes over the holds that no live manager has.
 func (d *Driver) RecoverJobs(ctx context.Context) ([]*Job, error) {

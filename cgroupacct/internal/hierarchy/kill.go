@@ -18,7 +18,7 @@ import (
 // Signal sends a signal once to every process of the step.
 func (g *Group) Signal(ctx context.Context, signal syscall.Signal) error {
 	err := g.signalWith(ctx, signal, func() error { return g.signalAll(signal) })
-	if signal == syscall.SIGKILL && g.KnownSuspended() {
+	if signal == syscall.SIGKILL && g.suspended.Load() {
 		// On v1 a frozen process dies only once it is thawed.
 		return errors.Join(err, g.Resume())
 	}
