@@ -263,10 +263,10 @@ func killKeeperAtRandom(w *world, kills int) {
 	for round := 0; round < kills; {
 		w.records = nil
 		spec.Output = fmt.Sprint(round, ".%t.out")
-		ended := make(chan error, 1)
+		ended := make(chan struct{}, 1)
 		go func() {
-			_, err := w.sup.Run(w.Context(), spec)
-			ended <- err
+			_, _ = w.sup.Run(w.Context(), spec) // a start fails if its keeper dies in it
+			ended <- struct{}{}
 		}()
 		var keepers []int
 		for len(keepers) == 0 && len(ended) == 0 {
@@ -281,7 +281,7 @@ func killKeeperAtRandom(w *world, kills int) {
 		if len(keepers) > 0 && isRunning(keepers[0]) && syscall.Kill(keepers[0], syscall.SIGKILL) == nil {
 			round++
 		}
-		<-ended // a start fails if its keeper dies in it
+		<-ended
 		if withoutManager {
 			steps, err := w.open().Recover(w.Context())
 			require.NoError(w, err)

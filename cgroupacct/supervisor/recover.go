@@ -282,7 +282,7 @@ func (s *Step) findAccounting(ctx context.Context, cgroupsErr error) (err error)
 	switch {
 	case found:
 	case !s.saved.Cgroups && !s.sup.hasCgroups():
-		if s.cgroup, err = node.Create(ctx, s.ID(), cgroupacct.StepConfig{UID: uint32(min(s.saved.User.UID, unknownID-1))}); err != nil {
+		if s.cgroup, err = node.Create(ctx, s.ID(), cgroupacct.StepConfig{UID: min(s.saved.User.UID, unknownID-1)}); err != nil {
 			return err
 		}
 	case cgroupsErr != nil:

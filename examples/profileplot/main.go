@@ -70,7 +70,7 @@ func (p *profile) draw(w io.Writer) error {
 	svg := vgsvg.New(20*vg.Centimeter, vg.Length(len(rows))*4.5*vg.Centimeter)
 	page := draw.New(svg)
 	page.SetColor(rows[0][0].BackgroundColor)
-	page.Fill(page.Rectangle.Path())
+	page.Fill(page.Path())
 	for i, row := range plot.Align(rows, draw.Tiles{Rows: len(rows), Cols: 1, PadY: 2 * vg.Millimeter}, page) {
 		rows[i][0].Draw(row[0])
 	}

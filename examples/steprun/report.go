@@ -68,7 +68,7 @@ func printRecord(w io.Writer, record supervisor.Record) {
 	}
 	for _, fsType := range []string{"lustre", "nfs"} {
 		printTraffic(w, fsType+", whole node", record.Usage, fsacct.MetricsOf(fsType))
-		printTraffic(w, fsType+", this step", record.Usage, fsacct.Metrics(taskio.MetricsOf(fsType)))
+		printTraffic(w, fsType+", this step", record.Usage, taskio.MetricsOf(fsType))
 	}
 	if len(record.Incomplete) > 0 {
 		fmt.Fprintf(w, "These may be too low or missing: %s.\n", strings.Join(record.Incomplete, ", "))
