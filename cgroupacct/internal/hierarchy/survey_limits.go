@@ -71,11 +71,15 @@ func (s *Survey) lookForControllers() {
 		if s.Right.Scope != nil {
 			c = s.Right.Scope.Parent(h)
 		}
-		if name == devicesController {
+		switch {
+		case name == devicesController:
 			if s.Right.Scope != nil && !s.Sys.Writable(h.Top().File("cgroup.procs")) {
 				found.Problem = errors.New("device rules need root")
 			}
-		} else if h.V2 {
+		case h.V2 && name == hugetlbController && s.Right.Scope != nil:
+			// The top of the hierarchy has it, but systemd hands it down to no unit.
+			found.Problem = errors.New("systemd gives no scope the hugetlb controller")
+		case h.V2:
 			found.Problem = listsController(s.Sys, c, name)
 		}
 		s.Controllers[name] = found
