@@ -184,7 +184,8 @@ func readAsUser(ctx context.Context, cmd *exec.Cmd, path string, start func(*exe
 		if cmd.SysProcAttr != nil {
 			shell.SysProcAttr = &syscall.SysProcAttr{Credential: cmd.SysProcAttr.Credential}
 		}
-		if err := start(shell); err != nil {
+		started := start(shell) == nil
+		if !started {
 			break // the command may start all the same
 		}
 		ended := make(chan struct{})
