@@ -63,6 +63,7 @@ func TestTutorial(t *testing.T) {
 	record, err := os.ReadFile(dir + "/state/3.0.json")
 	require.NoError(t, err)
 	assert.Contains(t, string(record), `"processes":{"max":`)
+	assert.Contains(t, string(record), `"accounting":"jobacct_gather/linux"`, "the page promises to write no cgroup")
 }
 
 func runScript(t *testing.T, dir, script string) (stdout string) {
