@@ -9,4 +9,7 @@
 // Package cgroupacct/supervisor runs a whole step with them, through [Attendant].
 //
 // No plugin registers itself on import, and there is no global logger or registry.
+// A few calls do reach the whole process: entering a systemd scope moves it, and
+// it takes a task's OOM score while it forks that task. docs/architecture.md
+// has the list.
 package jobstep
