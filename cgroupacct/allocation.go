@@ -28,7 +28,8 @@ type Allocation struct {
 func (n *Node) Enforced(limits Limits) Limits {
 	s, granted := n.site, limits.Allocation
 	allocated := cmp.Or(granted.Memory, limits.Memory)
-	if constrains := s.constrainRAM == yes || s.constrainSwap != unanswered; constrains && allocated > 0 {
+	constrainsMemory := s.constrainRAM == yes || s.constrainSwap != unanswered
+	if constrainsMemory && allocated > 0 {
 		limits.Allocation.Memory = allocated
 		limits.Memory, limits.Swap = s.memoryLimits(allocated, limits.Memory, limits.Swap)
 	}

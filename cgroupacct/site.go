@@ -72,7 +72,8 @@ func (a *answer) parse(value string) error {
 func percentInto(percent *float64) func(string) error {
 	return func(value string) (err error) {
 		*percent, err = strconv.ParseFloat(strings.TrimSuffix(value, "%"), 64)
-		if inRange := *percent >= 0 && *percent <= maxPercent; err != nil || !inRange {
+		inRange := *percent >= 0 && *percent <= maxPercent
+		if err != nil || !inRange {
 			return fmt.Errorf("want a percentage from 0 to %.0f", maxPercent)
 		}
 		return nil

@@ -68,7 +68,8 @@ func (c *collector) collectJobs(out chan<- prometheus.Metric, jobs []job) (probl
 		sampled, _ := usage.Get(cgroupacct.MemoryPeakIsSampled)
 		for _, f := range jobFamilies {
 			value, ok := usage.Get(f.metric)
-			if !ok || f.metric == cgroupacct.MemoryPeak && sampled == 1 {
+			isSampledPeak := f.metric == cgroupacct.MemoryPeak && sampled == 1
+			if !ok || isSampledPeak {
 				continue
 			}
 			key := measurement{j.id, j.uid, f.metric.Name}
