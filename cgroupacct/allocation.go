@@ -71,11 +71,13 @@ func (s site) memoryLimits(allocated, memory, swap jobstep.Size) (jobstep.Size, 
 	return memory, swap
 }
 
-// enforcedOn is [Node.Enforced] for a StepConfig that has been checked.
+// enforcedOn is [Node.Enforced] for a StepConfig whose limits have been merged. They
+// are checked only now, because the site may supply the Memory that a Swap needs.
 func (n *Node) enforcedOn(cfg StepConfig) (StepConfig, error) {
-	cfg.Limits = n.Enforced(cfg.Limits)
-	cfg.MemoryLimit, cfg.SwapLimit, cfg.CPUs, cfg.MemoryNodes = 0, 0, nil, nil
-	return cfg.mergeLimits()
+	l, err := n.Enforced(cfg.Limits).checked()
+	cfg.Limits = l
+	cfg.MemoryLimit, cfg.SwapLimit, cfg.CPUs, cfg.MemoryNodes = l.Memory, l.Swap, l.CPUs, l.MemoryNodes
+	return cfg, err
 }
 
 // forHierarchy converts limits that are enforced and checked.

@@ -88,17 +88,12 @@ func (l Limits) checked() (Limits, error) {
 	return l, nil
 }
 
-// mergeLimits fills in the limits that a StepConfig has twice, each from the other.
+// mergeLimits fills in c.Limits from the fields that are other names for some of them.
 func (c StepConfig) mergeLimits() (StepConfig, error) {
 	l := &c.Limits
 	err := errors.Join(
 		mergeSize("MemoryLimit", c.MemoryLimit, &l.Memory), mergeSize("SwapLimit", c.SwapLimit, &l.Swap),
 		mergeSet("CPUs", c.CPUs, &l.CPUs), mergeSet("MemoryNodes", c.MemoryNodes, &l.MemoryNodes))
-	if err != nil {
-		return c, err
-	}
-	c.Limits, err = l.checked()
-	c.MemoryLimit, c.SwapLimit, c.CPUs, c.MemoryNodes = l.Memory, l.Swap, l.CPUs, l.MemoryNodes
 	return c, err
 }
 

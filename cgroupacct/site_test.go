@@ -120,6 +120,16 @@ func siteLimitsBite(w *world) {
 	assert.Equal(t, 137, wait(t, step, 2, start(t, step, 2, workload.Command("touch=128"))))
 }
 
+func TestSwapExtendsTheSitesMemoryLimit(t *testing.T) {
+	t.Parallel()
+	w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V2})
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes"))
+	limits := cgroupacct.Limits{Swap: 2 * mib, Allocation: cgroupacct.Allocation{Memory: 16 * mib}}
+	create(t, node, stepID, cgroupacct.StepConfig{Limits: limits})
+	assert.Equal(t, strconv.Itoa(16*mib), w.read(w.find("step_0")[0], "memory.max"))
+	assert.Equal(t, strconv.Itoa(2*mib), w.read(w.find("step_0")[0], "memory.swap.max"))
+}
+
 func TestSiteLimitsReachJobsAndChanges(t *testing.T) {
 	t.Parallel()
 	w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V2})
