@@ -23,10 +23,12 @@ type kept struct {
 	JobMemory            jobstep.Size
 }
 
-// keptKeys say how the step is measured. The sink's are left out: they may hold a password.
+// keptKeys say how the step is measured, and what limit -job-mem comes to. The sink's
+// are left out: they may hold a password.
 var keptKeys = []string{
 	"JobAcctGatherType", "JobAcctGatherFrequency", "JobAcctGatherParams", "CgroupPrefix", "UnkillableStepTimeout",
 	"AcctGatherFilesystemType", "AcctGatherTaskIOType",
+	"ConstrainRAMSpace", "AllowedRAMSpace", "ConstrainSwapSpace", "AllowedSwapSpace", "MemorySwappiness",
 }
 
 func (o *options) writeNote(node *cgroupacct.Node) error {
