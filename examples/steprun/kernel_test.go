@@ -86,6 +86,26 @@ func TestKernelResume(t *testing.T) {
 	checkResume(t, "-job-mem", "256M", "-user", "1000")
 }
 
+func TestKernelResumeKeepsTheSitesJobLimit(t *testing.T) {
+	inKernelLab(t)
+	state := t.TempDir()
+	// The task waits for the second steprun, which has opened the job by the time that it makes its profile.
+	profile := t.TempDir() + "/profile"
+	first := steprun(t, append([]string{"-state", state, "-job-mem", "320M", "-set", "ConstrainRAMSpace=yes", "-set", "AllowedRAMSpace=10",
+		"--", "sh", "-c", `echo ready; until [ -e "$0" ]; do sleep 0.2; done; exec "$@"`, profile}, doing("touch=64")[1:]...)...)
+	first.awaitLine("ready")
+	first.kill()
+	steprun(t, "-state", state, "-resume", "-profile", profile).exits(137)
+}
+
+func TestKernelPidsPeakLeavesOutARefusedFork(t *testing.T) {
+	inKernelLab(t)
+	p := steprun(t, "-pids", "3", "--", "sh", "-c", "sleep 600 & sleep 600 & sleep 600 & wait")
+	p.exits(2)
+	peak, _ := p.report().Tasks[0].Usage.Get(cgroupacct.PidsPeak) // absent before Linux 6.1
+	assert.LessOrEqual(t, peak, uint64(3))
+}
+
 func TestKernelLimitFlags(t *testing.T) {
 	inKernelLab(t)
 	p := steprun(t, "-user", "1000:1001", "-cpus", "1-2", "-cpu-quota", "0.5", "-pids", "9", "-mem", "64M", "-swap", "1M", "-deny-device", "/dev/zero",

@@ -83,8 +83,21 @@ func (d details) number(name string) (reading, error) {
 
 func (d details) pidsPeak() error {
 	peak, err := d.number("pids.peak")
+	if !peak.ok {
+		return err
+	}
+	// The kernel counts a fork here before the limit of the step or job above refuses
+	// it. The peak of the cgroup that refused does not have that fork.
+	const levels = 2
+	above := d
+	for range levels {
+		above.cgroup = above.cgroup.Parent()
+		if bound, _ := above.number("pids.peak"); bound.ok {
+			peak.value = min(peak.value, bound.value)
+		}
+	}
 	peak.setIn(d.usage, PidsPeak)
-	return err
+	return nil
 }
 
 func (d details) pressure() error {
