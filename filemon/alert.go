@@ -66,7 +66,7 @@ func (a Alert) String() string {
 	if a.Requester != "" {
 		text += fmt.Sprintf(" of %q", a.Requester)
 	}
-	text += ": " + string(a.Reason)
+	text += ": " + a.reasonText()
 
 	checks := counted(int64(a.Misses), "check")
 	switch a.Reason {
@@ -94,6 +94,14 @@ func (a Alert) String() string {
 		text += "; " + a.Warning
 	}
 	return text
+}
+
+// reasonText keeps a counter's failure from sending anyone to look at the storage.
+func (a Alert) reasonText() string {
+	if a.Reason == NotAnswering && a.Counters != "" && a.Mount == "" {
+		return "counter not answering"
+	}
+	return string(a.Reason)
 }
 
 func (a Alert) subject() string {

@@ -88,6 +88,18 @@ func TestCounterThatFailsIsNoStall(t *testing.T) {
 		w.until(60)
 		w.expect("6s storage not answering", "20s recovered", "22s stalled") // the check at 0 s is only a baseline
 		require.ErrorIs(t, w.all()[0].Err, broken)
+		require.Equal(t, `counters "gpu" of "job": counter not answering: "read counter gpu: driver is reloading"`, w.all()[0].String())
+	})
+}
+
+func TestStorageIsNamedWhenItFailsBesideACounter(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.fs.Hang("/")
+		defer w.fs.Answer("/")
+		w.watch(filemon.Request{Counters: []filemon.Counter{w.growsUntil(1)}})
+		w.until(60)
+		w.expect("5s storage not answering")
+		require.Contains(t, w.all()[0].String(), `storage not answering at mount "/"`)
 	})
 }
 
@@ -103,6 +115,7 @@ func TestCounterThatBlocksHoldsUpNothing(t *testing.T) {
 		w.watch(filemon.Request{ID: "other", Misses: 9})
 		w.until(60)
 		w.expect("5s storage not answering", "9s missing")
+		require.Contains(t, w.all()[0].String(), "counter not answering")
 		require.Len(t, reads, 1)
 		require.ErrorIs(t, (<-reads).Err(), context.DeadlineExceeded)
 		require.NoError(t, w.Close())
