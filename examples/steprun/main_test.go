@@ -205,6 +205,10 @@ func TestWatchCPU(t *testing.T) {
 	p := steprun(t, "-watch-cpu", "-watch-every", "100ms", "-watch-misses", "3", "--", "sleep", "600")
 	p.exits(exitStalled)
 	assert.Equal(t, jobstep.StepStalled, p.report().State)
+
+	p = steprun(t, "-set", "JobAcctGatherType=none", "-watch-cpu", "--", "echo", "started")
+	assert.Empty(t, p.exits(exitFailed))
+	assert.Contains(t, p.stderr.String(), "-watch-cpu needs CPU time")
 }
 
 func TestOptionalPartsOnlyWarn(t *testing.T) {

@@ -47,6 +47,10 @@ func (p *parts) open(ctx context.Context, o *options) error {
 		return err
 	}
 	log.Printf("accounting with %s", choice)
+	// A counter that cannot be read excuses every stall, that of the file too.
+	if o.WatchCPU && choice.Plugin.Name == "none" {
+		return errors.New("-watch-cpu needs CPU time, which jobacct_gather/none does not measure")
+	}
 	if err := errors.Join(sweepLeftovers(ctx, p.node), taskio.Sweep(ctx)); err != nil {
 		log.Print(err)
 	}
