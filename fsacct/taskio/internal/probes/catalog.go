@@ -55,6 +55,12 @@ var functions = []function{
 	{symbol: "nfs_file_splice_read", fsType: NFS, takesFile: true, optional: true},
 }
 
+// spliceFunctions matter on a kernel with filemap_splice_read, which serves
+// sendfile and splice from the page cache without a file system's read function.
+// A Lustre that has the function below still calls ll_file_read_iter, so a probe
+// on it would count twice. One that lacks it may read unseen.
+var spliceFunctions = map[Type]string{Lustre: "pcc_file_splice_read"}
+
 // role is the moment at which a probe fires.
 type role string
 

@@ -122,25 +122,38 @@ func (s *set) lacksProbe(t Type) bool {
 	return false
 }
 
-// lacksFunction asks the kernel whether a loaded module has the functions. It
-// tells nobody when it cannot place a probe in a module that comes later.
-func (s *set) lacksFunction(ctx context.Context, t Type) (bool, error) {
+// examineModule asks the kernel which functions a loaded module has, and returns
+// the gaps that follow. The kernel tells nobody when it cannot place a probe in a
+// module that comes later.
+func (s *set) examineModule(ctx context.Context, t Type, kernel *kernelLayout) ([]Cause, error) {
 	lock, err := lockNode(ctx)
 	if err != nil {
-		return false, err
+		return nil, err
 	}
 	defer lock.unlock()
-	event := s.eventPrefix + "trial"
-	for _, p := range probesOf(t) {
-		if p.optional || p.role != onEntry {
+	for _, f := range functions {
+		if f.fsType != t || f.optional {
 			continue
 		}
-		err := errors.Join(lock.deleteEvent(event), lock.defineEvent(event, p), lock.deleteEvent(event))
-		if errors.Is(err, errNoFunction) {
-			return true, nil
+		if err := s.tryProbe(lock, f); errors.Is(err, errNoFunction) {
+			return []Cause{ProbeAbsent}, nil
 		} else if err != nil {
-			return false, err
+			return nil, err
 		}
 	}
-	return false, nil
+	symbol := spliceFunctions[t]
+	if symbol == "" || !kernel.splicesFromCache {
+		return nil, nil
+	}
+	err = s.tryProbe(lock, function{symbol: symbol, fsType: t})
+	if errors.Is(err, errNoFunction) {
+		return []Cause{SpliceUnseen}, nil
+	}
+	return nil, err
+}
+
+// tryProbe makes a kprobe and deletes it again.
+func (s *set) tryProbe(lock nodeLock, f function) error {
+	event := s.eventPrefix + "trial"
+	return errors.Join(lock.deleteEvent(event), lock.defineEvent(event, probe{role: onEntry, function: f}), lock.deleteEvent(event))
 }

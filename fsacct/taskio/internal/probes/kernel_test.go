@@ -1,6 +1,7 @@
 package probes
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -112,9 +113,34 @@ func TestKernelNoticesEveryLoss(t *testing.T) {
 		functions[3].symbol = "nfs_no_such_function"
 		defer func() { functions[3].symbol = entry.symbol }()
 		for _, s := range node.sets {
-			lacks, err := s.lacksFunction(t.Context(), NFS)
+			causes, err := s.examineModule(t.Context(), NFS, node.kernel)
 			require.NoError(t, err)
-			assert.True(t, lacks)
+			assert.Equal(t, []Cause{ProbeAbsent}, causes)
+		}
+	})
+
+	// NFS stands in for Lustre.
+	t.Run("sendfile may pass the probes", func(t *testing.T) {
+		symbols, err := os.ReadFile("/proc/kallsyms")
+		require.NoError(t, err)
+		require.Equal(t, bytes.Contains(symbols, []byte(" filemap_splice_read\n")), node.kernel.splicesFromCache)
+		defer delete(spliceFunctions, NFS)
+		for _, c := range []struct {
+			splicesFromCache bool
+			symbol           string
+			want             []Cause
+		}{
+			{false, "nfs_no_such_function", nil},
+			{true, "nfs_file_mmap", nil},
+			{true, "nfs_no_such_function", []Cause{SpliceUnseen}},
+		} {
+			spliceFunctions[NFS] = c.symbol
+			step, _, err := node.Count(t.Context(), "/sys/fs/cgroup/step_0", false)
+			require.NoError(t, err)
+			step.kernel = &kernelLayout{splicesFromCache: c.splicesFromCache}
+			status, err := step.Check(t.Context(), false)
+			require.NoError(t, errors.Join(err, step.Release(t.Context())))
+			assert.Equal(t, c.want, status[NFS].Causes, "%+v", c)
 		}
 	})
 

@@ -9,7 +9,7 @@ import (
 )
 
 // kernelLayout says where the running kernel keeps what the programs read. The
-// fields are offsets, named for a struct and its member.
+// numbers are offsets, named for a struct and its member.
 type kernelLayout struct {
 	registers
 
@@ -20,6 +20,8 @@ type kernelLayout struct {
 
 	kiocbFile, kiocbComplete           int16
 	fileInode, inodeSuper, superDevice int16
+
+	splicesFromCache bool // it has filemap_splice_read; see spliceFunctions
 }
 
 // registers are offsets in struct pt_regs.
@@ -65,6 +67,8 @@ func loadKernelLayout() (*kernelLayout, error) {
 		fileInode:     types.offset("file", "f_inode"),
 		inodeSuper:    types.offset("inode", "i_sb"),
 		superDevice:   types.offset("super_block", "s_dev"),
+
+		splicesFromCache: types.has("filemap_splice_read"),
 	}
 	if len(types.missing) > 0 {
 		return nil, fmt.Errorf("the kernel's BTF lacks %v: %w", types.missing, errors.ErrUnsupported)
@@ -76,6 +80,11 @@ func loadKernelLayout() (*kernelLayout, error) {
 type kernelTypes struct {
 	spec    *btf.Spec
 	missing []string
+}
+
+func (k *kernelTypes) has(name string) bool {
+	found, _ := k.spec.AnyTypesByName(name)
+	return len(found) > 0
 }
 
 func (k *kernelTypes) structNamed(name string) *btf.Struct {

@@ -91,7 +91,7 @@ func (n *Node) Count(ctx context.Context, cgroupDir string, resume bool) (step *
 	entry, err := s.maps.steps.get(id)
 	switch {
 	case err == nil && resume:
-		return newStep(s, id, entry.Before), true, nil
+		return n.newStep(s, id, entry.Before), true, nil
 	case err == nil:
 		// The cgroup is left over from an earlier step, whose totals are not this one's.
 		err = s.unregister(lock, id)
@@ -106,7 +106,7 @@ func (n *Node) Count(ctx context.Context, cgroupDir string, resume bool) (step *
 	if err := s.register(lock, id, cgroupDir, stepEntry{Before: before}); err != nil {
 		return nil, false, err
 	}
-	return newStep(s, id, before), false, nil
+	return n.newStep(s, id, before), false, nil
 }
 
 func (n *Node) setAt(lock nodeLock, at place) (*set, error) {

@@ -34,6 +34,7 @@ const (
 	ProbeMissed    Cause = "the kernel missed a probe"
 	ProbeAbsent    Cause = "a probe could not be placed, or was removed"
 	ModuleReloaded Cause = "the module was loaded again"
+	SpliceUnseen   Cause = "this client's sendfile and splice may read without meeting a probe"
 )
 
 // Status is what is known of one type of file system, beside its traffic.
@@ -47,19 +48,20 @@ type Status struct {
 // Step is a step that is being counted. It is safe for concurrent use. checking
 // guards before and examined, and is taken before the node lock. mu guards tasks.
 type Step struct {
-	set *set
-	id  uint64
+	set    *set
+	kernel *kernelLayout
+	id     uint64
 
 	checking syncx.Mutex
 	before   [TypeCount]health
-	examined [TypeCount]uint64 // the module that is known to have the functions
+	examined [TypeCount]uint64 // the module whose functions have been looked for
 
 	mu    sync.Mutex
 	tasks map[uint64]int // task numbers by cgroup id
 }
 
-func newStep(s *set, id uint64, before [TypeCount]health) *Step {
-	return &Step{set: s, id: id, before: before, tasks: map[uint64]int{}}
+func (n *Node) newStep(s *set, id uint64, before [TypeCount]health) *Step {
+	return &Step{set: s, kernel: n.kernel, id: id, before: before, tasks: map[uint64]int{}}
 }
 
 // Traffic returns the totals of one task or, for jobstep.WholeStep, of all.
@@ -166,16 +168,15 @@ func (st *Step) judge(ctx context.Context, t Type, now health) (Status, error) {
 		// The probes are back in place, but the kernel has forgotten their misses.
 		status.Causes = append(status.Causes, ModuleReloaded)
 	}
-	lacking := st.set.lacksProbe(t)
-	if !lacking && now.Module != st.examined[t] {
-		var err error
-		if lacking, err = st.set.lacksFunction(ctx, t); err != nil {
+	if st.set.lacksProbe(t) {
+		status.Causes = append(status.Causes, ProbeAbsent)
+	} else if now.Module != st.examined[t] {
+		causes, err := st.set.examineModule(ctx, t, st.kernel)
+		if err != nil {
 			return status, err
 		}
+		status.Causes = append(status.Causes, causes...)
 		st.examined[t] = now.Module
-	}
-	if lacking {
-		status.Causes = append(status.Causes, ProbeAbsent)
 	}
 	return status, nil
 }
