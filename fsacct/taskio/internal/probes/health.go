@@ -3,11 +3,18 @@ package probes
 import (
 	"context"
 	"errors"
+	"os"
+	"runtime"
 	"time"
 
 	"github.com/cilium/ebpf"
 
 	"github.com/jobstep/jobstep/internal/syncx"
+)
+
+const (
+	ftraceSwitch  = "/proc/sys/kernel/ftrace_enabled"
+	kprobesSwitch = "/sys/kernel/debug/kprobes/enabled"
 )
 
 // health is how the probes of one type of file system have fared on the whole
@@ -110,6 +117,18 @@ func (s *set) healthSince(ctx context.Context, before [TypeCount]health) ([TypeC
 		all[t].Skipped = hits - s.runs(t)
 	}
 	return all, nil
+}
+
+// kprobesAreOff reports whether the node's kprobes have been switched off. They
+// then count neither hits nor misses.
+func kprobesAreOff() bool {
+	isZero := func(path string) bool {
+		text, _ := os.ReadFile(path) // a switch that is out of sight is taken to be on
+		return string(text) == "0\n"
+	}
+	// On amd64 a kprobe at the start of a function is served by ftrace.
+	lacksFtrace := runtime.GOARCH == "amd64" && isZero(ftraceSwitch)
+	return lacksFtrace || isZero(kprobesSwitch)
 }
 
 // lacksProbe reports whether a loaded file system has calls that no probe sees.

@@ -54,6 +54,17 @@ func TestKernelNoticesEveryLoss(t *testing.T) {
 		t.Cleanup(func() { assert.NoError(t, os.Remove(s.path(p.name()))) }) // the next step puts it right
 	}
 
+	require.NoError(t, mountIfAbsent("debugfs", unix.DEBUGFS_MAGIC, "/sys/kernel/debug", ""))
+	switchOff := func(path string) func(*testing.T, *set) {
+		return func(t *testing.T, s *set) {
+			require.NoError(t, os.WriteFile(path, []byte("0"), 0))
+			t.Cleanup(func() { assert.NoError(t, os.WriteFile(path, []byte("1"), 0)) })
+			runs := s.runs(NFS)
+			writeToNFS(t, 1)
+			require.Equal(t, runs, s.runs(NFS), "the probes still fire")
+		}
+	}
+
 	for i, c := range []struct {
 		name    string
 		threads int
@@ -88,6 +99,8 @@ func TestKernelNoticesEveryLoss(t *testing.T) {
 		{"too many threads sleep", 16, func(t *testing.T, s *set) {
 			replace(t, s, leave, "r1", probeProgram(leave, s.place, node.kernel, &s.maps))
 		}, []Cause{ProbeMissed, CallUnfinished}},
+		{"ftrace is off", 1, switchOff(ftraceSwitch), []Cause{ProbesOff}},
+		{"kprobes are off", 1, switchOff(kprobesSwitch), []Cause{ProbesOff}},
 		{"a pin is removed", 0, func(t *testing.T, s *set) {
 			require.NoError(t, os.Remove(s.path(entry.name())))
 		}, []Cause{ProbeAbsent}},

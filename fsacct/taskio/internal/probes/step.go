@@ -34,6 +34,7 @@ const (
 	ProbeMissed    Cause = "the kernel missed a probe"
 	ProbeAbsent    Cause = "a probe could not be placed, or was removed"
 	ModuleReloaded Cause = "the module was loaded again"
+	ProbesOff      Cause = "kernel.ftrace_enabled or debugfs's kprobes/enabled is 0"
 	SpliceUnseen   Cause = "this client's sendfile and splice may read without meeting a probe"
 )
 
@@ -127,10 +128,14 @@ func (st *Step) Check(ctx context.Context, ended bool) (all [TypeCount]Status, e
 	if err != nil {
 		return all, err
 	}
+	off := kprobesAreOff()
 	for t := range Type(TypeCount) {
 		all[t], err = st.judge(ctx, t, now[t])
 		if err != nil {
 			return all, err
+		}
+		if off && all[t].Present {
+			all[t].Causes = append(all[t].Causes, ProbesOff)
 		}
 		if entry.Gaps[t] > 0 {
 			all[t].Causes = append(all[t].Causes, CallDropped)
