@@ -106,7 +106,7 @@ func (a *attendance) record(t probes.Type, causes []probes.Cause) {
 	for _, cause := range slices.Concat(a.general, causes) {
 		if !slices.Contains(known, cause) {
 			known = append(known, cause)
-			a.gatherer.logger.Info("the step's traffic may have gone uncounted", "step", a.id, "type", t.String(), "cause", cause)
+			a.gatherer.logger.Warn("the step's traffic may have gone uncounted", "step", a.id, "type", t.String(), "cause", cause)
 		}
 	}
 	a.findings[t.String()] = known

@@ -26,7 +26,7 @@ var ErrIncomplete = errors.New("traffic may have gone uncounted")
 
 // Config configures a [Gatherer].
 type Config struct {
-	// Logger is told why a step cannot be counted, and the cause of each gap.
+	// Logger is warned of a step that cannot be counted, and of each gap's cause.
 	// With nil, nothing is logged.
 	Logger *slog.Logger
 }

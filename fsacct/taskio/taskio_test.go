@@ -68,7 +68,7 @@ func TestFiguresReachRecordAndProfile(t *testing.T) {
 func TestGapIsMarkedAndLoggedOnce(t *testing.T) {
 	var kernel taskio.Fake
 	var log bytes.Buffer
-	g := kernel.Open(taskio.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	g := kernel.Open(taskio.Config{Logger: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelWarn}))})
 	a := attend(t, g, fakeStep)
 	kernel.Add(task(4), "nfs", oneWrite)
 	kernel.Miss("nfs")
