@@ -198,7 +198,7 @@ func (a *attendance) End(ctx context.Context) error {
 	if a.failure != nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), kernelTimeout)
 	defer cancel()
 	return a.use(func() error { return a.counter.Release(ctx) })
 }

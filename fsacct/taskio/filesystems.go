@@ -2,6 +2,7 @@ package taskio
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -24,14 +25,17 @@ type FileSystem struct {
 }
 
 // FileSystems splits the figures of [Gatherer.Gather] by file system, in order of
-// type and device. It works until the step's record has been stored. With
-// [ErrIncomplete] it still returns all that was counted.
+// type and device. It works until the step's record has been stored. It looks for
+// gaps, and with [ErrIncomplete] it still returns all that was counted.
 func (g *Gatherer) FileSystems(target jobstep.Target) ([]FileSystem, error) {
 	var list []FileSystem
 	err := g.withStep(target, func(a *attendance) error {
+		ctx, cancel := context.WithTimeout(context.Background(), kernelTimeout)
+		defer cancel()
+		checkErr := a.check(ctx, false)
 		traffic, err := a.counter.Traffic(target.Task)
 		if err != nil {
-			return err
+			return errors.Join(checkErr, err)
 		}
 		for _, part := range traffic {
 			fsType := part.Type.String()
@@ -43,7 +47,7 @@ func (g *Gatherer) FileSystems(target jobstep.Target) ([]FileSystem, error) {
 			add(&list[i].Total, part.Counters)
 		}
 		slices.SortFunc(list, func(a, b FileSystem) int { return cmp.Or(cmp.Compare(a.Type, b.Type), cmp.Compare(a.Device, b.Device)) })
-		return errors.Join(findSources(list), a.gaps())
+		return errors.Join(checkErr, findSources(list), a.gaps())
 	})
 	return list, err
 }

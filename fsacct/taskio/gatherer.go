@@ -17,8 +17,8 @@ import (
 // name is that of the attendant, and of the source in a sampler.
 const name = "taskio"
 
-// cleanUpTimeout bounds the wait for other managers and for the kernel.
-const cleanUpTimeout = time.Minute
+// kernelTimeout bounds the wait for other managers and for the kernel.
+const kernelTimeout = time.Minute
 
 // ErrIncomplete means that some traffic may have gone uncounted. The values that
 // come with it hold as lower bounds.
@@ -146,7 +146,7 @@ func (g *Gatherer) Close() error {
 		return nil
 	}
 	g.closed = true
-	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), kernelTimeout)
 	defer cancel()
 	if err := g.kernel.Close(ctx); err != nil {
 		return fmt.Errorf("taskio: close: %w", err)

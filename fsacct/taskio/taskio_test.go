@@ -84,6 +84,17 @@ func TestGapIsMarkedAndLoggedOnce(t *testing.T) {
 	assert.Equal(t, 1, strings.Count(log.String(), "missed a probe"))
 }
 
+func TestFileSystemsFindsAGapByItself(t *testing.T) {
+	var kernel taskio.Fake
+	g := kernel.Open(taskio.Config{})
+	attend(t, g, fakeStep)
+	kernel.Add(task(4), "nfs", oneWrite)
+	kernel.Miss("nfs")
+	split, err := g.FileSystems(task(4))
+	assert.ErrorIs(t, err, taskio.ErrIncomplete)
+	assert.Equal(t, []taskio.FileSystem{{Type: "nfs", Device: "0:0", Total: oneWrite}}, split)
+}
+
 func TestTakeOver(t *testing.T) {
 	golden, err := os.ReadFile("testdata/golden/step-v1.json")
 	require.NoError(t, err)
