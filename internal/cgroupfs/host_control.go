@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/jobstep/jobstep/internal/syncx"
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fs"
 )
@@ -33,12 +34,13 @@ func (h Host) Freeze(c Cgroup) error {
 	if err := h.WriteFile(c.File("cgroup.freeze"), "1"); err != nil {
 		return err
 	}
-	for pause := 100 * time.Microsecond; pause < time.Second/2; pause *= 2 {
+	pause := syncx.Backoff{Max: 100 * time.Millisecond}
+	for range 16 { // about 0.8 s of pauses
 		events, err := h.ReadFile(c.File("cgroup.events"))
 		if err != nil || bytes.Contains(events, []byte("frozen 1")) {
 			return err
 		}
-		time.Sleep(pause)
+		time.Sleep(pause.Next())
 	}
 	return fmt.Errorf("%s does not freeze", c.Dir)
 }

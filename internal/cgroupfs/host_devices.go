@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/jobstep/jobstep/internal/syncx"
 	"github.com/moby/sys/userns"
 	"github.com/opencontainers/cgroups"
 	devices "github.com/opencontainers/cgroups/devices/config"
@@ -118,8 +119,9 @@ func (h Host) inheritDevices(c Cgroup) error {
 	}
 	// A child that has just been removed counts until the kernel has let go of it.
 	err = h.WriteFile(c.File("devices.deny"), allDevices)
-	for pause := time.Millisecond; errors.Is(err, syscall.EINVAL) && pause < 10*time.Second; pause *= 2 {
-		time.Sleep(pause)
+	pause, deadline := syncx.Backoff{Max: time.Second}, time.Now().Add(15*time.Second)
+	for errors.Is(err, syscall.EINVAL) && time.Now().Before(deadline) {
+		time.Sleep(pause.Next())
 		err = h.WriteFile(c.File("devices.deny"), allDevices)
 	}
 	if err != nil {
