@@ -79,6 +79,13 @@ func (a *sampling) Summarize(ctx context.Context) (Summary, error) {
 			}
 		}
 	}
+	// A step that ended before its first sample was read only once it had gone, so
+	// nothing is known of its levels while it ran.
+	for m := range summary.Usage.All() {
+		if stat := summary.Stats[m.Name]; m.Kind == Gauge && stat.Max == 0 && stat.OverTime.Seconds == 0 {
+			delete(summary.Stats, m.Name)
+		}
+	}
 	return summary, err
 }
 

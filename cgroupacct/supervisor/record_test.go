@@ -117,3 +117,16 @@ func BenchmarkMerge(b *testing.B) {
 		})
 	}
 }
+
+func TestStepThatWasNeverSampledHasNoMaxRSS(t *testing.T) {
+	w := newWorld(t, onFake, false)
+	w.open()
+	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: w.node}}, Interval: -1})
+	require.NoError(t, err)
+	defer sampler.Close()
+	spec := w.script("true")
+	spec.With = []jobstep.Attendant{sampler}
+	stats := w.run(spec).Stats
+	assert.NotContains(t, stats, cgroupacct.MemoryRSS.Name)
+	assert.Contains(t, stats, cgroupacct.CPUUser.Name)
+}
