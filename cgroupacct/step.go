@@ -114,7 +114,7 @@ func (s *Step) startKeeper(ctx context.Context, cmd *exec.Cmd) error {
 	}
 	group, isCgroup := s.group.(*hierarchy.Group)
 	if !isCgroup {
-		return cmd.Start()
+		return launch.StartKeeper(cmd)
 	}
 	return group.StartKeeper(ctx, cmd)
 }

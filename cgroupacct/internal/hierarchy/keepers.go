@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // A keeper is the parent of a step's tasks, and must outlive both the manager and
@@ -47,7 +48,7 @@ func (d *Driver) findTrackers(mounts cgroupfs.Mounts) error {
 // storage. Nothing of a keeper is accounted, so nothing is lost by the move.
 func (g *Group) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
 	g.driver.budget.MakeRoom()
-	if err := cmd.Start(); err != nil {
+	if err := launch.StartKeeper(cmd); err != nil {
 		return err
 	}
 	err := g.driver.placeKeeper(ctx, cmd.Process.Pid)

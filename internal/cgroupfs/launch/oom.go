@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"strconv"
 	"strings"
 	"sync"
@@ -30,35 +31,46 @@ var oomScore struct {
 	file    *os.File // open while the two differ, so that going back needs no descriptor
 }
 
-// withOOMScore runs fork while the process has the score for a task.
-func withOOMScore(configured int, fork func() error) error {
-	if err := takeOOMScore(configured); err != nil {
-		return fmt.Errorf("give the task its OOM score: %w", err)
+// scoreRule gives a child's score from the process's own.
+type scoreRule func(own int) int
+
+// StartKeeper is cmd.Start for a command that is to have this process's own OOM
+// score. A plain cmd.Start could get that of a task which is being forked.
+func StartKeeper(cmd *exec.Cmd) error {
+	return withOOMScore(func(own int) int { return own }, cmd.Start)
+}
+
+// withOOMScore runs fork while the process has the score for the child.
+func withOOMScore(wanted scoreRule, fork func() error) error {
+	if err := takeOOMScore(wanted); err != nil {
+		return fmt.Errorf("give the command its OOM score: %w", err)
 	}
 	defer returnOOMScore()
 	return fork()
 }
 
-func taskScore(configured, own int) int {
-	if configured != 0 {
-		return configured
+func taskScore(configured int) scoreRule {
+	return func(own int) int {
+		if configured != 0 {
+			return configured
+		}
+		return max(own, 0)
 	}
-	return max(own, 0)
 }
 
-func takeOOMScore(configured int) error {
+func takeOOMScore(wanted scoreRule) error {
 	o := &oomScore
 	o.queue.Lock()
 	defer o.queue.Unlock()
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for o.forks > 0 && o.current != taskScore(configured, o.own) {
+	for o.forks > 0 && o.current != wanted(o.own) {
 		o.mu.Unlock()
 		_ = unix.Nanosleep(&unix.Timespec{Nsec: 500_000}, nil) // about one fork, in real time even under synctest
 		o.mu.Lock()
 	}
 	if o.forks == 0 {
-		if err := changeOOMScore(configured); err != nil {
+		if err := changeOOMScore(wanted); err != nil {
 			return err
 		}
 	}
@@ -67,13 +79,13 @@ func takeOOMScore(configured int) error {
 }
 
 // changeOOMScore is for the first of the forks, and needs mu.
-func changeOOMScore(configured int) error {
+func changeOOMScore(wanted scoreRule) error {
 	own, err := readOOMScore()
 	if err != nil {
 		return err
 	}
 	o := &oomScore
-	o.own, o.current = own, taskScore(configured, own)
+	o.own, o.current = own, wanted(own)
 	if o.current == own {
 		return nil
 	}

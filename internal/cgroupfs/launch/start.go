@@ -183,7 +183,7 @@ func (s *start) forkInside(homes []*os.File) error {
 	return err
 }
 
-func (s *start) fork() error { return withOOMScore(s.placement.OOMScore, s.cmd.Start) }
+func (s *start) fork() error { return withOOMScore(taskScore(s.placement.OOMScore), s.cmd.Start) }
 
 // abandon ends a child that cannot be given its placement.
 func (s *start) abandon() {
