@@ -1,7 +1,7 @@
 // Command oldmanager is a manager that uses only the API of the first release, so
 // that check-upgrade can build it against that release and against this one.
 //
-//	oldmanager leave DIR     start a step, save its states and a profile, and die
+//	oldmanager leave DIR     start a step, save its states, a profile and another's report, and die
 //	oldmanager recover DIR   take that step over, check it, and remove it
 package main
 
@@ -39,11 +39,14 @@ func main() {
 	if os.Args[1] == "leave" {
 		leave(context.Background(), node, sampler)
 	}
+	checkReport()
+	checkProfile()
 	takeOver(context.Background(), node, sampler)
 	check(node.Close())
 }
 
 func leave(ctx context.Context, node *cgroupacct.Node, sampler *jobstep.Sampler) {
+	leaveReport(ctx, node)
 	step := must(node.Create(ctx, id, cgroupacct.StepConfig{UID: 1000, MemoryLimit: 64 << 20, CPUs: []int{1}}))
 	check(sampler.AddStep(ctx, id, 2))
 	brief := exec.Command("sh", "-c", "dd if=/dev/zero of=/dev/null bs=16M count=1; exit 3")
@@ -55,6 +58,38 @@ func leave(ctx context.Context, node *cgroupacct.Node, sampler *jobstep.Sampler)
 	must(sampler.Finish(ctx, id))
 	check(sampler.Close())
 	check(syscall.Kill(os.Getpid(), syscall.SIGKILL))
+}
+
+func leaveReport(ctx context.Context, node *cgroupacct.Node) {
+	step := must(node.Create(ctx, jobstep.MustStepID("6.0"), cgroupacct.StepConfig{}))
+	cmd := exec.Command("sh", "-c", "dd if=/dev/zero of=/dev/null bs=16M count=1; exit 5")
+	check(step.Start(ctx, 0, cmd))
+	must(step.Wait(0, cmd))
+	check(os.WriteFile("report", must(json.Marshal(must(step.Finish(ctx)))), 0o600))
+	check(step.Remove(ctx))
+}
+
+func checkReport() {
+	var report cgroupacct.Report
+	check(json.Unmarshal(must(os.ReadFile("report")), &report))
+	peak, _ := report.Usage.Get(cgroupacct.MemoryPeak)
+	if len(report.Tasks) != 1 || report.Tasks[0].Status != 5 || peak < 16<<20 {
+		log.Panicf("the old report reads as %+v", report)
+	}
+}
+
+// checkProfile runs before this release has added samples of its own.
+func checkProfile() {
+	var highest uint64
+	for line := range bytes.Lines(must(os.ReadFile("profile"))) {
+		var sample jobstep.Sample
+		check(json.Unmarshal(line, &sample))
+		peak, _ := sample.Usage.Get(cgroupacct.MemoryPeak)
+		highest = max(highest, peak)
+	}
+	if highest < 16<<20 {
+		log.Panicf("the old profile's highest peak reads as %d bytes", highest)
+	}
 }
 
 func takeOver(ctx context.Context, node *cgroupacct.Node, sampler *jobstep.Sampler) {
@@ -77,8 +112,5 @@ func takeOver(ctx context.Context, node *cgroupacct.Node, sampler *jobstep.Sampl
 	isLimited := report.Tasks[2].Status == 137
 	if report.Tasks[0].Status != 3 || peak < 16<<20 || !isLimited || len(summary.Incomplete) > 0 {
 		log.Panicf("the report is %+v, and %v are incomplete", report, summary.Incomplete)
-	}
-	for line := range bytes.Lines(must(os.ReadFile("profile"))) {
-		check(json.Unmarshal(line, new(jobstep.Sample)))
 	}
 }
