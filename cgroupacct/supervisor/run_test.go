@@ -65,6 +65,23 @@ var runSuite = map[string]func(*world){
 		assert.Equal(w, "input\ninput\n1\n", w.file("all")+w.file("1.err"))
 	},
 
+	"StandardStreamsByName": func(w *world) {
+		w.open()
+		holding := func(name, text string) *os.File {
+			require.NoError(w, os.WriteFile(w.dir+"/"+name, []byte(text), 0o644))
+			file, err := os.OpenFile(w.dir+"/"+name, os.O_RDWR|os.O_APPEND, 0)
+			require.NoError(w, err)
+			w.Cleanup(func() { _ = file.Close() })
+			return file
+		}
+		spec := w.script("cat; echo oops >&2")
+		spec.Stdin, spec.Stdout, spec.Stderr = holding("in", "input\n"), holding("out", "earlier\n"), holding("err", "")
+		spec.Input, spec.Output, spec.Error = "/dev/stdin", "/dev/stderr", "/dev/fd/1"
+		assert.Empty(w, w.run(spec).Incomplete)
+		assert.Equal(w, "earlier\noops\n", w.file("out"))
+		assert.Equal(w, "input\n", w.file("err"))
+	},
+
 	"StragglersAreKilled": func(w *world) {
 		w.cfg.With = []jobstep.Attendant{new(witness)} // so that the daemon holds a pipe
 		w.open()

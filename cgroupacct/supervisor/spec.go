@@ -42,7 +42,8 @@ type Spec struct {
 	// Input, Output and Error name the files of each task's streams, from its
 	// directory. In them %j is the job, %s the step, %t the task and %% a percent
 	// sign. They are opened as the user, and output files are emptied first.
-	// Without Error, both outputs go to Output.
+	// Without Error, both outputs go to Output. The names /dev/stdin, /dev/stdout
+	// and /dev/stderr mean the three files below.
 	Input, Output, Error string
 	// Stdin, Stdout and Stderr stand in where no file is named; Stdin is for the
 	// first task only. The supervisor takes copies. Without them a task reads

@@ -138,7 +138,7 @@ func findProgram(cmd *exec.Cmd) error {
 }
 
 func (f *taskFiles) open(s *streams, task *TaskPlan, dir string) (err error) {
-	if task.Input != nil {
+	if task.Input != nil && !namesStream(task.Input, "stdin", "0") {
 		if s.source, err = openStream(within(dir, string(task.Input)), syscall.O_RDONLY); err != nil {
 			return err
 		}
@@ -150,8 +150,20 @@ func (f *taskFiles) open(s *streams, task *TaskPlan, dir string) (err error) {
 	return err
 }
 
+// namesStream reports whether path means a standard stream of whoever opens it.
+// That would be a keeper's /dev/null or a manager's log, so the given file is used.
+func namesStream(path Text, stream, fd string) bool {
+	return slices.Contains([]string{"/dev/" + stream, "/dev/fd/" + fd, "/proc/self/fd/" + fd}, filepath.Clean(string(path)))
+}
+
 // openOutput appends, so that tasks and streams can share a file.
 func (f *taskFiles) openOutput(dir string, name Text, otherwise *os.File) (output, error) {
+	switch {
+	case namesStream(name, "stdout", "1"):
+		name, otherwise = nil, f.given.Stdout
+	case namesStream(name, "stderr", "2"):
+		name, otherwise = nil, f.given.Stderr
+	}
 	if name == nil {
 		f.writers.Add(1)
 		return output{to: otherwise, done: sync.OnceValue(func() error {
