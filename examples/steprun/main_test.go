@@ -111,6 +111,7 @@ func TestRefusals(t *testing.T) {
 		{[]string{"-json", dir + "/none/report"}, exitFailed, "none/report"},
 		{[]string{"-listen", "127.0.0.1:0"}, exitFailed, "TLS"},
 		{[]string{"no-such-program"}, exitNotFound, "no-such-program"},
+		{[]string{""}, exitNotFound, "not found"},
 		{[]string{dir + "/bad.conf"}, exitCannotRun, "permission denied"},
 	} {
 		p := steprun(t, append(c.args, "echo", "ran")...)

@@ -192,8 +192,8 @@ type failure struct {
 	Errno       syscall.Errno `json:"errno,omitempty"`
 	Unsupported bool          `json:"unsupported,omitempty"`
 	Stopping    bool          `json:"stopping,omitempty"`
-	// Program is set if it could not be found or executed.
-	Program Text `json:"program,omitempty"`
+	// Program is set if it could not be found or executed. It may be empty.
+	Program Text `json:"program,omitzero"`
 }
 
 // ErrStopping is the error of starting a task in a step that is being ended.
