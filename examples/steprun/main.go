@@ -81,7 +81,8 @@ func run(ctx context.Context, opts *options, signals <-chan os.Signal) (record s
 	sup, err := supervisor.Open(ctx, supervisor.Config{
 		Node: parts.node, StateDir: opts.stateDir, With: parts.attendants, Logger: warnings,
 		Store: func(_ context.Context, final supervisor.Record) error {
-			record, record.Note = final, nil
+			record = final
+			record.Note = nil // it is for -resume alone
 			printRecord(os.Stderr, record)
 			reportErr = report(record)
 			if opts.stateDir == "" {

@@ -85,12 +85,28 @@ func parseOptions(args []string) (*options, error) {
 		return nil, err
 	}
 	spec.Command = f.Args()
-	f.Visit(func(given *flag.Flag) {
-		if strings.HasPrefix(given.Name, "watch-") && o.WatchPath == "" && !o.WatchCPU {
-			log.Printf("-%s does nothing without -watch or -watch-cpu", given.Name)
-		}
-	})
-	return o, o.check()
+	if err := o.check(); err != nil {
+		return nil, err
+	}
+	f.Visit(func(given *flag.Flag) { o.warnIfIdle(given.Name) })
+	if o.resume {
+		o.kept = kept{Interval: o.Interval} // the step's note has the rest
+	}
+	return o, nil
+}
+
+// resumeFlags are those that -resume heeds.
+var resumeFlags = []string{"state", "resume", "json", "profile", "interval", "conf", "set", "listen", "tls-cert", "tls-key", "tls-ca"}
+
+func (o *options) warnIfIdle(name string) {
+	switch {
+	case o.resume && !slices.Contains(resumeFlags, name):
+		log.Printf("-%s does nothing with -resume: the step goes on as it was started", name)
+	case strings.HasPrefix(name, "watch-") && o.WatchPath == "" && !o.WatchCPU:
+		log.Printf("-%s does nothing without -watch or -watch-cpu", name)
+	case strings.HasPrefix(name, "tls-") && o.listen == "":
+		log.Printf("-%s does nothing without -listen", name)
+	}
 }
 
 func parsed[T any](field *T, parse func(string) (T, error)) func(string) error {

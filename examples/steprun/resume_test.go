@@ -89,6 +89,21 @@ func TestWatchCarriesOnAfterAResume(t *testing.T) {
 	assert.Equal(t, jobstep.StepStalled, second.report().State)
 }
 
+func TestResumeSaysWhichFlagsItIgnores(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	first := steprun(t, "-state", dir, "-watch-every", "1ms", "-watch-misses", "1", "--",
+		"sh", "-c", `echo ready; until [ -s "$0" ]; do sleep 0.1; done; sleep 0.5`, dir+"/profile")
+	first.awaitLine("ready")
+	first.kill()
+	// This watch would end the step at once, at the pace that the first steprun was given.
+	second := steprun(t, "-state", dir, "-resume", "-profile", dir+"/profile", "-watch", dir+"/none", "-time", "1ms")
+	second.exits(0)
+	assert.Contains(t, second.stderr.String(), "-watch does nothing with -resume")
+	assert.Contains(t, second.stderr.String(), "-time does nothing with -resume")
+	assert.NotContains(t, second.stderr.String(), "-profile does nothing")
+}
+
 func TestKilledKeeperIsNoSuccess(t *testing.T) {
 	t.Parallel()
 	p := steprun(t, "-state", t.TempDir(), "--", "sh", "-c", "read go; kill -KILL $PPID; exec sleep 600")
