@@ -50,7 +50,7 @@ func (s *Step) attendFirst(ctx context.Context, own []jobstep.Attendant) error {
 	if err := s.save(false); err != nil {
 		return err
 	}
-	return s.openFeeds()
+	return s.openFeeds(ctx)
 }
 
 // attendAgain is for a step that is taken over, which no attendant may harm.
@@ -59,7 +59,7 @@ func (s *Step) attendAgain(ctx context.Context, own []jobstep.Attendant) {
 	if !s.hasEnded() {
 		s.warn(s.matchFreezer())
 	}
-	s.warn(s.openFeeds())
+	s.warn(s.openFeeds(ctx))
 }
 
 func (s *Step) attend(ctx context.Context, own []jobstep.Attendant, recovered bool) error {
@@ -130,20 +130,20 @@ func (a *attendance) observesOutput() bool {
 	return observes
 }
 
-func (s *Step) openFeeds() error {
+func (s *Step) openFeeds(ctx context.Context) error {
 	var errs []error
 	for _, a := range s.attendances {
 		_, observesTasks := a.given.(jobstep.TaskObserver)
 		_, observesRun := a.given.(jobstep.RunObserver)
 		listens := observesTasks || observesRun || a.observesOutput()
 		if listens && !s.isKeeperGone() {
-			errs = append(errs, a.openFeed())
+			errs = append(errs, a.openFeed(ctx))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func (a *attendance) openFeed() error {
+func (a *attendance) openFeed(ctx context.Context) error {
 	conn, err := a.step.dialKeeper()
 	if err != nil {
 		return fmt.Errorf("%s: %w", a.name, err)
@@ -164,7 +164,7 @@ func (a *attendance) openFeed() error {
 	a.control.Lock()
 	defer a.control.Unlock()
 	a.feed = keeper.NewClient(conn, follower)
-	return a.feed.Follow(a.paces)
+	return a.feed.Follow(ctx, a.paces)
 }
 
 func (a *attendance) tellOfTask(task keeper.TaskState) {

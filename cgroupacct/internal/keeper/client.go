@@ -158,8 +158,8 @@ func (c *Client) do(ctx context.Context, req request) error {
 
 // Follow has the keeper tell the follower all that has happened, and then all
 // that does. With pace, the tasks wait for the follower's Output.
-func (c *Client) Follow(pace bool) error {
-	return writeJSON(c.frames, frameRequest, &request{Op: opFollow, Version: protocolVersion, Output: c.follower.Output != nil, On: pace})
+func (c *Client) Follow(ctx context.Context, pace bool) error {
+	return c.do(ctx, request{Op: opFollow, Version: protocolVersion, Output: c.follower.Output != nil, On: pace})
 }
 
 // Pace changes whether the tasks wait for the follower's Output.

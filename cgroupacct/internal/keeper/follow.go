@@ -35,7 +35,6 @@ func (k *Keeper) follow(frames *framer, output, paces bool) *follower {
 	for _, t := range k.started {
 		f.note(t)
 	}
-	go k.tell(f)
 	return f
 }
 

@@ -94,8 +94,10 @@ func (c *connection) follow(req *request) {
 	if req.Hold {
 		c.release = c.keeper.processes.Hold()
 	}
-	c.reply(req, reply{Version: protocolVersion, PID: os.Getpid()}, nil)
+	// The reply says that the pace is set, and must not queue behind output.
 	c.follower = c.keeper.follow(c.frames, req.Output, req.On)
+	c.reply(req, reply{Version: protocolVersion, PID: os.Getpid()}, nil)
+	go c.keeper.tell(c.follower)
 }
 
 func (c *connection) reply(req *request, r reply, err error) {
