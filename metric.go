@@ -46,12 +46,16 @@ const (
 	NodeScope Scope = "node" // the node: steps that share it all see all of it
 )
 
-var metricName = regexp.MustCompile(`^[a-z][a-z0-9_]{0,63}$`)
+// maxNameLength is not in the patterns, which would then take a millisecond of
+// every program's start to compile.
+const maxNameLength = 64
+
+var metricName = regexp.MustCompile(`^[a-z][a-z0-9_]*$`)
 
 // Validate returns an error if a field is missing or malformed.
 func (m Metric) Validate() error {
 	switch {
-	case !metricName.MatchString(m.Name):
+	case len(m.Name) > maxNameLength || !metricName.MatchString(m.Name):
 		return fmt.Errorf("jobstep: metric name %.80q: want 1 to 64 of a-z, 0-9 and _, starting with a letter", m.Name)
 	case m.Unit == "":
 		return fmt.Errorf("jobstep: metric %s has no unit", m.Name)

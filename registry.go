@@ -21,7 +21,9 @@ type Registry struct {
 	plugins []Plugin // by type, then falling priority, then as given
 }
 
-var pluginWord = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
+var pluginWord = regexp.MustCompile(`^[A-Za-z0-9_-]+$`)
+
+func isPluginWord(s string) bool { return len(s) <= maxNameLength && pluginWord.MatchString(s) }
 
 // NewRegistry checks the plugins and collects them.
 func NewRegistry(plugins ...Plugin) (*Registry, error) {
@@ -30,7 +32,7 @@ func NewRegistry(plugins ...Plugin) (*Registry, error) {
 		switch info := p.info; {
 		case p.open == nil || p.open.isNil():
 			return nil, fmt.Errorf("jobstep: plugin %q has no constructor: make it with PluginType.Plugin", info)
-		case !pluginWord.MatchString(info.Type) || !pluginWord.MatchString(info.Name):
+		case !isPluginWord(info.Type) || !isPluginWord(info.Name):
 			return nil, fmt.Errorf("jobstep: plugin %q: a type or name is 1 to 64 letters, digits, _ or -", info)
 		case info.APILevel < 1 || info.APILevel > APILevel:
 			return nil, fmt.Errorf("jobstep: plugin %s wants API level %d; the choices are 1 to %d", info, info.APILevel, APILevel)

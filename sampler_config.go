@@ -72,7 +72,7 @@ const (
 func (cfg SamplerConfig) intervals() ([]time.Duration, error) {
 	names := []string{TaskSource, FilesystemSource, "energy", "network"} // Slurm's
 	for _, src := range cfg.Sources {
-		if !pluginWord.MatchString(src.Name) {
+		if !isPluginWord(src.Name) {
 			return nil, fmt.Errorf("source name %.80q: want 1 to 64 letters, digits, _ or -, such as %q", src.Name, TaskSource)
 		}
 		if name := strings.ToLower(src.Name); !slices.Contains(names, name) {

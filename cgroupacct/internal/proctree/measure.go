@@ -60,7 +60,8 @@ func (s *Step) Measure(number int) (Totals, error) {
 	t := s.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if time.Now().After(t.staleAt) {
+	// A step's baseline is taken before its first task, when a scan could find nothing.
+	if len(s.tasks) > 0 && time.Now().After(t.staleAt) {
 		if err := t.scan(); err != nil {
 			return Totals{}, err
 		}
