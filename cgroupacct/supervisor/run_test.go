@@ -17,6 +17,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
@@ -485,4 +486,14 @@ func TestLookupUser(t *testing.T) {
 		_, err := supervisor.LookupUser(text)
 		assert.Error(t, err, text)
 	}
+}
+
+func TestNoMemoryForTheNextTask(t *testing.T) {
+	w := newWorld(t, onFake, true)
+	w.fake.Fail(cgrouptest.OpStart, "task_1", syscall.ENOMEM)
+	spec := w.script("exec sleep 600")
+	spec.Tasks = 2
+	record, err := w.open().Run(t.Context(), spec)
+	require.ErrorIs(t, err, syscall.ENOMEM)
+	assert.Equal(t, jobstep.StepOutOfMemory, record.State)
 }

@@ -147,6 +147,8 @@ func (s *Step) launch(ctx context.Context) error {
 	case err != nil && ctx.Err() != nil:
 		err = context.Cause(ctx)
 		s.cancelFor(ctx)
+	case errors.Is(err, syscall.ENOMEM): // as when the earlier tasks have filled the step's limit
+		s.stop(jobstep.StepOutOfMemory, err.Error(), syscall.SIGKILL)
 	case err != nil && !errors.Is(err, keeper.ErrGone):
 		s.stop(jobstep.StepFailed, err.Error(), syscall.SIGKILL)
 	}
