@@ -131,8 +131,11 @@ func (w *world) open() *cgroupacct.Node {
 // closing removes a node's steps and closes it when the test ends.
 func closing(t *testing.T, node *cgroupacct.Node) *cgroupacct.Node {
 	t.Cleanup(func() {
+		// The deadline wins over a KillTimeout that a test has made tiny.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), 5*time.Minute)
+		defer cancel()
 		for _, step := range node.Steps() {
-			assert.NoError(t, step.Remove(context.WithoutCancel(t.Context())))
+			assert.NoError(t, step.Remove(ctx))
 		}
 		assert.NoError(t, node.Close())
 	})
