@@ -134,7 +134,6 @@ func TestLabReaderPauses(t *testing.T) {
 		cmd := srunCommand("-N2 -n2")
 		cmd.Stdout = io.Discard
 		s := prepare(t, fmt.Sprintf(`echo ready >&2; gate go; seq -f "$ID %%077.0f" %d`, lines)).run(cmd)
-		s.srun.sees("ready", 2) // sattach gives up on a node whose tasks have yet to start
 		r, w, err := os.Pipe()
 		require.NoError(t, err)
 		defer w.Close()

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -141,6 +142,7 @@ type labStep struct {
 // In a script, $ID is the task's id, and "gate NAME" waits for s.open(NAME).
 const prelude = `ID=$SLURM_PROCID
 gate() { until [ -e "$1" ] || [ ! -e task ]; do sleep 0.05; done; }
+echo "${SLURM_STEP_NUM_TASKS:-1}" >tasks.$ID
 echo "$SLURM_JOB_ID.$SLURM_STEP_ID" >id.$ID
 `
 
@@ -167,7 +169,20 @@ func (s *labStep) run(cmd *exec.Cmd) *labStep {
 	s.srun = start(s.t, cmd)
 	s.id = s.read("id.0")
 	s.t.Cleanup(func() { _ = exec.Command("scancel", jobstep.MustStepID(s.id).Job()).Run() })
+	s.awaitOtherTasks()
 	return s
+}
+
+// awaitOtherTasks is for sattach, which gives up on a node whose tasks have yet to
+// start. It fails nothing, since the parts of a heterogeneous step may share ids.
+func (s *labStep) awaitOtherTasks() {
+	tasks, _ := strconv.Atoi(s.read("tasks.0"))
+	for deadline := time.Now().Add(15 * time.Second); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		started, _ := filepath.Glob(filepath.Join(s.dir, "id.*"))
+		if len(started) >= tasks {
+			return
+		}
+	}
 }
 
 func (s *labStep) write(name, text string) {
