@@ -408,9 +408,12 @@ func TestTornStateOfALiveKeeperIsLeftAlone(t *testing.T) {
 
 	keeper := w.keepers()[0]
 	require.NoError(t, syscall.Kill(keeper, syscall.SIGKILL))
-	w.eventually("the keeper's end", func() bool { return !isRunning(keeper) })
-	steps, err := w.sup.Recover(t.Context())
-	require.NoError(t, err)
+	var steps []*supervisor.Step
+	w.eventually("the end of the keeper's socket", func() bool {
+		steps, err = w.sup.Recover(t.Context())
+		return err == nil
+	})
+	require.Len(t, steps, 1)
 	assert.Equal(t, jobstep.StepLost, w.wait(steps[0]).State)
 	assert.False(t, isRunning(pid))
 }
