@@ -157,11 +157,9 @@ func (r *Relay) passOn(n int) error {
 		return nil
 	}
 	end := filled
-	if filled == MaxChunk {
-		lastNewline := bytes.LastIndexByte(r.buf[MaxChunk/2:], '\n')
-		if lastNewline >= 0 {
-			end = MaxChunk/2 + lastNewline + 1
-		}
+	// The search forwards is many times faster, which matters for output without lines.
+	if filled == MaxChunk && bytes.IndexByte(r.buf[MaxChunk/2:], '\n') >= 0 {
+		end = bytes.LastIndexByte(r.buf[:], '\n') + 1
 	}
 	err := r.deliver(r.buf[:end])
 	r.held = copy(r.buf[:], r.buf[end:filled])
