@@ -39,7 +39,7 @@ func (k *kernel) orphanCommands() error {
 		return err
 	}
 	for p := range k.running {
-		if stat, err := realStat(p.pid); err != nil || stat.PPID != os.Getpid() {
+		if !isRunningChild(p.pid) {
 			continue
 		}
 		stdout, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/1", p.pid))

@@ -13,7 +13,6 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
-	"github.com/prometheus/procfs"
 )
 
 // firstMadeUpPid is above the kernel's highest.
@@ -117,8 +116,7 @@ func (k *kernel) find(pid int) (*process, error) {
 	if p != nil {
 		return p, nil
 	}
-	stat, err := realStat(pid)
-	if err != nil || stat.PPID != os.Getpid() {
+	if !isRunningChild(pid) {
 		return nil, syscall.ESRCH
 	}
 	command := k.commands.NewStep()
@@ -134,22 +132,15 @@ func (k *kernel) newCommand(pid int, command *proctree.Step) *process {
 	return p
 }
 
-func realStat(pid int) (procfs.ProcStat, error) {
-	p, err := procfs.NewProc(pid)
-	if err != nil {
-		return procfs.ProcStat{}, err
-	}
-	stat, err := p.Stat()
-	if err == nil && stat.State == "Z" {
-		err = syscall.ESRCH
-	}
-	return stat, err
+func isRunningChild(pid int) bool {
+	stat, err := launch.ReadStat(pid)
+	return err == nil && !stat.HasEnded() && stat.Parent == os.Getpid()
 }
 
 // reap forgets the commands that have ended, descendants and all.
 func (k *kernel) reap() {
 	for p := range k.running {
-		if _, err := realStat(p.pid); err == nil {
+		if _, err := launch.Identify(p.pid); err == nil {
 			continue
 		}
 		var left []int
@@ -249,7 +240,7 @@ func (k *kernel) Start(start launch.Starter, in []cgroupfs.Cgroup, _ int) (launc
 		return launch.Process{}, err
 	}
 	command := k.commands.NewStep()
-	pid, err := command.Start(0, start, 0)
+	pid, err := command.Start(0, start, 0, nil)
 	if err != nil {
 		command.Close()
 		return launch.Process{}, err

@@ -75,8 +75,10 @@ func (s *Step) awaitTasks(staying context.Context) {
 	if s.dir != nil {
 		saver.Go(func() { s.saveRegularly(ctx) })
 	}
-	s.await(ctx, func(step keeper.StepState) bool { return step.EndedAt != 0 })
+	s.await(ctx, hasEnded)
 }
+
+func hasEnded(step keeper.StepState) bool { return step.EndedAt != 0 }
 
 // saveRegularly begins soon, for the tasks' pids, but spares the shortest steps.
 func (s *Step) saveRegularly(ctx context.Context) {
@@ -89,7 +91,7 @@ func (s *Step) saveRegularly(ctx context.Context) {
 // finish kills what is left and makes the record, which is zero if the manager
 // leaves first. Nothing that the caller cancels can cut it short.
 func (s *Step) finish(staying context.Context) Record {
-	report := s.lastReading()
+	report := s.lastReading(staying)
 	isDrained := s.awaitOutput(staying)
 	if staying.Err() != nil {
 		return Record{}
@@ -108,7 +110,7 @@ func (s *Step) finish(staying context.Context) Record {
 		return *s.saved.Record
 	}
 
-	record := s.makeRecord(s.withRusage(report))
+	record := s.makeRecord(report)
 	s.mu.Lock()
 	s.saved.Record = &record
 	s.mu.Unlock()
@@ -116,10 +118,17 @@ func (s *Step) finish(staying context.Context) Record {
 	return record
 }
 
-func (s *Step) lastReading() cgroupacct.Report {
+func (s *Step) lastReading(staying context.Context) cgroupacct.Report {
 	if s.cgroup == nil {
 		report, _, _ := cgroupacct.ParseState(s.saved.Accounting) // the record says that it is incomplete
 		return report
+	}
+	// Without cgroups a task's last figures come with its exit, and Finish takes no later ones.
+	if !s.saved.Cgroups && !s.hasEnded() {
+		ctx, cancel := context.WithTimeout(staying, keeperPatience/5)
+		defer cancel()
+		_ = s.cgroup.Kill(ctx) // Finish waits longer, and reports any failure
+		s.await(ctx, hasEnded)
 	}
 	report, err := s.cgroup.Finish(context.Background())
 	if err != nil {

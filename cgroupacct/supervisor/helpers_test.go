@@ -48,7 +48,8 @@ type world struct {
 	*testing.T
 	accounting accounting
 	fake       *cgrouptest.Tree
-	dir        string // for the tasks' files
+	dir        string       // for the tasks' files
+	conf       jobstep.Conf // for the gatherer on /proc
 	cfg        supervisor.Config
 	node       *cgroupacct.Node
 	sup        *supervisor.Supervisor
@@ -86,7 +87,8 @@ func (w *world) open() *supervisor.Supervisor {
 	var err error
 	switch w.accounting {
 	case onProc:
-		w.node, err = cgroupacct.OpenLinux(cgroupacct.Config{})
+		registry, _ := jobstep.NewRegistry(cgroupacct.LinuxPlugin(cgroupacct.Config{}))
+		w.node, err = cgroupacct.PluginType.Open(w.Context(), registry, "linux", &w.conf)
 	case onFake:
 		w.node, err = cgroupacct.Open(w.fake.Config())
 	case onKernel:

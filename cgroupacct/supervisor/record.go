@@ -12,7 +12,6 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
-	"github.com/jobstep/jobstep/internal/statefile"
 	"golang.org/x/sys/unix"
 )
 
@@ -223,46 +222,4 @@ func (s *Step) judge(record Record, saved savedState, unnoted keeper.Stop) (stat
 	default:
 		return jobstep.StepFailed, fmt.Sprintf("task %d exited with status %d", task.Task, task.Status)
 	}
-}
-
-// withRusage adds what only the tasks' parent learns. Without cgroups, that is all
-// that a task used after its last sample. It goes into the step as a saved state
-// does, so that the sampler's last reading has it too.
-func (s *Step) withRusage(report cgroupacct.Report) cgroupacct.Report {
-	_, isMeasured := report.Usage.Get(cgroupacct.CPUUser)
-	if s.dir == nil || s.saved.Cgroups || s.cgroup == nil || !isMeasured {
-		return report
-	}
-	fromParent := cgroupacct.Report{Step: s.ID()}
-	var total keeper.Exit
-	for _, task := range s.startedTasks() {
-		if exit := task.Exit; exit != nil {
-			fromParent.Tasks = append(fromParent.Tasks, cgroupacct.TaskReport{Task: task.Task, Usage: usageOf(*exit)})
-			total.User += exit.User
-			total.System += exit.System
-			total.MajorFaults += exit.MajorFaults
-			total.Peak = max(total.Peak, exit.Peak)
-		}
-	}
-	fromParent.Usage = usageOf(total)
-	state, err := statefile.Encode("cgroupacct.step", 1, map[string]cgroupacct.Report{"report": fromParent})
-	if err == nil {
-		err = s.cgroup.Restore(state)
-	}
-	if err != nil {
-		s.markIncomplete(incompleteAccounting, err)
-		return report
-	}
-	return s.lastReading()
-}
-
-func usageOf(exit keeper.Exit) (usage jobstep.Usage) {
-	usage.Set(cgroupacct.CPUUser, uint64(exit.User))
-	usage.Set(cgroupacct.CPUSystem, uint64(exit.System))
-	usage.Set(cgroupacct.MajorFaults, exit.MajorFaults)
-	if exit.Peak > 0 {
-		usage.Set(cgroupacct.MemoryPeak, exit.Peak)
-		usage.Set(cgroupacct.MemoryPeakIsSampled, 1)
-	}
-	return usage
 }

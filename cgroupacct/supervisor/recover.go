@@ -299,12 +299,8 @@ func (s *Step) findAccounting(ctx context.Context, cgroupsErr error) (err error)
 	}
 
 	for _, task := range s.startedTasks() {
-		// While we lead, the keeper reaps no task, so its pid cannot pass to another process.
-		if task.Exit == nil && !s.hasRebooted() && task.Process.Check() == nil {
-			adopt := func(launch.Placement) (int, error) { return task.Process.Pid, nil }
-			if err := s.cgroup.Start(launch.Through(ctx, adopt), task.Task, nil); err != nil && !s.saved.Cgroups {
-				s.markIncomplete(incompleteAccounting, err)
-			}
+		if err := s.adopt(ctx, task); err != nil && !s.saved.Cgroups {
+			s.markIncomplete(incompleteAccounting, err)
 		}
 	}
 	if s.saved.Accounting == nil {
@@ -314,4 +310,20 @@ func (s *Step) findAccounting(ctx context.Context, cgroupsErr error) (err error)
 		s.markIncomplete(incompleteAccounting, err)
 	}
 	return nil
+}
+
+// adopt accounts for a task that an earlier manager started.
+func (s *Step) adopt(ctx context.Context, task keeper.TaskState) error {
+	// While we lead, the keeper reaps no task, so its pid cannot pass to another process.
+	isRunning := task.Exit == nil && !s.hasRebooted() && task.Process.Check() == nil
+	willHaveRusage := task.Exit != nil || !s.isKeeperGone()
+	pid := task.Process.Pid
+	switch {
+	case isRunning:
+	case willHaveRusage && !s.sup.hasCgroups():
+		pid = 0
+	default:
+		return nil
+	}
+	return s.account(ctx, task.Task, func(launch.Placement) (int, error) { return pid, nil })
 }

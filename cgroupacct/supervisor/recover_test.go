@@ -15,6 +15,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -62,6 +63,21 @@ var recoverSuite = map[string]func(*world){
 		value(w.T, record.Tasks[0].Usage, cgroupacct.CPUUser)
 		assert.Empty(w, record.Incomplete)
 		assert.False(w, isRunning(daemon))
+	},
+
+	"TaskThatEndedUnseenHasItsUsage": func(w *world) {
+		if w.accounting == onFake {
+			w.Skip("a fake tree measures no real process")
+		}
+		w.open()
+		spec := w.script("echo $$; " + untilGo + `exec "$0" "$@"`)
+		spec.Command = append(spec.Command, workload.Command("spin=200ms").Args...)
+		w.start(spec)
+		pid := w.pidIn("0.out")
+		w.crash()
+		w.proceed()
+		w.eventually("the task's end", func() bool { return !isRunning(pid) })
+		assert.GreaterOrEqual(w, cpuOf(w.T, w.wait(w.takeOver()).Usage), 190*time.Millisecond)
 	},
 
 	"WallTimeHoldsWithoutAManager": func(w *world) {

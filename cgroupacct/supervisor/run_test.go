@@ -461,12 +461,51 @@ func TestShortTasksHaveTheirUsageUnderAKeeper(t *testing.T) {
 	spec := w.script("")
 	spec.Command, spec.Tasks = workload.Command("touch=200", "spin=100ms").Args, 2
 	record := w.run(spec)
-	cpu := func(usage jobstep.Usage) time.Duration {
-		return time.Duration(value(t, usage, cgroupacct.CPUUser) + value(t, usage, cgroupacct.CPUSystem))
-	}
-	assert.GreaterOrEqual(t, cpu(record.Tasks[1].Usage), 100*time.Millisecond)
-	assert.Equal(t, cpu(record.Tasks[0].Usage)+cpu(record.Tasks[1].Usage), cpu(record.Usage))
+	assert.GreaterOrEqual(t, cpuOf(t, record.Tasks[1].Usage), 100*time.Millisecond)
+	assert.Equal(t, cpuOf(t, record.Tasks[0].Usage)+cpuOf(t, record.Tasks[1].Usage), cpuOf(t, record.Usage))
 	assert.InDelta(t, 240*mib, value(t, record.Tasks[1].Usage, cgroupacct.MemoryPeak), 40*mib)
+}
+
+func cpuOf(t *testing.T, usage jobstep.Usage) time.Duration {
+	return time.Duration(value(t, usage, cgroupacct.CPUUser) + value(t, usage, cgroupacct.CPUSystem))
+}
+
+// No sample sees the task's own work, and its rusage lacks the daemon's.
+func TestRusageAddsToWhatDaemonsUsed(t *testing.T) {
+	w := newWorld(t, onProc, true)
+	w.open()
+	spec := w.script(`"$0" "$@" daemon=spin=300ms+print=spun+sleep; ` + untilGo + `exec "$0" "$@" spin=300ms`)
+	spec.Command = append(spec.Command, workload.Command().Args...)
+	step := w.start(spec)
+	w.awaitFile("0.out", "spun")
+	w.proceed()
+	assert.Greater(t, cpuOf(t, w.wait(step).Tasks[0].Usage), 550*time.Millisecond)
+}
+
+func TestTaskThatIsKilledAfterItsGraceHasItsLastUsage(t *testing.T) {
+	w := newWorld(t, onProc, true)
+	w.open()
+	spec := w.script("")
+	spec.Command, spec.Grace = workload.Command("trap", "print=ready", "input", "spin=300ms", "print=spun", "sleep").Args, time.Hour
+	spec.OpenStdin = true
+	step := w.start(spec)
+	w.awaitFile("0.out", "ready")
+	step.Cancel(syscall.SIGTERM, "first")
+	w.awaitFile("0.out", "15")
+	require.NoError(t, step.CloseInput(t.Context(), 0))
+	w.awaitFile("0.out", "spun")
+	step.Cancel(syscall.SIGKILL, "second")
+	assert.GreaterOrEqual(t, cpuOf(t, w.wait(step).Tasks[0].Usage), 300*time.Millisecond)
+}
+
+func TestPeakOfRSSIsNotTakenUnderNoShared(t *testing.T) {
+	w := newWorld(t, onProc, true)
+	w.conf.Set("JobAcctGatherParams", "NoShared")
+	w.open()
+	spec := w.script("")
+	spec.Command = workload.Command("write=100:shared", "share=100:shared").Args
+	peak, _ := w.run(spec).Usage.Get(cgroupacct.MemoryPeak)
+	assert.Less(t, peak, uint64(80*mib))
 }
 
 func TestLookupUser(t *testing.T) {

@@ -148,13 +148,9 @@ type TaskState struct {
 // Exit is how a task's first process ended, with its rusage if that is known.
 type Exit struct {
 	// Unknown says why there is no status, if there is none.
-	Unknown     string             `json:"unknown,omitempty"`
-	Status      syscall.WaitStatus `json:"status"`
-	User        time.Duration      `json:"user,omitempty"`
-	System      time.Duration      `json:"system,omitempty"`
-	MajorFaults uint64             `json:"major_faults,omitempty"`
-	// Peak is in bytes, and 0 if it cannot be told from the keeper's own.
-	Peak uint64 `json:"peak,omitempty"`
+	Unknown string             `json:"unknown,omitempty"`
+	Status  syscall.WaitStatus `json:"status"`
+	launch.Rusage
 }
 
 // StepState is what a keeper knows of its step. Nothing in it is ever undone,

@@ -103,9 +103,10 @@ func TestClientSpeaksVersion1(t *testing.T) {
 	<-c.Done()
 
 	const end = 1772366430000000000
+	usage := launch.Rusage{Counters: launch.Counters{User: 1000, System: 2000, MajorFaults: 3}, Peak: 4096}
 	assert.True(t, running)
 	assert.Equal(t, Chunk{3, 1, 5, []byte("hi\n")}, chunk)
-	assert.Equal(t, TaskState{3, launch.Process{Pid: 4001, Birth: 77}, Text("/bin/cat"), &Exit{"", 9, 1000, 2000, 3, 4096}, end}, task)
+	assert.Equal(t, TaskState{3, launch.Process{Pid: 4001, Birth: 77}, Text("/bin/cat"), &Exit{"", 9, usage}, end}, task)
 	assert.Equal(t, StepState{true, true, why, true, end - 10e9, 5, end, true, "disk full"}, step)
 }
 

@@ -1,15 +1,12 @@
 package keeper
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"os"
 	"os/exec"
-	"strconv"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"golang.org/x/sys/unix"
@@ -27,10 +24,8 @@ type reaper struct {
 }
 
 type child struct {
-	exited func(Exit)
-	// keeperPeak is the keeper's own peak when it started the child. The two share
-	// their memory until exec, so the child's rusage claims at least that much.
-	keeperPeak uint64
+	exited     func(Exit)
+	keeperPeak uint64 // when it was started
 }
 
 func newReaper() (*reaper, error) {
@@ -76,7 +71,7 @@ func (r *reaper) Start(ctx context.Context, _ int, cmd *exec.Cmd, at launch.Plac
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.starts++
-		r.tasks[cmd.Process.Pid] = child{exited, ownPeak()}
+		r.tasks[cmd.Process.Pid] = child{exited, launch.OwnPeak()}
 		_ = cmd.Process.Release()
 	}, nil
 }
@@ -114,14 +109,7 @@ func (r *reaper) reapOne() (report func()) {
 		return func() { _ = unix.PtraceDetach(pid) }
 	}
 	delete(r.tasks, pid)
-	exit := Exit{
-		Status: status, MajorFaults: uint64(usage.Majflt),
-		User: time.Duration(usage.Utime.Nano()), System: time.Duration(usage.Stime.Nano()),
-	}
-	// The kernel's per-CPU sums are loose, so the two peaks can differ a little.
-	if peak := uint64(usage.Maxrss) << 10; peak > task.keeperPeak+task.keeperPeak/16 {
-		exit.Peak = peak
-	}
+	exit := Exit{Status: status, Rusage: launch.RusageOf(&usage, task.keeperPeak)}
 	return func() { task.exited(exit) }
 }
 
@@ -155,17 +143,4 @@ func descendants() []launch.Process {
 		found = append(found, found[i].Children()...)
 	}
 	return found
-}
-
-// ownPeak returns the caller's highest resident size. Its rusage will not do,
-// since that begins at its parent's.
-func ownPeak() uint64 {
-	status, _ := os.ReadFile("/proc/self/status")
-	_, line, _ := bytes.Cut(status, []byte("\nVmHWM:"))
-	number, _, _ := bytes.Cut(line, []byte("kB"))
-	kibibytes, err := strconv.ParseUint(string(bytes.TrimSpace(number)), 10, 50)
-	if err != nil {
-		return 1 << 60 // so that no child's peak is trusted
-	}
-	return kibibytes << 10
 }

@@ -31,7 +31,7 @@ func (t *Table) NewGroup(measures bool, oomScore int) Group {
 // Start starts cmd as part of a task, or has the Starter of ctx do so.
 func (g Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	err := launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
-		_, err := g.step.Start(task, start, g.oomScore)
+		_, err := g.step.Start(task, start, g.oomScore, launch.ReaperOf(ctx))
 		return err
 	})
 	if errors.Is(err, errCannotFollow) && !launch.IsThrough(ctx) {

@@ -7,22 +7,11 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/prometheus/procfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
-// tick is the unit of CPU time in /proc on every Linux.
-const tick = 10 * time.Millisecond
-
 // Counters are what processes have used up.
-type Counters struct {
-	User, System time.Duration
-	MajorFaults  uint64
-}
-
-func countersOf(stat procfs.ProcStat) (own, reaped Counters) {
-	return Counters{time.Duration(stat.UTime) * tick, time.Duration(stat.STime) * tick, uint64(stat.MajFlt)},
-		Counters{time.Duration(stat.CUTime) * tick, time.Duration(stat.CSTime) * tick, uint64(stat.CMajFlt)}
-}
+type Counters launch.Counters
 
 func (c Counters) atLeast(d Counters) Counters {
 	return Counters{max(c.User, d.User), max(c.System, d.System), max(c.MajorFaults, d.MajorFaults)}
@@ -87,6 +76,14 @@ func (s *Step) measure() Totals {
 }
 
 func (t *Table) measure(owner *task) Totals {
+	for _, p := range owner.started {
+		if p.reaper == nil {
+			continue
+		}
+		if usage, reaped := p.reaper(); reaped {
+			t.finish(p, usage)
+		}
+	}
 	sum := Totals{Memory: Memory{Peak: owner.peak}}
 	for _, p := range t.refresh(owner) {
 		sum = Totals{sum.Counters.plus(p.used()), sum.Memory.plus(t.countedMemory(p))}
@@ -106,7 +103,7 @@ func (t *Table) refresh(owner *task) []*process {
 	for i, p := range processes {
 		reapedEarlier[i] = p.reaped
 		stat, err := t.stat(p.pid)
-		if err == nil && stat.Starttime == p.start {
+		if err == nil && stat.Birth == p.start {
 			t.note(p, stat)
 		} else if !isShortage(err) {
 			t.retire(p)

@@ -62,7 +62,7 @@ func (t *Table) countedMemory(p *process) Memory {
 		return memory
 	}
 	// Adding up PSS waits for the process's memory map, which storage may hold up.
-	if stat, err := t.stat(tid); err != nil || stat.State == "D" {
+	if stat, err := t.stat(tid); err != nil || stat.State == 'D' {
 		return p.proportional
 	}
 	path := fmt.Sprintf("/proc/%d/task/%d/smaps_rollup", p.pid, tid)

@@ -1,13 +1,10 @@
 package proctree
 
 import (
-	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
-	"math"
 	"os"
 	"slices"
 	"syscall"
@@ -27,7 +24,7 @@ type task struct {
 	step      *Step
 	token     string
 	processes map[int]*process // alive or zombies, by pid
-	started   map[int]*process // given to Start and not yet to Exited
+	started   map[int]*process // given to Start, and without its rusage so far
 	retired   Counters
 	peak      uint64
 }
@@ -48,10 +45,9 @@ type process struct {
 	parent       *process // nil unless that is in the same task
 	exited, gone bool
 
-	// managerPeak is the manager's own peak just after it started the process.
-	// The child shares the manager's memory until exec, so its rusage claims at
-	// least that much.
-	managerPeak uint64
+	// For a process that was given to Start.
+	reaper      launch.Reaper
+	managerPeak uint64 // if it is the manager's own child
 }
 
 // used covers the process and those of its children that have gone. The kernel
@@ -88,7 +84,8 @@ var errCannotFollow = errors.New("the command cannot be followed in /proc")
 
 // Start has a command started as part of a task. The process may also be one that
 // an earlier manager started, and then all that it has used since birth counts.
-func (s *Step) Start(number int, start launch.Starter, oomScore int) (pid int, err error) {
+// reaper is nil for the manager's own child, which is given to Exited.
+func (s *Step) Start(number int, start launch.Starter, oomScore int, reaper launch.Reaper) (pid int, err error) {
 	t := s.table
 	t.mu.Lock()
 	owner := s.task(number)
@@ -105,15 +102,20 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int) (pid int, e
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	stat, err := t.stat(pid)
-	if err != nil { // hidepid hides a set-user-id child
-		return 0, fmt.Errorf("%w: %w", errCannotFollow, err)
+	p := &process{task: owner, gone: true}
+	if pid != 0 {
+		stat, err := t.stat(pid)
+		if err != nil { // hidepid hides a set-user-id child
+			return 0, fmt.Errorf("%w: %w", errCannotFollow, err)
+		}
+		t.honourEarlierToken(owner, stat)
+		p = t.add(owner, stat)
 	}
-	t.honourEarlierToken(owner, stat)
-	p := t.add(owner, stat)
-	// Without that reading, no peak from rusage can be believed.
-	p.managerPeak = cmp.Or(t.memoryOf(os.Getpid()).Peak, math.MaxInt64)
-	owner.started[p.pid] = p
+	p.reaper = reaper
+	if reaper == nil {
+		p.managerPeak = launch.OwnPeak()
+	}
+	owner.started[pid] = p
 	return pid, nil
 }
 
@@ -142,9 +144,7 @@ func (s *Step) Attach(number, pid int) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	stat, err := t.stat(pid)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = syscall.ESRCH
-	} else if err == nil {
+	if err == nil {
 		err = syscall.Kill(pid, 0) // a step must be able to kill what it holds
 	}
 	if err != nil {
@@ -157,7 +157,7 @@ func (s *Step) Attach(number, pid int) error {
 	return nil
 }
 
-// Exited replaces what was last seen of a started process with its rusage.
+// Exited takes the rusage of a child that the manager has waited for.
 func (s *Step) Exited(number int, state *os.ProcessState) {
 	t := s.table
 	t.mu.Lock()
@@ -168,15 +168,19 @@ func (s *Step) Exited(number int, state *os.ProcessState) {
 		return
 	}
 	p := owner.started[state.Pid()]
-	delete(owner.started, p.pid)
+	t.finish(p, launch.RusageOf(rusage, p.managerPeak))
+}
+
+// finish replaces what was last seen of a started process with its rusage.
+func (t *Table) finish(p *process, usage launch.Rusage) {
+	delete(p.task.started, p.pid)
 	if t.members[p.pid] == p {
 		t.retire(p)
 	}
-	p.final = Counters{state.UserTime(), state.SystemTime(), uint64(rusage.Majflt)}
+	p.final = Counters(usage.Counters)
 	p.passOn()
-	// The kernel's per-CPU sums are loose, so the two readings can differ a little.
-	if peak := uint64(rusage.Maxrss) << 10; t.Sharing == CountForEach && peak > p.managerPeak+p.managerPeak/16 {
-		owner.peak = max(owner.peak, peak)
+	if t.Sharing == CountForEach { // the kernel keeps a peak only of RSS
+		p.task.peak = max(p.task.peak, usage.Peak)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/prometheus/procfs"
 )
 
@@ -44,16 +45,12 @@ func Open() (*Table, error) {
 	}
 	t := &Table{fs: fs, members: map[int]*process{}, tokens: map[string]*task{}}
 	self, err := t.stat(os.Getpid())
-	t.born = self.Starttime
+	t.born = self.Birth
 	return t, err
 }
 
-func (t *Table) stat(pid int) (procfs.ProcStat, error) {
-	p, err := t.fs.Proc(pid)
-	if err != nil {
-		return procfs.ProcStat{}, err
-	}
-	return read(t, p.Stat)
+func (t *Table) stat(pid int) (launch.Stat, error) {
+	return read(t, func() (launch.Stat, error) { return launch.ReadStat(pid) })
 }
 
 // scan finds the tasks' new processes and notes those that have gone.
@@ -63,15 +60,15 @@ func (t *Table) scan() error {
 	if err != nil {
 		return err
 	}
-	stats := make([]procfs.ProcStat, 0, len(procs))
+	stats := make([]launch.Stat, 0, len(procs))
 	alive := make(map[int]uint64, len(procs))
 	for _, p := range procs {
-		stat, err := read(t, p.Stat)
+		stat, err := t.stat(p.PID)
 		if isShortage(err) {
 			return err
 		}
 		if err == nil {
-			stats, alive[p.PID] = append(stats, stat), stat.Starttime
+			stats, alive[p.PID] = append(stats, stat), stat.Birth
 		}
 	}
 	for pid, p := range t.members {
@@ -80,20 +77,20 @@ func (t *Table) scan() error {
 		}
 	}
 	// Parents come first, so that one pass finds every generation.
-	slices.SortFunc(stats, func(a, b procfs.ProcStat) int {
-		return cmp.Or(cmp.Compare(a.Starttime, b.Starttime), cmp.Compare(a.PID, b.PID))
+	slices.SortFunc(stats, func(a, b launch.Stat) int {
+		return cmp.Or(cmp.Compare(a.Birth, b.Birth), cmp.Compare(a.Pid, b.Pid))
 	})
 	unrelated := map[int]uint64{}
 	for _, stat := range stats {
-		if t.members[stat.PID] != nil || stat.PID == os.Getpid() {
+		if t.members[stat.Pid] != nil || stat.Pid == os.Getpid() {
 			continue
 		}
-		if parent := t.members[stat.PPID]; parent != nil {
+		if parent := t.members[stat.Parent]; parent != nil {
 			t.add(parent.task, stat)
 		} else if owner, sure := t.ownerByEnvironment(stat); owner != nil {
 			t.add(owner, stat)
 		} else if sure {
-			unrelated[stat.PID] = stat.Starttime
+			unrelated[stat.Pid] = stat.Birth
 		}
 	}
 	// A round over many tasks must not be spent on scans of as many processes.
@@ -102,10 +99,10 @@ func (t *Table) scan() error {
 }
 
 // ownerByEnvironment reports in sure whether a later look would find the same.
-func (t *Table) ownerByEnvironment(stat procfs.ProcStat) (owner *task, sure bool) {
-	start, seen := t.unrelated[stat.PID]
-	isUnrelated := seen && start == stat.Starttime
-	if isUnrelated || stat.Starttime < t.born {
+func (t *Table) ownerByEnvironment(stat launch.Stat) (owner *task, sure bool) {
+	start, seen := t.unrelated[stat.Pid]
+	isUnrelated := seen && start == stat.Birth
+	if isUnrelated || stat.Birth < t.born {
 		return nil, true
 	}
 	tokens, sure := t.tokensOf(stat)
@@ -113,15 +110,15 @@ func (t *Table) ownerByEnvironment(stat procfs.ProcStat) (owner *task, sure bool
 		owner = cmp.Or(owner, t.tokens[token])
 	}
 	// Until its exec, a child of ours shows our environment.
-	return owner, sure && stat.PPID != os.Getpid()
+	return owner, sure && stat.Parent != os.Getpid()
 }
 
 // tokensOf returns those in a process's environment, its own task's first.
-func (t *Table) tokensOf(stat procfs.ProcStat) (tokens []string, sure bool) {
-	if stat.State == "D" {
+func (t *Table) tokensOf(stat launch.Stat) (tokens []string, sure bool) {
+	if stat.State == 'D' {
 		return nil, false // reading its environment could hang with it
 	}
-	p, err := t.fs.Proc(stat.PID)
+	p, err := t.fs.Proc(stat.Pid)
 	if err != nil {
 		return nil, false
 	}
@@ -140,7 +137,7 @@ func (t *Table) tokensOf(stat procfs.ProcStat) (tokens []string, sure bool) {
 
 // honourEarlierToken lets a task find the orphans of a process that an earlier
 // manager started, which carry that manager's token.
-func (t *Table) honourEarlierToken(owner *task, stat procfs.ProcStat) {
+func (t *Table) honourEarlierToken(owner *task, stat launch.Stat) {
 	tokens, _ := t.tokensOf(stat)
 	if len(tokens) == 0 || t.tokens[tokens[0]] != nil {
 		return
@@ -149,30 +146,30 @@ func (t *Table) honourEarlierToken(owner *task, stat procfs.ProcStat) {
 		return // it is that of this manager itself
 	}
 	t.tokens[tokens[0]] = owner
-	t.born, t.unrelated, t.staleAt = min(t.born, stat.Starttime), nil, time.Time{}
+	t.born, t.unrelated, t.staleAt = min(t.born, stat.Birth), nil, time.Time{}
 }
 
-func (t *Table) add(owner *task, stat procfs.ProcStat) *process {
-	if old := t.members[stat.PID]; old != nil {
-		if old.task == owner && old.start == stat.Starttime {
+func (t *Table) add(owner *task, stat launch.Stat) *process {
+	if old := t.members[stat.Pid]; old != nil {
+		if old.task == owner && old.start == stat.Birth {
 			return old
 		}
 		t.retire(old)
 	}
-	p := &process{task: owner, pid: stat.PID, start: stat.Starttime}
+	p := &process{task: owner, pid: stat.Pid, start: stat.Birth}
 	t.members[p.pid], owner.processes[p.pid] = p, p
 	t.note(p, stat)
 	return p
 }
 
 // note keeps a process's latest counters, and the parent that is to be credited with them.
-func (t *Table) note(p *process, stat procfs.ProcStat) {
-	p.own, p.reaped = countersOf(stat)
+func (t *Table) note(p *process, stat launch.Stat) {
+	p.own, p.reaped = Counters(stat.Own), Counters(stat.Reaped)
 	p.parent = nil
-	if parent := t.members[stat.PPID]; parent != nil && parent.task == p.task {
+	if parent := t.members[stat.Parent]; parent != nil && parent.task == p.task {
 		p.parent = parent
 	}
-	p.exited = stat.State == "Z" && stat.NumThreads <= 1
+	p.exited = stat.HasEnded()
 }
 
 // retire drops a process that has gone, and keeps the last that we saw of its use.

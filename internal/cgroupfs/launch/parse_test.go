@@ -6,7 +6,9 @@ import (
 	"math/bits"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -43,13 +45,32 @@ func FuzzInterpreterOf(f *testing.F) {
 	})
 }
 
-func FuzzParseState(f *testing.F) {
+func FuzzParseStat(f *testing.F) {
 	f.Add("a) Z 9 (b", uint64(77))
 	f.Fuzz(func(t *testing.T, name string, birth uint64) {
-		parseState(name)
-		state, ok := parseState(fmt.Sprintf("12 (%s) S 3 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 1 0 %d 0\n", name, birth))
+		parseStat([]byte(name))
+		stat, ok := parseStat(fmt.Appendf(nil, "1 (%s) S 4 5 6 7 -1 9 10 11 12 13 14 15 16 17 -18 -19 20 21 %d 23\n", name, birth))
 		require.True(t, ok)
-		require.Equal(t, processState{birth: birth, parent: 3}, state)
+		const tick = 10 * time.Millisecond
+		require.Equal(t, Stat{Process{0, birth}, 4, 'S', 20, Counters{14 * tick, 15 * tick, 12}, Counters{16 * tick, 17 * tick, 13}}, stat)
+	})
+}
+
+// BenchmarkReadStat gives the reason for a parser of our own.
+func BenchmarkReadStat(b *testing.B) {
+	self, err := procfs.Self()
+	require.NoError(b, err)
+	b.Run("jobstep", func(b *testing.B) {
+		for b.Loop() {
+			_, err = ReadStat(self.PID)
+		}
+		require.NoError(b, err)
+	})
+	b.Run("procfs", func(b *testing.B) {
+		for b.Loop() {
+			_, err = self.Stat()
+		}
+		require.NoError(b, err)
 	})
 }
 

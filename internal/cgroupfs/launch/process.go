@@ -1,8 +1,6 @@
 package launch
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -19,53 +17,14 @@ type Process struct {
 	Birth uint64 // in clock ticks since boot
 }
 
-// processState is what we use of /proc/PID/stat.
-type processState struct {
-	birth  uint64
-	parent int
-	ended  bool
-}
-
-// parseState reads "pid (name) state parent ...". The name may hold any byte.
-func parseState(stat string) (state processState, ok bool) {
-	const stateAt, parentAt, threadsAt, birthAt = 0, 1, 17, 19
-	fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
-	if len(fields) <= birthAt {
-		return state, false
-	}
-	parent, parentErr := strconv.Atoi(fields[parentAt])
-	threads, threadsErr := strconv.Atoi(fields[threadsAt])
-	birth, birthErr := strconv.ParseUint(fields[birthAt], 10, 64)
-	// A process whose main thread has exited looks like a zombie, yet runs on.
-	isZombie := fields[stateAt] == "Z" || fields[stateAt] == "X"
-	return processState{birth, parent, isZombie && threads <= 1}, errors.Join(parentErr, threadsErr, birthErr) == nil
-}
-
-// stateOf fails with ESRCH for a process that has ended, reaped or not.
-func stateOf(pid int) (processState, error) {
-	path := "/proc/" + strconv.Itoa(pid) + "/stat"
-	stat, err := os.ReadFile(path)
-	if errors.Is(err, os.ErrNotExist) {
-		return processState{}, unix.ESRCH
-	}
-	if err != nil {
-		return processState{}, err
-	}
-	state, ok := parseState(string(stat))
-	if !ok {
-		return state, fmt.Errorf("%s: cannot read %.60q", path, stat)
-	}
-	if state.ended {
-		return state, unix.ESRCH
-	}
-	return state, nil
-}
-
-// Identify returns the process that has a pid now. If that has ended, the error
-// matches ESRCH.
+// Identify returns the process that has a pid now. If that has ended, reaped or
+// not, the error matches ESRCH.
 func Identify(pid int) (Process, error) {
-	state, err := stateOf(pid)
-	return Process{pid, state.birth}, err
+	stat, err := ReadStat(pid)
+	if stat.HasEnded() {
+		err = unix.ESRCH
+	}
+	return Process{pid, stat.Birth}, err
 }
 
 // Check returns nil if the process is running, and ESRCH if it has ended.
@@ -101,8 +60,8 @@ func (p Process) Children() []Process {
 		pids, _ := os.ReadFile(list) // the thread may have gone
 		for word := range strings.FieldsSeq(string(pids)) {
 			pid, _ := strconv.Atoi(word)
-			if state, err := stateOf(pid); err == nil && state.parent == p.Pid {
-				children = append(children, Process{pid, state.birth})
+			if child, err := ReadStat(pid); err == nil && child.Parent == p.Pid && !child.HasEnded() {
+				children = append(children, child.Process)
 			}
 		}
 	}

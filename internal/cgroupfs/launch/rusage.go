@@ -1,0 +1,68 @@
+package launch
+
+import (
+	"bytes"
+	"context"
+	"os"
+	"strconv"
+	"syscall"
+	"time"
+)
+
+// Counters are what processes have used up. The JSON form passes between releases.
+type Counters struct {
+	User        time.Duration `json:"user,omitempty"`
+	System      time.Duration `json:"system,omitempty"`
+	MajorFaults uint64        `json:"major_faults,omitempty"`
+}
+
+// Rusage is what only a process's parent learns, as it reaps it.
+type Rusage struct {
+	Counters
+	// Peak is its highest resident size in bytes, or 0 if that cannot be told from
+	// the parent's own.
+	Peak uint64 `json:"peak,omitempty"`
+}
+
+// RusageOf takes the [OwnPeak] of just after the child was started. The two share
+// their memory until exec, so the child's rusage claims at least that much.
+func RusageOf(child *syscall.Rusage, parentPeak uint64) Rusage {
+	usage := Rusage{Counters: Counters{time.Duration(child.Utime.Nano()), time.Duration(child.Stime.Nano()), uint64(child.Majflt)}}
+	// The kernel's per-CPU sums are loose, so the two readings can differ a little.
+	if peak := uint64(child.Maxrss) << 10; peak > parentPeak+parentPeak/16 {
+		usage.Peak = peak
+	}
+	return usage
+}
+
+// OwnPeak returns the caller's highest resident size. Its rusage will not do,
+// since that begins at its parent's.
+func OwnPeak() uint64 {
+	status, _ := os.ReadFile("/proc/self/status")
+	_, line, _ := bytes.Cut(status, []byte("\nVmHWM:"))
+	number, _, _ := bytes.Cut(line, []byte("kB"))
+	kibibytes, err := strconv.ParseUint(string(bytes.TrimSpace(number)), 10, 50)
+	if err != nil {
+		return 1 << 60 // so that no child's peak is trusted
+	}
+	return kibibytes << 10
+}
+
+// Reaper says what a task's first process has used, once its parent has reaped
+// it. It must not block.
+type Reaper func() (usage Rusage, reaped bool)
+
+type reaperKey struct{}
+
+// ReapedBy is for a context from [Through]. It stands in for Step.Wait, from which
+// the gatherer on /proc takes a command's last figures. That gatherer also lets the
+// Starter return pid 0, for a process that ended before this manager came.
+func ReapedBy(ctx context.Context, reaper Reaper) context.Context {
+	return context.WithValue(ctx, reaperKey{}, reaper)
+}
+
+// ReaperOf returns nil unless ctx comes from [ReapedBy].
+func ReaperOf(ctx context.Context) Reaper {
+	reaper, _ := ctx.Value(reaperKey{}).(Reaper)
+	return reaper
+}
