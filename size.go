@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 )
 
 // Size is a number of bytes that reads and prints the way people write it. A
@@ -15,13 +16,16 @@ type Size uint64
 const sizeSuffixes = "KMGTPE"
 
 // Both cases are spelled out because (?i) would also take the Kelvin sign for K.
-var sizeSyntax = regexp.MustCompile(`^(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})[\t\p{Zs}]*(?:([KMGTPEkmgtpe])[Ii]?)?[Bb]?$`)
+// It is compiled at first use, since that would slow the start of every keeper.
+var sizeSyntax = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})[\t\p{Zs}]*(?:([KMGTPEkmgtpe])[Ii]?)?[Bb]?$`)
+})
 
 // ParseSize reads "4096", "32M", "1.5G" or "512MiB". As in Slurm, every suffix
 // is a power of 1,024 and may be in any case. A bare number is bytes, and a
 // fraction of a byte is rounded up.
 func ParseSize(s string) (Size, error) {
-	parts := sizeSyntax.FindStringSubmatch(strings.TrimSpace(s))
+	parts := sizeSyntax().FindStringSubmatch(strings.TrimSpace(s))
 	fractionOfBytes := parts != nil && parts[2] == "" && strings.Contains(parts[1], ".")
 	if parts == nil || fractionOfBytes {
 		return 0, fmt.Errorf("jobstep: size %.40q: want whole bytes, or a number with K, M, G or T, such as 32M or 1.5G", s)

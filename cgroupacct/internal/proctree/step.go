@@ -95,6 +95,7 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int, reaper laun
 	if outer := os.Getenv(trackVariable); outer != "" {
 		tokens += "," + outer // this manager is itself somebody's task
 	}
+	began := launch.BirthNow()
 	pid, err = start(launch.Placement{OOMScore: oomScore, Env: []string{trackVariable + "=" + tokens}})
 	if err != nil {
 		return 0, err
@@ -108,7 +109,9 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int, reaper laun
 		if err != nil { // hidepid hides a set-user-id child
 			return 0, fmt.Errorf("%w: %w", errCannotFollow, err)
 		}
-		t.honourEarlierToken(owner, stat)
+		if stat.Birth < began {
+			t.honourEarlierToken(owner, stat)
+		}
 		p = t.add(owner, stat)
 	}
 	p.reaper = reaper

@@ -113,7 +113,7 @@ func returnOOMScore() {
 }
 
 func readOOMScore() (int, error) {
-	text, err := os.ReadFile(oomScoreFile)
+	text, err := readProc(oomScoreFile, make([]byte, 16))
 	if err != nil {
 		return 0, err
 	}

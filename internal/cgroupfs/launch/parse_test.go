@@ -6,7 +6,6 @@ import (
 	"math/bits"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/assert"
@@ -51,7 +50,6 @@ func FuzzParseStat(f *testing.F) {
 		parseStat([]byte(name))
 		stat, ok := parseStat(fmt.Appendf(nil, "1 (%s) S 4 5 6 7 -1 9 10 11 12 13 14 15 16 17 -18 -19 20 21 %d 23\n", name, birth))
 		require.True(t, ok)
-		const tick = 10 * time.Millisecond
 		require.Equal(t, Stat{Process{0, birth}, 4, 'S', 20, Counters{14 * tick, 15 * tick, 12}, Counters{16 * tick, 17 * tick, 13}}, stat)
 	})
 }

@@ -23,6 +23,16 @@ type Stat struct {
 	Own, Reaped Counters
 }
 
+// tick is the unit of time in /proc on every Linux.
+const tick = 10 * time.Millisecond
+
+// BirthNow returns the Birth that a process would have if it began now.
+func BirthNow() uint64 {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every Linux has that clock
+	return uint64(time.Duration(now.Nano()) / tick)
+}
+
 // HasEnded is false for a process whose main thread has exited, which looks like a
 // zombie and yet runs on.
 func (s Stat) HasEnded() bool { return (s.State == 'Z' || s.State == 'X') && s.Threads <= 1 }
@@ -30,25 +40,35 @@ func (s Stat) HasEnded() bool { return (s.State == 'Z' || s.State == 'X') && s.T
 // ReadStat fails with ESRCH for a process that has been reaped, or that /proc hides.
 func ReadStat(pid int) (Stat, error) {
 	path := "/proc/" + strconv.Itoa(pid) + "/stat"
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	var room [1024]byte // our fields are in the first half
+	line, err := readProc(path, room[:])
 	if errors.Is(err, unix.ENOENT) {
 		return Stat{}, unix.ESRCH
 	}
 	if err != nil {
-		return Stat{}, &fs.PathError{Op: "open", Path: path, Err: err}
+		return Stat{}, err
 	}
-	defer unix.Close(fd)
-	var line [1024]byte // our fields are in the first half
-	n, err := unix.Read(fd, line[:])
-	if err != nil {
-		return Stat{}, &fs.PathError{Op: "read", Path: path, Err: err}
-	}
-	stat, ok := parseStat(line[:n])
+	stat, ok := parseStat(line)
 	if !ok {
-		return Stat{}, fmt.Errorf("%s: cannot read %.60q", path, string(line[:n]))
+		return Stat{}, fmt.Errorf("%s: cannot read %.60q", path, string(line))
 	}
 	stat.Pid = pid
 	return stat, nil
+}
+
+// readProc returns as much of a file in /proc as fits, in three system calls where
+// os.ReadFile makes ten. Each start of a task reads several.
+func readProc(path string, room []byte) ([]byte, error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	defer unix.Close(fd)
+	n, err := unix.Read(fd, room)
+	if err != nil {
+		return nil, &fs.PathError{Op: "read", Path: path, Err: err}
+	}
+	return room[:n], nil
 }
 
 // parseStat reads "pid (name) state parent ...". The name may hold any byte.
@@ -58,7 +78,6 @@ func parseStat(line []byte) (stat Stat, ok bool) {
 		state, parent, threads, birth          = 3, 4, 20, 22
 		faults, user, system                   = 12, 14, 15
 		reapedFaults, reapedUser, reapedSystem = 13, 16, 17
-		tick                                   = 10 * time.Millisecond // on every Linux
 	)
 	var fields [birth + 1][]byte
 	rest := bytes.TrimSpace(line[bytes.LastIndexByte(line, ')')+1:])
