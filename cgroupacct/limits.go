@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/bits"
 	"slices"
+	"strings"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
@@ -86,6 +87,22 @@ func (l Limits) checked() (Limits, error) {
 		}
 	}
 	return l, nil
+}
+
+// ParseCPUs reads a list of CPUs or memory nodes as people write it, such as "8,0-3".
+func ParseCPUs(list string) ([]int, error) {
+	var all []int
+	for item := range strings.SplitSeq(list, ",") {
+		if low, high, isRange := strings.Cut(item, "-"); isRange {
+			item = strings.TrimSpace(low) + "-" + strings.TrimSpace(high)
+		}
+		numbers, err := cgroupfs.ParseSet(item)
+		if err != nil || len(numbers) == 0 || len(all) > cgroupfs.MaxSetMember {
+			return nil, fmt.Errorf("cgroupacct: list %.40q: want numbers and ranges up to %d, such as 0-3,8", list, cgroupfs.MaxSetMember)
+		}
+		all = append(all, numbers...)
+	}
+	return cgroupfs.Union(all), nil
 }
 
 // mergeLimits fills in c.Limits from the fields that are other names for some of them.

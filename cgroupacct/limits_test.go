@@ -392,3 +392,25 @@ func TestWithoutCgroupsLimitsAreRefused(t *testing.T) {
 	assert.False(t, isSuspended(t, step))
 	checkOneTask(t, step, true)
 }
+
+func TestParseCPUs(t *testing.T) {
+	for _, list := range []string{"0-2,8", "8,0,1-2,2", " 0 - 2, 8\n"} {
+		cpus, err := cgroupacct.ParseCPUs(list)
+		require.NoError(t, err)
+		assert.Equal(t, []int{0, 1, 2, 8}, cpus)
+	}
+	for _, list := range []string{"", "1,", "1 2", "3-1", "-1", "1-2-3", "65536", "0-65535,0-65535"} {
+		_, err := cgroupacct.ParseCPUs(list)
+		assert.ErrorContains(t, err, "such as 0-3,8", list)
+	}
+}
+
+func FuzzParseCPUs(f *testing.F) {
+	f.Add("0-3, 8")
+	f.Fuzz(func(t *testing.T, list string) {
+		if cpus, err := cgroupacct.ParseCPUs(list); err == nil {
+			require.NotEmpty(t, cpus)
+			require.IsIncreasing(t, cpus)
+		}
+	})
+}

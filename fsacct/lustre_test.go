@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -329,4 +330,19 @@ func TestLustreCaptures(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestPluginWarnsOfALustreThatItCannotRead(t *testing.T) {
+	var log strings.Builder
+	cfg := fsacct.Config{Root: t.TempDir(), Logger: slog.New(slog.NewTextHandler(&log, nil))}
+	registry, err := jobstep.NewRegistry(fsacct.LustrePlugin(cfg))
+	require.NoError(t, err)
+	_, _, err = fsacct.PluginType.Choose(t.Context(), registry, nil)
+	require.ErrorIs(t, err, fsacct.ErrNoFileSystem)
+	assert.Empty(t, log.String())
+
+	require.NoError(t, os.MkdirAll(filepath.Join(cfg.Root, sysfsDir, "scratch-ffff888000001000"), 0o755))
+	_, _, err = fsacct.PluginType.Choose(t.Context(), registry, nil)
+	require.ErrorIs(t, err, jobstep.ErrDeclined)
+	assert.Contains(t, log.String(), "mount -t debugfs")
 }

@@ -17,7 +17,7 @@ var PluginType = jobstep.PluginType[*Gatherer]{Name: "acct_gather_filesystem", K
 func LustrePlugin(cfg Config) jobstep.Plugin {
 	info := jobstep.PluginInfo{Name: "lustre", Description: "Lustre client traffic of the whole node", APILevel: 1, Priority: 20}
 	return PluginType.Plugin(info, func(context.Context, *jobstep.Conf) (*Gatherer, error) {
-		return declineIfAbsent(OpenLustre(cfg))
+		return cfg.declineIfAbsent(OpenLustre(cfg))
 	})
 }
 
@@ -26,7 +26,7 @@ func LustrePlugin(cfg Config) jobstep.Plugin {
 func NFSPlugin(cfg Config) jobstep.Plugin {
 	info := jobstep.PluginInfo{Name: "nfs", Description: "NFS client traffic of the whole node", APILevel: 1, Priority: 10}
 	return PluginType.Plugin(info, func(ctx context.Context, conf *jobstep.Conf) (*Gatherer, error) {
-		g, err := declineIfAbsent(OpenNFS(cfg))
+		g, err := cfg.declineIfAbsent(OpenNFS(cfg))
 		if err != nil || cfg.AllowAbsent || conf.Get(PluginType.Key) != "" {
 			return g, err
 		}
@@ -47,9 +47,13 @@ func NonePlugin() jobstep.Plugin {
 	})
 }
 
-func declineIfAbsent(g *Gatherer, err error) (*Gatherer, error) {
-	if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, fs.ErrPermission) {
-		return nil, jobstep.Decline(err)
+func (cfg Config) declineIfAbsent(g *Gatherer, err error) (*Gatherer, error) {
+	if !errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, fs.ErrPermission) {
+		return g, err
 	}
-	return g, err
+	// Automatic choice would pass in silence over a file system that is there.
+	if cfg.Logger != nil && !errors.Is(err, ErrNoFileSystem) {
+		cfg.Logger.Warn("no totals for a file system", "error", err)
+	}
+	return nil, jobstep.Decline(err)
 }

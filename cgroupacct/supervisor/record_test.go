@@ -37,6 +37,23 @@ func TestGoldenRecordOpensWhole(t *testing.T) {
 	assert.Equal(t, 137, report.Status())
 }
 
+func TestRecordAsText(t *testing.T) {
+	var record supervisor.Record
+	require.NoError(t, json.Unmarshal([]byte(`{"id":"7.0","state":"lost","cause":"why","start":"2026-03-01T12:00:00Z","end":"2026-03-01T12:00:30Z",
+		"tasks":[{"task":0,"status":-1},{"task":1,"status":3,"end":"2026-03-01T12:00:01.5Z","usage":{"cpu_user_nanoseconds":2000000}}],
+		"stats":{"memory_rss_bytes":{"max":2048,"max_task":1}},"incomplete":["status"],
+		"usage":{"memory_peak_bytes":4096,"block_reads":1,"nfs_reads":5,"nfs_gaps":0,
+			"nfs_task_reads":3,"nfs_task_read_bytes":96,"nfs_task_writes":1,"nfs_task_write_bytes":7,"nfs_task_gaps":0}}`), &record))
+	assert.Equal(t, `  task  status   elapsed  peak memory   MaxRSS  user CPU  system CPU  major faults  OOM kills
+     0       -         -            -        -         -           -             -          -
+     1       3   1.500 s            -  2.0 KiB   0.002 s           -             -          -
+  step       3  30.000 s      4.0 KiB  2.0 KiB         -           -             -          -
+State lost: why.
+nfs, whole node: reads 5 (-), writes - (-)
+nfs, this step: reads 3 (96 B), writes 1 (7 B)
+These may be too low or missing: status.`, record.String())
+}
+
 // The state is of a step that was running when its node went down.
 func TestGoldenStateIsTakenOver(t *testing.T) {
 	w := newWorld(t, onFake, true)

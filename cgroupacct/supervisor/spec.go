@@ -14,6 +14,8 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
+	"github.com/jobstep/jobstep/internal/stdio"
+	"golang.org/x/sys/unix"
 )
 
 // Spec describes this node's part of a step. ID, User and Command are required.
@@ -53,7 +55,8 @@ type Spec struct {
 	// or for what viewers type.
 	OpenStdin bool
 	// Terminal gives each task a terminal, on which all its output is stdout.
-	// Rows and Columns are its first size; zero means 24 by 80.
+	// Rows and Columns are its first size. Zero means that of Stdin, Stdout or
+	// Stderr if one is a terminal, or else 24 by 80.
 	Terminal      bool
 	Rows, Columns uint16
 	// BufferSize bounds the recent output that is kept for attendants; 0 means
@@ -100,6 +103,9 @@ func (s Spec) checked() (Spec, error) {
 	s.Error = cmp.Or(s.Error, s.Output)
 	s.Grace = max(cmp.Or(s.Grace, 30*time.Second), 0)
 	s.BufferSize = cmp.Or(s.BufferSize, defaultBufferSize)
+	if s.Terminal && s.Rows == 0 && s.Columns == 0 {
+		s.Rows, s.Columns = windowOf(s.Stdin, s.Stdout, s.Stderr)
+	}
 	switch {
 	case s.ID.IsZero():
 		return s, errors.New("Spec.ID is empty")
@@ -119,6 +125,21 @@ func (s Spec) checked() (Spec, error) {
 		return s, fmt.Errorf("the note has %d bytes; the limit is %d", len(s.Note), maxNoteSize)
 	}
 	return s, nil
+}
+
+// windowOf returns the size of the first file that is a terminal and has one.
+func windowOf(files ...*os.File) (rows, columns uint16) {
+	for _, file := range files {
+		var size *unix.Winsize
+		err := stdio.WithDescriptor(file, func(fd int) (err error) {
+			size, err = unix.IoctlGetWinsize(fd, unix.TIOCGWINSZ)
+			return err
+		})
+		if err == nil && size.Row > 0 {
+			return size.Row, size.Col
+		}
+	}
+	return 0, 0
 }
 
 // plan takes a checked Spec.

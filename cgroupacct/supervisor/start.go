@@ -145,7 +145,7 @@ func (s *Step) launch(ctx context.Context) error {
 	case err != nil && s.isLeaving():
 		return errClosed
 	case err != nil && ctx.Err() != nil:
-		err = context.Cause(ctx)
+		err = fmt.Errorf("only %d of %d tasks were started: %w", len(s.startedTasks()), s.saved.Tasks, context.Cause(ctx))
 		s.cancelFor(ctx)
 	case errors.Is(err, syscall.ENOMEM): // as when the earlier tasks have filled the step's limit
 		s.stop(jobstep.StepOutOfMemory, err.Error(), syscall.SIGKILL)

@@ -5,9 +5,10 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
-	"flag"
 	"fmt"
 	"io/fs"
 	"log"
@@ -17,37 +18,31 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
-	"golang.org/x/term"
 )
 
 // Exit statuses of our own, as timeout(1) has them.
-const (
-	exitUsage     = 2
-	exitStalled   = 124 // or out of time
-	exitFailed    = 125
-	exitCannotRun = 126
-	exitNotFound  = 127
-)
+const exitUsage, exitStalled, exitFailed, exitCannotRun, exitNotFound = 2, 124, 125, 126, 127
 
 func main() {
 	supervisor.KeepIfAsked()
 	log.SetFlags(0)
 	log.SetPrefix("steprun: ")
-	opts, err := parseOptions(os.Args[1:])
-	if errors.Is(err, flag.ErrHelp) {
-		return
-	}
-	if err == nil {
-		err = opts.loadConf()
-	}
+	o, err := parseOptions(os.Args[1:])
 	if err != nil {
 		log.Printf("%v (steprun -h lists the flags)", err)
 		os.Exit(exitUsage)
 	}
-	if opts.checkHost {
-		os.Exit(checkHost(context.Background(), opts))
+	if o.check {
+		os.Exit(checkHost(o))
 	}
+	record, err := run(context.Background(), o)
+	warn(err)
+	os.Exit(exitStatus(record, err))
+}
+
+func run(ctx context.Context, o *options) (none supervisor.Record, err error) {
 	// From here on no signal may end steprun before it has cleaned up.
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
@@ -56,99 +51,59 @@ func main() {
 	}
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
-	record, err := run(context.Background(), opts, signals)
-	if err != nil {
-		log.Print(err)
+	if err := o.readNote(); err != nil {
+		return none, err
 	}
-	os.Exit(exitStatus(record, err))
-}
-
-func run(ctx context.Context, opts *options, signals <-chan os.Signal) (record supervisor.Record, err error) {
-	if err := opts.readNote(); err != nil {
-		return record, err
+	p := parts{options: o, Config: supervisor.Config{StateDir: o.stateDir, Logger: warnings}}
+	defer p.close()
+	if err := p.open(ctx); err != nil {
+		return none, err
 	}
-	var parts parts
-	defer func() { err = errors.Join(err, parts.close()) }()
-	if err := parts.open(ctx, opts); err != nil {
-		return record, err
+	for _, unread := range o.conf.Unread() {
+		if unread.File == "" { // most keys in a site's files are for Slurm
+			log.Printf("-set %s has no effect: nothing in this run reads that key", unread.Key)
+		}
 	}
 	// The report is opened before the job runs, while a wrong path loses nothing.
-	report, err := openReport(opts.report)
-	if err != nil {
-		return record, err
+	report := os.Stdout
+	if o.report != "-" {
+		if report, err = os.Create(cmp.Or(o.report, os.DevNull)); err != nil {
+			return none, err
+		}
 	}
-	var reportErr error
-	sup, err := supervisor.Open(ctx, supervisor.Config{
-		Node: parts.node, StateDir: opts.stateDir, With: parts.attendants, Logger: warnings,
-		Store: func(_ context.Context, final supervisor.Record) error {
-			record = final
-			record.Note = nil // it is for -resume alone
-			printRecord(os.Stderr, record)
-			reportErr = report(record)
-			if opts.stateDir == "" {
-				return nil // nobody could resume it, so it goes all the same
-			}
-			return reportErr
-		},
-	})
+	p.Store = func(_ context.Context, record supervisor.Record) error {
+		fmt.Fprintln(os.Stderr, record)
+		record.Note = nil // it is for -resume alone
+		return errors.Join(json.NewEncoder(report).Encode(record), report.Close())
+	}
+	sup, err := supervisor.Open(ctx, p.Config)
 	if err != nil {
-		return record, err
+		return none, err
 	}
 	defer sup.Close()
 
 	starting, interrupt := context.WithCancelCause(ctx)
 	started := make(chan *supervisor.Step, 1)
-	go passOn(signals, interrupt, started)
-	step, err := startOrResume(starting, sup, opts)
-	if _, interrupted := errors.AsType[interruption](err); interrupted {
-		log.Printf("only %d of %d tasks were started", len(record.Tasks), opts.spec.Tasks)
-	}
+	go func() { // the step gets the first signal, and is killed at the second
+		first := interruption{(<-signals).(syscall.Signal)}
+		interrupt(first)
+		step := <-started
+		step.Cancel(first.Signal, first.Error())
+		<-signals
+		step.Cancel(syscall.SIGKILL, first.Error())
+	}()
+	step, err := o.startOrResume(starting, sup)
 	if err != nil {
-		return supervisor.Record{}, err // the tasks that did start were killed for it
+		return none, err
 	}
 	started <- step
-	if _, err := step.Wait(ctx); err != nil {
-		return record, err
-	}
-	return record, reportErr
-}
-
-func startOrResume(ctx context.Context, sup *supervisor.Supervisor, opts *options) (*supervisor.Step, error) {
-	if opts.resume {
-		steps, err := sup.Recover(context.WithoutCancel(ctx))
-		if len(steps) > 0 {
-			return steps[0], nil
-		}
-		return nil, errors.Join(fmt.Errorf("no step in %s can be taken over; does another steprun have it?", opts.stateDir), err)
-	}
-	spec := opts.spec
-	spec.Env, spec.Dir, spec.Stdout, spec.Stderr = os.Environ(), ".", os.Stdout, os.Stderr
-	spec.OpenStdin = opts.listen != "" // the tasks read what viewers type
-	if !spec.OpenStdin {
-		spec.Stdin = os.Stdin
-	}
-	for fd := range 3 {
-		if columns, rows, err := term.GetSize(fd); err == nil && spec.Rows == 0 {
-			spec.Rows, spec.Columns = uint16(rows), uint16(columns)
-		}
-	}
-	return sup.Start(ctx, spec)
+	return step.Wait(ctx)
 }
 
 // interruption is a signal as the reason for cancelling the step.
 type interruption struct{ syscall.Signal }
 
 func (i interruption) Error() string { return fmt.Sprintf("steprun got a signal: %v", i.Signal) }
-
-// passOn gives the step the first signal, and kills it at the second.
-func passOn(signals <-chan os.Signal, interrupt context.CancelCauseFunc, started <-chan *supervisor.Step) {
-	first := interruption{(<-signals).(syscall.Signal)}
-	interrupt(first)
-	step := <-started
-	step.Cancel(first.Signal, first.Error())
-	<-signals
-	step.Cancel(syscall.SIGKILL, first.Error())
-}
 
 func exitStatus(record supervisor.Record, err error) int {
 	_, cannotRun := errors.AsType[*exec.Error](err)
@@ -162,10 +117,28 @@ func exitStatus(record supervisor.Record, err error) int {
 		return 128 + int(signalled.Signal)
 	case record.State == jobstep.StepStalled || record.State == jobstep.StepTimeout:
 		return exitStalled
-	case record.State == jobstep.StepLost || record.Status() < 0:
-		return exitFailed
-	case err != nil && record.Status() == 0:
+	case record.State == jobstep.StepLost || record.Status() < 0 || (err != nil && record.Status() == 0):
 		return exitFailed
 	}
 	return record.Status()
+}
+
+// checkHost returns 1 if steps would not get cgroups here.
+func checkHost(o *options) int {
+	findings, err := cgroupacct.Check(context.Background(), o.accounting(), o.conf)
+	if err != nil {
+		log.Print(err)
+		return exitFailed
+	}
+	fmt.Println(findings)
+	if !findings.Supports(cgroupacct.FeatureDelegation) {
+		return 1
+	}
+	return 0
+}
+
+func warn(err error) {
+	if err != nil {
+		log.Print(err)
+	}
 }

@@ -263,13 +263,3 @@ func TestFirstWindowSizeIsTheCallers(t *testing.T) {
 	p.Stdin = terminal
 	assert.Equal(t, "50 132\r\n", p.start().exits(0))
 }
-
-func FuzzParseCPUs(f *testing.F) {
-	f.Add("0-3, 8")
-	f.Fuzz(func(t *testing.T, list string) {
-		if cpus, err := parseCPUs(list); err == nil {
-			require.NotEmpty(t, cpus)
-			require.LessOrEqual(t, len(cpus), 2<<16)
-		}
-	})
-}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -10,29 +11,35 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
-	"github.com/jobstep/jobstep/fsacct/taskio"
 )
 
 type options struct {
-	spec supervisor.Spec
-	kept
-	conf                           *jobstep.Conf
-	confPaths, settings            []string
-	checkHost, resume, taskIO      bool
-	stateDir, report, profile      string
-	listen, tlsCert, tlsKey, tlsCA string
+	flags *flag.FlagSet
+	spec  supervisor.Spec
+	job   cgroupacct.Limits
+	conf  *jobstep.Conf
+
+	confPaths, settings                           []string
+	stateDir, report, profile, sysroot, watchPath string
+	listen, tlsCert, tlsKey, tlsCA                string
+	check, resume, taskIO, watchCPU               bool
+	interval, watchEvery                          time.Duration
+	watchMisses                                   int
 }
 
-func parseOptions(args []string) (*options, error) {
-	o := &options{spec: supervisor.Spec{ID: jobstep.MustStepID(fmt.Sprint(os.Getpid(), ".0")), User: supervisor.CurrentUser()}}
-	spec, limits := &o.spec, &o.spec.Limits
-	f := flag.NewFlagSet("steprun", flag.ContinueOnError)
+func parseOptions(args []string) (o *options, err error) {
+	o = &options{flags: flag.NewFlagSet("steprun", flag.ContinueOnError)}
+	o.spec = supervisor.Spec{
+		ID: jobstep.MustStepID(fmt.Sprint(os.Getpid(), ".0")), User: supervisor.CurrentUser(),
+		Env: os.Environ(), Dir: ".", Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
+	}
+	f, spec, limits := o.flags, &o.spec, &o.spec.Limits
 	f.SetOutput(io.Discard)
 	f.IntVar(&spec.Tasks, "n", 1, "run `N` tasks")
 	f.IntVar(&spec.FirstTask, "first-task", 0, "number the tasks from `N`, for a step on several nodes")
@@ -48,124 +55,93 @@ func parseOptions(args []string) (*options, error) {
 
 	f.TextVar(&limits.Memory, "mem", jobstep.Size(0), "limit the step's memory to a `SIZE` such as 32M or 1.5G")
 	f.TextVar(&limits.Swap, "swap", jobstep.Size(0), "allow `SIZE` of swap beyond -mem")
-	f.TextVar(&o.JobMemory, "job-mem", jobstep.Size(0), "limit the memory of all the job's steps together to `SIZE`")
-	f.Func("cpus", "confine the step to a `LIST` of CPUs such as 0-3,8", parsed(&limits.CPUs, parseCPUs))
+	f.TextVar(&o.job.Memory, "job-mem", jobstep.Size(0), "limit the memory of all the job's steps together to `SIZE`")
+	f.Func("cpus", "confine the step to a `LIST` of CPUs such as 0-3,8", parsed(&limits.CPUs, cgroupacct.ParseCPUs))
 	f.Float64Var(&limits.CPUQuota, "cpu-quota", 0, "limit the step's CPU time to that of `N` cores, such as 0.5")
 	f.IntVar(&limits.Pids, "pids", 0, "limit the step to `N` processes and threads")
 	f.Func("deny-device", "keep the tasks from opening the device at `PATH` (repeats)", appended(&limits.DenyDevices))
 	f.TextVar(&limits.Allocation.Memory, "alloc-mem", jobstep.Size(0), "the memory `SIZE` that was granted, for cgroup.conf to enforce")
-	f.Func("alloc-cpus", "the `LIST` of CPUs that was granted, likewise", parsed(&limits.Allocation.CPUs, parseCPUs))
+	f.Func("alloc-cpus", "the `LIST` of CPUs that was granted, likewise", parsed(&limits.Allocation.CPUs, cgroupacct.ParseCPUs))
 	f.BoolVar(&spec.OOMKillsStep, "oom-kills-step", false, "end every task when one is killed for memory")
 
 	f.Func("conf", "read a `FILE` in slurm.conf syntax (repeats)", appended(&o.confPaths))
 	f.Func("set", "set `KEY=VALUE`, over any file (repeats)", appended(&o.settings))
 	f.StringVar(&o.report, "json", "", "write the step's record to `FILE`; - is stdout")
 	f.StringVar(&o.profile, "profile", "", "append samples to `FILE` as JSON Lines")
-	f.DurationVar(&o.Interval, "interval", 0, "time between samples (default: JobAcctGatherFrequency, or 1s)")
-	f.StringVar(&o.Sysroot, "sysroot", "", "read file system counters from proc/ and sys/ in `DIR`")
+	f.DurationVar(&o.interval, "interval", 0, "time between samples (default: JobAcctGatherFrequency, or 1s)")
+	f.StringVar(&o.sysroot, "sysroot", "", "read file system counters from proc/ and sys/ in `DIR`")
 	f.BoolVar(&o.taskIO, "task-io", false, "count each task's Lustre and NFS traffic")
 
-	f.StringVar(&o.WatchPath, "watch", "", "end the step and exit 124 when `FILE` stops changing")
-	f.BoolVar(&o.WatchCPU, "watch-cpu", false, "take CPU time as a sign of life, alone or beside -watch")
-	f.DurationVar(&o.WatchEvery, "watch-every", 10*time.Second, "time between checks for a sign of life")
-	f.IntVar(&o.WatchMisses, "watch-misses", 6, "the step has stalled after `N` checks without one")
+	f.StringVar(&o.watchPath, "watch", "", "end the step and exit 124 when `FILE` stops changing")
+	f.BoolVar(&o.watchCPU, "watch-cpu", false, "take CPU time as a sign of life, alone or beside -watch")
+	f.DurationVar(&o.watchEvery, "watch-every", 10*time.Second, "time between checks for a sign of life")
+	f.IntVar(&o.watchMisses, "watch-misses", 6, "the step has stalled after `N` checks without one")
 	f.StringVar(&o.listen, "listen", "", "let stepattach connect at `ADDR`: unix:PATH, or HOST:PORT with -tls-*")
 	f.StringVar(&o.tlsCert, "tls-cert", "", "this server's certificate `FILE`")
 	f.StringVar(&o.tlsKey, "tls-key", "", "the `FILE` with its key")
 	f.StringVar(&o.tlsCA, "tls-ca", "", "the `FILE` of the authority that signs viewers' certificates")
-	f.BoolVar(&o.checkHost, "check", false, "say what this host supports, and exit 1 if steps would get no cgroups")
+	f.BoolVar(&o.check, "check", false, "say what this host supports, and exit 1 if steps would get no cgroups")
 
-	err := f.Parse(args)
-	if errors.Is(err, flag.ErrHelp) {
+	if err = f.Parse(args); errors.Is(err, flag.ErrHelp) {
 		f.SetOutput(os.Stdout)
 		fmt.Println("usage: steprun [flags] -- COMMAND [ARGUMENT...]\n       steprun -state DIR -resume [flags]")
 		f.PrintDefaults()
+		os.Exit(0)
 	}
-	if err != nil {
+	spec.Command, spec.OpenStdin, spec.Grace = f.Args(), o.listen != "", cmp.Or(spec.Grace, -1) // a Spec's 0 is its default
+	if spec.OpenStdin {
+		spec.Stdin = nil // the tasks read what viewers type
+	}
+	if err := cmp.Or(err, o.validate()); err != nil {
 		return nil, err
 	}
-	spec.Command = f.Args()
-	if err := o.check(); err != nil {
+	f.Visit(o.warnIfIdle)
+	if o.conf, err = jobstep.LoadConf(o.confPaths...); err != nil {
 		return nil, err
 	}
-	f.Visit(func(given *flag.Flag) { o.warnIfIdle(given.Name) })
-	if o.resume {
-		o.kept = kept{Interval: o.Interval} // the step's note has the rest
-	}
-	return o, nil
+	return o, o.applySettings()
 }
 
-// resumeFlags are those that -resume heeds.
-var resumeFlags = []string{"state", "resume", "json", "profile", "interval", "conf", "set", "listen", "tls-cert", "tls-key", "tls-ca"}
+func parsed[T any](field *T, parse func(string) (T, error)) func(string) error {
+	return func(text string) (err error) { *field, err = parse(text); return err }
+}
 
-func (o *options) warnIfIdle(name string) {
-	switch {
-	case o.resume && !slices.Contains(resumeFlags, name):
+func appended(list *[]string) func(string) error {
+	return func(text string) error { *list = append(*list, text); return nil }
+}
+
+func (o *options) warnIfIdle(given *flag.Flag) {
+	switch name := given.Name; {
+	case o.resume && !slices.Contains(strings.Fields(resumeFlags), name):
 		log.Printf("-%s does nothing with -resume: the step goes on as it was started", name)
-	case strings.HasPrefix(name, "watch-") && o.WatchPath == "" && !o.WatchCPU:
+	case strings.HasPrefix(name, "watch-") && o.watchPath == "" && !o.watchCPU:
 		log.Printf("-%s does nothing without -watch or -watch-cpu", name)
 	case strings.HasPrefix(name, "tls-") && o.listen == "":
 		log.Printf("-%s does nothing without -listen", name)
 	}
 }
 
-func parsed[T any](field *T, parse func(string) (T, error)) func(string) error {
-	return func(text string) (err error) {
-		*field, err = parse(text)
-		return err
-	}
-}
-
-func appended(list *[]string) func(string) error {
-	return func(text string) error {
-		*list = append(*list, text)
-		return nil
-	}
-}
-
-func parseCPUs(list string) (cpus []int, err error) {
-	for item := range strings.SplitSeq(list, ",") {
-		low, high, isRange := strings.Cut(item, "-")
-		if !isRange {
-			high = low
-		}
-		first, lowErr := strconv.ParseUint(strings.TrimSpace(low), 10, 16)
-		last, highErr := strconv.ParseUint(strings.TrimSpace(high), 10, 16)
-		if lowErr != nil || highErr != nil || first > last || len(cpus) > math.MaxUint16 {
-			return nil, errors.New("want numbers and ranges up to 65535, such as 0-3,8")
-		}
-		for cpu := first; cpu <= last; cpu++ {
-			cpus = append(cpus, int(cpu))
-		}
-	}
-	return cpus, nil
-}
-
-func (o *options) check() (err error) {
-	hasCommand := len(o.spec.Command) > 0
-	switch {
-	case hasCommand && (o.checkHost || o.resume):
+func (o *options) validate() (err error) {
+	_, sysrootErr := os.Stat(o.sysroot + "/.")
+	switch hasCommand := len(o.spec.Command) > 0; {
+	case hasCommand && (o.check || o.resume):
 		return errors.New("-check and -resume run no command")
-	case !hasCommand && !o.checkHost && !o.resume:
+	case !hasCommand && !o.check && !o.resume:
 		return errors.New("no command is given")
 	case o.resume && o.stateDir == "":
 		return errors.New("-resume needs -state")
 	case o.spec.Tasks < 1 || o.spec.Tasks > 65536:
 		return errors.New("-n must be from 1 to 65536")
-	case o.Interval < 0 || o.spec.Time < 0 || o.spec.FirstTask < 0:
+	case o.interval < 0 || o.spec.Time < 0 || o.spec.FirstTask < 0:
 		return errors.New("-interval, -time and -first-task cannot be negative")
-	case o.WatchEvery <= 0 || o.WatchEvery > 366*24*time.Hour:
+	case o.watchEvery <= 0 || o.watchEvery > 366*24*time.Hour:
 		return errors.New("-watch-every must be above 0 and at most 366 days")
-	case o.WatchMisses < 1 || o.WatchMisses > math.MaxInt32:
+	case o.watchMisses < 1 || o.watchMisses > math.MaxInt32:
 		return fmt.Errorf("-watch-misses must be from 1 to %d", math.MaxInt32)
+	case sysrootErr != nil:
+		return fmt.Errorf("-sysroot: %w", sysrootErr)
 	}
-	if o.spec.Grace == 0 {
-		o.spec.Grace = -1 // a Spec's 0 is its default
-	}
-	if _, err := os.Stat(o.Sysroot + "/."); err != nil {
-		return fmt.Errorf("-sysroot: %w", err)
-	}
-	for _, path := range []*string{&o.WatchPath, &o.Sysroot} {
+	for _, path := range []*string{&o.watchPath, &o.sysroot} { // -resume may run elsewhere
 		if *path != "" && err == nil {
 			*path, err = filepath.Abs(*path)
 		}
@@ -173,42 +149,22 @@ func (o *options) check() (err error) {
 	return err
 }
 
-func (o *options) loadConf() (err error) {
-	if o.conf, err = jobstep.LoadConf(o.confPaths...); err != nil {
-		return err
-	}
-	if o.conf.Get("JobAcctGatherFrequency") == "" {
-		o.conf.Set("JobAcctGatherFrequency", "task=1,filesystem=1,taskio=1")
-	}
-	if err := o.set(o.settings); err != nil {
-		return err
-	}
-	if o.profile != "" {
-		o.conf.Set(jobstep.SinkPluginType.Key, "jsonl")
-	}
-	if o.taskIO {
-		o.conf.Set(taskio.PluginType.Key, "ebpf")
-	}
-	return nil
-}
-
-func (o *options) set(settings []string) error {
-	for _, setting := range settings {
+func (o *options) applySettings() error {
+	for _, setting := range o.settings {
 		key, value, ok := strings.Cut(setting, "=")
 		if !ok || strings.TrimSpace(key) == "" {
 			return fmt.Errorf("-set %q: want KEY=VALUE", setting)
 		}
-		o.conf.Set(strings.TrimSpace(key), strings.TrimSpace(value))
+		o.conf.Set(key, strings.TrimSpace(value))
+	}
+	if o.interval > 0 || o.conf.Get("JobAcctGatherFrequency") == "" {
+		o.conf.Set("JobAcctGatherFrequency", fmt.Sprintf("task=%v,filesystem=%[1]v,taskio=%[1]v", cmp.Or(o.interval, time.Second)))
+	}
+	if o.profile != "" {
+		o.conf.Set("AcctGatherProfileType", "jsonl")
+	}
+	if o.taskIO {
+		o.conf.Set("AcctGatherTaskIOType", "ebpf")
 	}
 	return nil
-}
-
-// warnOfUnreadKeys passes over a site's files, most of whose keys are for Slurm.
-func (o *options) warnOfUnreadKeys() {
-	for _, unread := range o.conf.Unread() {
-		isGiven := func(setting string) bool { return strings.HasPrefix(strings.TrimSpace(setting), unread.Key) }
-		if unread.File == "" && slices.ContainsFunc(o.settings, isGiven) {
-			log.Printf("-set %s has no effect: nothing in this run reads that key", unread.Key)
-		}
-	}
 }

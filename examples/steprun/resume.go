@@ -1,72 +1,62 @@
 package main
 
 import (
-	"bytes"
-	"encoding/gob"
+	"context"
+	"errors"
 	"fmt"
 	"strings"
-	"time"
 
-	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 )
 
-// kept is what -resume need not be told again. It is stored as the step's note, so
-// its fields keep their names.
-type kept struct {
-	Settings             []string // KEY=VALUE, for keptKeys
-	Sysroot, WatchPath   string
-	Interval, WatchEvery time.Duration
-	WatchMisses          int
-	WatchCPU             bool
-	JobMemory            jobstep.Size
+const (
+	// resumeFlags are those that -resume heeds.
+	resumeFlags = "state resume json profile interval conf set listen tls-cert tls-key tls-ca"
+	// It finds these flags and keys in the step's note. The sink's keys may hold a password.
+	notedFlags = "sysroot watch watch-cpu watch-every watch-misses"
+	notedKeys  = "JobAcctGatherFrequency JobAcctGatherParams CgroupPrefix UnkillableStepTimeout AcctGatherFilesystemType AcctGatherTaskIOType"
+	noteStart  = "-set=JobAcctGatherType="
+)
+
+func (o *options) startOrResume(ctx context.Context, sup *supervisor.Supervisor) (*supervisor.Step, error) {
+	if !o.resume {
+		return sup.Start(ctx, o.spec)
+	}
+	steps, err := sup.Recover(context.WithoutCancel(ctx))
+	if len(steps) == 0 {
+		return nil, errors.Join(fmt.Errorf("no step in %s can be taken over; does another steprun have it?", o.stateDir), err)
+	}
+	return steps[0], nil
 }
 
-// keptKeys say how the step is measured, and what limit -job-mem comes to. The sink's
-// are left out: they may hold a password.
-var keptKeys = []string{
-	"JobAcctGatherType", "JobAcctGatherFrequency", "JobAcctGatherParams", "CgroupPrefix", "UnkillableStepTimeout",
-	"AcctGatherFilesystemType", "AcctGatherTaskIOType",
-	"ConstrainRAMSpace", "AllowedRAMSpace", "ConstrainSwapSpace", "AllowedSwapSpace", "MemorySwappiness",
-}
-
-func (o *options) writeNote(node *cgroupacct.Node) error {
-	// The next steprun will be outside the scope that systemd made for this one.
-	if dirs := node.Dirs(); len(dirs) == 1 && strings.Contains(dirs[0], ".scope/") {
-		o.conf.Set("CgroupPrefix", strings.TrimPrefix(dirs[0], "/sys/fs/cgroup"))
+// writeNote makes a list of arguments, with NULs between them.
+func (o *options) writeNote(gatherer string, prefixes []string) {
+	// The next steprun will be outside any scope that systemd made for this one.
+	if len(prefixes) == 1 && strings.Contains(prefixes[0], ".scope/") {
+		o.conf.Set("CgroupPrefix", strings.TrimPrefix(prefixes[0], "/sys/fs/cgroup"))
 	}
-	for _, key := range keptKeys {
-		o.Settings = append(o.Settings, key+"="+o.conf.Get(key))
+	o.spec.Note = []byte(noteStart + gatherer)
+	for key := range strings.FieldsSeq(notedKeys) {
+		o.spec.Note = fmt.Appendf(o.spec.Note, "\x00-set=%s=%s", key, o.conf.Get(key))
 	}
-	var note bytes.Buffer
-	err := gob.NewEncoder(&note).Encode(o.kept)
-	o.spec.Note = note.Bytes()
-	return err
+	for name := range strings.FieldsSeq(notedFlags) {
+		o.spec.Note = fmt.Appendf(o.spec.Note, "\x00-%s=%s", name, o.flags.Lookup(name).Value)
+	}
 }
 
 // readNote also sees to it that a state directory holds one step at a time.
 func (o *options) readNote() error {
-	if o.stateDir == "" {
-		return nil
-	}
 	left, err := supervisor.Saved(o.stateDir)
 	switch {
-	case err != nil:
+	case err != nil || (!o.resume && len(left) == 0):
 		return err
-	case !o.resume && len(left) > 0:
-		return fmt.Errorf("%s has step %s already; take that over with -resume, or name another directory", o.stateDir, left[0].ID)
 	case !o.resume:
-		return nil
+		return fmt.Errorf("%s has step %s already; take that over with -resume, or name another directory", o.stateDir, left[0].ID)
 	case len(left) != 1:
 		return fmt.Errorf("-resume takes over one step, and %s has %d", o.stateDir, len(left))
+	case left[0].Note != nil && !strings.HasPrefix(string(left[0].Note), noteStart): // a torn state has none
+		return fmt.Errorf("step %s in %s was not started by steprun", left[0].ID, o.stateDir)
 	}
-	o.spec.ID, o.spec.User = left[0].ID, &left[0].User
-	if left[0].Note == nil {
-		return nil // its state is torn, and it will be reported as lost
-	}
-	if err := gob.NewDecoder(bytes.NewReader(left[0].Note)).Decode(&o.kept); err != nil {
-		return fmt.Errorf("step %s in %s was not started by steprun: %w", left[0].ID, o.stateDir, err)
-	}
-	return o.set(o.Settings)
+	o.spec.ID = left[0].ID
+	return errors.Join(o.flags.Parse(strings.Split(string(left[0].Note), "\x00")), o.applySettings())
 }
