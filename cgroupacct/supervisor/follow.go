@@ -78,6 +78,24 @@ func (s *Step) startedTasks() []keeper.TaskState {
 	return slices.SortedFunc(maps.Values(s.tasks), func(a, b keeper.TaskState) int { return a.Task - b.Task })
 }
 
+// heard is what the keeper has said, as a [launch.Reaper].
+type heard struct{ *Step }
+
+func (h heard) Rusage(task int) (usage launch.Rusage, reaped bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if exit := h.tasks[task].Exit; exit != nil {
+		return exit.Rusage, true
+	}
+	return usage, false
+}
+
+func (h heard) NoneLeft() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.saved.Step.NoneLeft
+}
+
 func (s *Step) taskNumbers() []int {
 	numbers := make([]int, s.saved.Tasks)
 	for i := range numbers {

@@ -16,7 +16,6 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
 	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
-	"github.com/jobstep/jobstep/internal/syncx"
 	"golang.org/x/sys/unix"
 )
 
@@ -67,7 +66,9 @@ func (s *Step) spawnKeeper(ctx context.Context, plan *keeper.Plan, files keeper.
 		return nil, fmt.Errorf("start the keeper: %w", err)
 	}
 	s.setKeeper(cmd.Process.Pid)
+	s.keeperExit = make(chan struct{})
 	go func() {
+		defer close(s.keeperExit)
 		launch.AwaitExit(cmd.Process.Pid)
 		_ = cmd.Wait()
 	}()
@@ -118,21 +119,22 @@ func (s *Step) endKeeper() {
 	s.mu.Lock()
 	process := s.saved.Keeper
 	s.mu.Unlock()
-	if s.hasRebooted() || awaitDeath(process) {
+	if s.hasRebooted() || s.awaitDeath(process) {
 		return
 	}
 	_ = process.Signal(syscall.SIGKILL)
-	awaitDeath(process)
+	s.awaitDeath(process)
 }
 
-func awaitDeath(process launch.Process) (dead bool) {
-	ctx, cancel := context.WithTimeout(context.Background(), keeperPatience)
-	defer cancel()
-	pause := syncx.Backoff{Max: 20 * time.Millisecond}
-	for process.Check() == nil && ctx.Err() == nil {
-		_ = pause.Wait(ctx)
+func (s *Step) awaitDeath(keeper launch.Process) (dead bool) {
+	for deadline := time.Now().Add(keeperPatience); keeper.Check() == nil && time.Now().Before(deadline); {
+		select {
+		case <-s.keeperExit:
+			return true
+		case <-time.After(5 * time.Millisecond):
+		}
 	}
-	return process.Check() != nil
+	return keeper.Check() != nil
 }
 
 // keepInProcess runs the keeper's code inside the manager.
@@ -178,6 +180,8 @@ func (c ownChildren) Signal(signal syscall.Signal) {
 	defer cancel()
 	_ = c.step.Signal(ctx, signal) // the supervisor's own kill follows, and reports any failure
 }
+
+func (ownChildren) NoneLeft() bool { return false }
 
 // Hold has nothing to do, since the step knows each pid before it is waited for.
 func (ownChildren) Hold() (release func()) { return func() {} }

@@ -199,7 +199,7 @@ func (s *Step) reconnect(ctx context.Context) error {
 }
 
 // keeperLives gives a keeper that is exiting the time to.
-func (s *Step) keeperLives() bool { return !s.hasRebooted() && !awaitDeath(s.saved.Keeper) }
+func (s *Step) keeperLives() bool { return !s.hasRebooted() && !s.awaitDeath(s.saved.Keeper) }
 
 // recoverCgroups takes from the node only these steps, since the others under its
 // prefix may be those of another state directory.

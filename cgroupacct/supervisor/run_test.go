@@ -498,6 +498,23 @@ func TestTaskThatIsKilledAfterItsGraceHasItsLastUsage(t *testing.T) {
 	assert.GreaterOrEqual(t, cpuOf(t, w.wait(step).Tasks[0].Usage), 300*time.Millisecond)
 }
 
+// The keeper has no child left, but knows nothing of these.
+func TestChildOfAnAttachedProcessEndsWithTheStep(t *testing.T) {
+	w := newWorld(t, onProc, true)
+	w.open()
+	step := w.start(w.script(untilGo))
+	outsider := exec.Command("sh", "-c", "sleep 600 & echo $! >child; wait")
+	outsider.Dir = w.dir
+	require.NoError(t, outsider.Start())
+	child := w.pidIn("child")
+	accounting, _ := step.Accounting()
+	require.NoError(t, accounting.Attach(t.Context(), 0, outsider.Process.Pid))
+	w.proceed()
+	w.wait(step)
+	assert.False(t, isRunning(child))
+	assert.EqualError(t, outsider.Wait(), "signal: killed")
+}
+
 func TestPeakOfRSSIsNotTakenUnderNoShared(t *testing.T) {
 	w := newWorld(t, onProc, true)
 	w.conf.Set("JobAcctGatherParams", "NoShared")

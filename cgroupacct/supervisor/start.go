@@ -188,15 +188,7 @@ func (s *Step) startTask(ctx, startCtx context.Context, task int, observed bool)
 
 // account makes the keeper's child that start returns a task of the step.
 func (s *Step) account(ctx context.Context, task int, start launch.Starter) error {
-	reaper := func() (usage launch.Rusage, reaped bool) {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if exit := s.tasks[task].Exit; exit != nil {
-			return exit.Rusage, true
-		}
-		return usage, false
-	}
-	return s.cgroup.Start(launch.ReapedBy(launch.Through(ctx, start), reaper), task, nil)
+	return s.cgroup.Start(launch.ReapedBy(launch.Through(ctx, start), heard{s}), task, nil)
 }
 
 // startedBeforeLoss returns the pid of a task whose keeper told of its start and

@@ -26,6 +26,7 @@ type Step struct {
 	dir         *stepDir         // nil without a keeper process
 	cgroup      *cgroupacct.Step // nil if it had gone when the step was recovered
 	inProcess   *keeper.Keeper   // nil with a keeper process
+	keeperExit  chan struct{}    // closed when it is reaped; nil unless this manager started the process
 	lead        *keeper.Client
 	attendances []*attendance
 

@@ -49,6 +49,11 @@ func (r *reaper) Hold() (release func()) {
 
 func (r *reaper) Descriptors(_, _ int) int { return 0 }
 
+func (r *reaper) NoneLeft() bool {
+	var info unix.Siginfo
+	return errors.Is(unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL, nil), unix.ECHILD)
+}
+
 func (r *reaper) Start(ctx context.Context, _ int, cmd *exec.Cmd, at launch.Placement) (func(func(Exit)), error) {
 	// A task that signals its own process group must not reach the keeper.
 	cmd.SysProcAttr.Setpgid = !cmd.SysProcAttr.Setsid
@@ -116,6 +121,9 @@ func (r *reaper) reapOne() (report func()) {
 // Signal repeats SIGKILL while it finds new processes, which were being forked
 // as it looked.
 func (r *reaper) Signal(signal syscall.Signal) {
+	if r.NoneLeft() {
+		return
+	}
 	signalled := map[launch.Process]bool{}
 	for again := true; again; {
 		again = false

@@ -49,8 +49,7 @@ func (s *Step) Measure(number int) (Totals, error) {
 	t := s.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	// A step's baseline is taken before its first task, when a scan could find nothing.
-	if len(s.tasks) > 0 && time.Now().After(t.staleAt) {
+	if s.mayHaveMore() && time.Now().After(t.staleAt) {
 		if err := t.scan(); err != nil {
 			return Totals{}, err
 		}
@@ -76,12 +75,12 @@ func (s *Step) measure() Totals {
 }
 
 func (t *Table) measure(owner *task) Totals {
-	for _, p := range owner.started {
-		if p.reaper == nil {
-			continue
-		}
-		if usage, reaped := p.reaper(); reaped {
-			t.finish(p, usage)
+	if reaper := owner.step.reaper; reaper != nil {
+		usage, reaped := reaper.Rusage(owner.number)
+		for _, p := range owner.started {
+			if reaped {
+				t.finish(p, usage)
+			}
 		}
 	}
 	sum := Totals{Memory: Memory{Peak: owner.peak}}

@@ -18,10 +18,14 @@ type Step struct {
 	table *Table
 	tasks map[int]*task
 	peak  uint64
+
+	reaper    launch.Reaper // nil unless another process starts the tasks
+	hasOthers bool          // processes that the reaper knows nothing of
 }
 
 type task struct {
 	step      *Step
+	number    int
 	token     string
 	processes map[int]*process // alive or zombies, by pid
 	started   map[int]*process // given to Start, and without its rusage so far
@@ -45,9 +49,7 @@ type process struct {
 	parent       *process // nil unless that is in the same task
 	exited, gone bool
 
-	// For a process that was given to Start.
-	reaper      launch.Reaper
-	managerPeak uint64 // if it is the manager's own child
+	managerPeak uint64 // just after it started the process, if it did
 }
 
 // used covers the process and those of its children that have gone. The kernel
@@ -74,7 +76,7 @@ func (t *Table) NewStep() *Step { return &Step{table: t, tasks: map[int]*task{}}
 
 func (s *Step) task(number int) *task {
 	if s.tasks[number] == nil {
-		s.tasks[number] = &task{step: s, token: rand.Text(), processes: map[int]*process{}, started: map[int]*process{}}
+		s.tasks[number] = &task{step: s, number: number, token: rand.Text(), processes: map[int]*process{}, started: map[int]*process{}}
 		s.table.tokens[s.tasks[number].token] = s.tasks[number]
 	}
 	return s.tasks[number]
@@ -114,12 +116,22 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int, reaper laun
 		}
 		p = t.add(owner, stat)
 	}
-	p.reaper = reaper
 	if reaper == nil {
-		p.managerPeak = launch.OwnPeak()
+		p.managerPeak, s.hasOthers = launch.OwnPeak(), true
+	} else {
+		s.reaper = reaper
 	}
 	owner.started[pid] = p
 	return pid, nil
+}
+
+// mayHaveMore reports whether a scan, which reads every process of the host, could
+// find one of the step.
+func (s *Step) mayHaveMore() bool {
+	if s.reaper != nil && !s.hasOthers {
+		return !s.reaper.NoneLeft()
+	}
+	return len(s.tasks) > 0
 }
 
 // Inherit takes over the processes of another step into task 0, and closes it.
@@ -153,6 +165,7 @@ func (s *Step) Attach(number, pid int) error {
 	if err != nil {
 		return fmt.Errorf("pid %d: %w", pid, err)
 	}
+	s.hasOthers = true
 	if p := t.members[pid]; p == nil || p.task != s.tasks[number] {
 		p = t.add(s.task(number), stat)
 		p.before = p.own.plus(p.reaped)

@@ -27,8 +27,10 @@ func (g Group) SignalTask(_ context.Context, task int, signal syscall.Signal) er
 
 // running needs the table's lock, as does signalTask.
 func (s *Step) running(task int) (pids []int, err error) {
-	if err := s.table.scan(); err != nil {
-		return nil, err
+	if s.mayHaveMore() {
+		if err := s.table.scan(); err != nil {
+			return nil, err
+		}
 	}
 	for number, owner := range s.tasks {
 		if task != number && task != jobstep.WholeStep {

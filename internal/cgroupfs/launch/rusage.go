@@ -48,9 +48,14 @@ func OwnPeak() uint64 {
 	return kibibytes << 10
 }
 
-// Reaper says what a task's first process has used, once its parent has reaped
-// it. It must not block.
-type Reaper func() (usage Rusage, reaped bool)
+// Reaper is what the manager has heard from the parent of a step's tasks, which
+// also adopts their orphans. Its methods must not block.
+type Reaper interface {
+	// Rusage is that of a task's first process, once it has been reaped.
+	Rusage(task int) (usage Rusage, reaped bool)
+	// NoneLeft reports that every task has ended, with all its descendants.
+	NoneLeft() bool
+}
 
 type reaperKey struct{}
 
