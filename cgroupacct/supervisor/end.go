@@ -144,7 +144,7 @@ func (s *Step) awaitOutput(staying context.Context) (isDrained bool) {
 	s.mu.Unlock()
 	if !isDrained {
 		// The keeper also reaches what has left the cgroups, and may hold a pipe.
-		go func() { _, _ = s.lead.Stop(s.managed, keeper.Stop{}, 0) }()
+		go func() { _, _ = s.lead.Stop(s.managed, keeper.Stop{}, 0, 0) }()
 	}
 	givenUp, cancelTimer := later(s.graceOver, outputPatience)
 	defer cancelTimer()
@@ -192,6 +192,7 @@ func (s *Step) remove() error {
 // leave lets go of a step that is not removed, or has just been.
 func (s *Step) leave() {
 	if !s.sup.isAbandoned() {
+		s.awaitStop()
 		s.warn(s.save(true))
 	}
 	hasNextManager := s.dir != nil || s.sup.isAbandoned()

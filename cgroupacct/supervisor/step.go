@@ -47,11 +47,12 @@ type Step struct {
 	changing syncx.Mutex
 	saving   sync.Mutex
 
-	mu       sync.Mutex
-	saved    savedState
-	tasks    map[int]keeper.TaskState
-	hasHeard bool        // the keeper has told all that went before
-	unnoted  keeper.Stop // a stop that the keeper did not answer
+	mu         sync.Mutex
+	saved      savedState
+	tasks      map[int]keeper.TaskState
+	hasHeard   bool // the keeper has told all that went before
+	isStopping bool
+	unnoted    keeper.Stop // a stop that the keeper did not answer
 }
 
 func (s *Supervisor) newStep(saved savedState) *Step {
@@ -113,13 +114,17 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 	if signal == syscall.SIGKILL || s.saved.Step.SuspendedAt != 0 {
 		grace = 0
 	}
+	s.isStopping = true
 	s.mu.Unlock()
+	if grace == 0 {
+		signal = 0 // the kill comes at once
+	}
 
 	go func() {
 		// A keeper that is stuck in a start is freed by the kill, so that cannot wait long.
 		ctx, cancel := context.WithTimeout(s.managed, keeperPatience/5)
 		defer cancel()
-		running, err := s.lead.Stop(ctx, why, grace)
+		running, err := s.lead.Stop(ctx, why, signal, grace)
 		if err != nil {
 			s.mu.Lock()
 			if s.unnoted == (keeper.Stop{}) {
@@ -133,10 +138,25 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 		}
 		timer := time.AfterFunc(grace, s.endGrace)
 		context.AfterFunc(s.managed, func() { timer.Stop() })
-		if grace > 0 && (running || err != nil) {
-			s.warn(s.Signal(s.managed, jobstep.WholeStep, signal))
+		if signal == 0 || (!running && err == nil) {
+			return
 		}
+		if err := s.Signal(s.managed, jobstep.WholeStep, signal); err != nil {
+			s.warn(err)
+			return
+		}
+		_ = s.lead.Signalled() // a keeper that has gone sends nothing
 	}()
+}
+
+// awaitStop lets a stop that is under way reach the keeper, which then sees to it.
+func (s *Step) awaitStop() {
+	s.mu.Lock()
+	isStopping := s.isStopping
+	s.mu.Unlock()
+	if isStopping {
+		<-s.stopNoted.Done()
+	}
 }
 
 // Signal reaches every process of one task, or of [jobstep.WholeStep]. It does

@@ -8,6 +8,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
@@ -230,11 +231,17 @@ func (c *Client) Suspend(ctx context.Context, on bool) error {
 	return c.do(ctx, request{Op: opSuspend, On: on})
 }
 
-// Stop has the keeper note why the step ends, and kill it after the grace. The
-// first signal is left to the caller. running is false if it had ended by itself.
-func (c *Client) Stop(ctx context.Context, why Stop, grace time.Duration) (running bool, err error) {
-	r, err := c.call(ctx, request{Op: opStop, Stop: &why, Grace: grace}, nil)
+// Stop has the keeper note why the step ends, and kill it after the grace. running
+// is false if it had ended by itself. The caller, which reaches the step's cgroups,
+// then sends signal, unless that is 0, and calls [Client.Signalled].
+func (c *Client) Stop(ctx context.Context, why Stop, signal syscall.Signal, grace time.Duration) (running bool, err error) {
+	r, err := c.call(ctx, request{Op: opStop, Stop: &why, Signal: signal, Grace: grace}, nil)
 	return r.Running, err
+}
+
+// Signalled spares the keeper from sending the signal of a stop if the manager goes.
+func (c *Client) Signalled() error {
+	return writeJSON(c.frames, frameRequest, &request{Op: opSignalled})
 }
 
 // Exit has the keeper kill what is left and exit.

@@ -23,7 +23,9 @@ import (
 //	setup {plan}                    ->  once for a step
 //	start {task, placement}         ->  for each task
 //	launched                        ->
-//	input, resize, suspend, stop    ->  at any time
+//	input, resize, suspend          ->  at any time
+//	stop {cause, signal, grace}     ->  likewise
+//	signalled                       ->  or the keeper sends that signal when the connection ends
 //	                                <-  output, task and step, as things happen
 //	exit                            ->  when the record is stored
 //
@@ -69,6 +71,7 @@ const (
 	opResize     operation = "resize"
 	opSuspend    operation = "suspend"
 	opStop       operation = "stop"
+	opSignalled  operation = "signalled"
 	opExit       operation = "exit"
 )
 
@@ -87,6 +90,7 @@ type request struct {
 	Rows      uint16            `json:"rows,omitempty"`
 	Columns   uint16            `json:"columns,omitempty"`
 	Stop      *Stop             `json:"stop,omitempty"`
+	Signal    syscall.Signal    `json:"signal,omitempty"`
 	Grace     time.Duration     `json:"grace,omitempty"`
 }
 

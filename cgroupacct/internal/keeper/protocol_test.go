@@ -98,8 +98,8 @@ func TestClientSpeaksVersion1(t *testing.T) {
 	require.NoError(t, errors.Join(
 		c.Launched(ctx), c.WriteInput(ctx, 3, []byte("hi\n")), c.CloseInput(ctx, 3), c.Resize(ctx, 3, 10, 20), c.Suspend(ctx, true), c.Pace(true)))
 	why := Stop{"cancelled", "by the user"}
-	running, err := c.Stop(ctx, why, time.Second)
-	require.NoError(t, errors.Join(err, c.Exit(ctx)))
+	running, err := c.Stop(ctx, why, syscall.SIGTERM, time.Second)
+	require.NoError(t, errors.Join(err, c.Signalled(), c.Exit(ctx)))
 	<-c.Done()
 
 	const end = 1772366430000000000
@@ -107,7 +107,7 @@ func TestClientSpeaksVersion1(t *testing.T) {
 	assert.True(t, running)
 	assert.Equal(t, Chunk{3, 1, 5, []byte("hi\n")}, chunk)
 	assert.Equal(t, TaskState{3, launch.Process{Pid: 4001, Birth: 77}, Text("/bin/cat"), &Exit{"", 9, usage}, end}, task)
-	assert.Equal(t, StepState{true, true, why, true, end - 10e9, 5, end, false, true, "disk full"}, step)
+	assert.Equal(t, StepState{true, true, why, true, end - 10e9, 5, end, true, true, "disk full"}, step)
 }
 
 // noProcesses starts nothing.
@@ -128,6 +128,34 @@ func TestUnknownOperationIsRefused(t *testing.T) {
 	c := NewClient(ours, Follower{})
 	defer c.Close()
 	assert.ErrorIs(t, c.do(t.Context(), request{Op: "checkpoint"}), errors.ErrUnsupported)
+}
+
+type signalLog struct {
+	noProcesses
+	sent *[]syscall.Signal
+}
+
+func (l signalLog) Signal(signal syscall.Signal) { *l.sent = append(*l.sent, signal) }
+
+func TestKeeperSendsTheSignalThatItsManagerDidNot(t *testing.T) {
+	for managerSent, want := range map[bool][]syscall.Signal{false: {syscall.SIGUSR1}, true: nil} {
+		var sent []syscall.Signal
+		k := New(signalLog{sent: &sent}, Files{})
+		k.running = 1
+		ours, theirs := net.Pipe()
+		go func() {
+			c := NewClient(ours, Follower{})
+			defer c.Close()
+			_, err := c.Stop(t.Context(), Stop{"cancelled", "by the user"}, syscall.SIGUSR1, time.Hour)
+			assert.NoError(t, err)
+			if managerSent {
+				assert.NoError(t, c.Signalled())
+			}
+		}()
+		k.Serve(theirs)
+		k.Close()
+		assert.Equal(t, want, sent)
+	}
 }
 
 func TestFramePastTheLimitIsRefused(t *testing.T) {

@@ -6,14 +6,16 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"syscall"
 )
 
 // connection is a keeper's end of one connection.
 type connection struct {
 	keeper   *Keeper
 	frames   *framer
-	follower *follower // nil before the follow request
-	release  func()    // ends the hold on reaping
+	follower *follower      // nil before the follow request
+	release  func()         // ends the hold on reaping
+	unsent   syscall.Signal // of a stop, until the manager says that it has sent it
 }
 
 // Serve answers a manager's requests until the connection ends, and closes it.
@@ -27,6 +29,9 @@ func (k *Keeper) Serve(conn io.ReadWriteCloser) {
 		c.handle(req)
 	}
 	_ = conn.Close()
+	if c.unsent != 0 {
+		k.processes.Signal(c.unsent)
+	}
 	c.release()
 	if c.follower != nil {
 		k.unfollow(c.follower)
@@ -77,7 +82,13 @@ func (c *connection) handle(req *request) {
 			c.reply(req, reply{}, errors.New("a stop needs a cause"))
 			return
 		}
-		c.reply(req, reply{Running: k.stop(*req.Stop, req.Grace)}, nil)
+		running := k.stop(*req.Stop, req.Grace)
+		if running {
+			c.unsent = req.Signal
+		}
+		c.reply(req, reply{Running: running}, nil)
+	case opSignalled:
+		c.unsent = 0
 	case opExit:
 		c.reply(req, reply{}, nil)
 		k.Close()
