@@ -96,7 +96,7 @@ func cpuTime(b *testing.B, pid int) (total time.Duration) {
 // BenchmarkOutput carries a task's output to a file: through a keeper that also
 // passes it to an attendant, straight from the task, and by a bare relay.
 func BenchmarkOutput(b *testing.B) {
-	const size = 256 << 20
+	const size = 512 << 20
 	command := []string{"dd", "if=/dev/zero", "bs=64K", fmt.Sprint("count=", size>>16), "status=none"}
 	sup, path := withStepKeeper(b), filepath.Join(b.TempDir(), "output")
 	measure := func(name string, write func()) {

@@ -13,11 +13,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// MaxChunk is the most that a [Relay] passes on at once: what a pipe holds by default.
-const MaxChunk = 64 << 10
+// MaxChunk is the most that a [Relay] passes on at once: what a pipe holds by
+// default. After [Relay.AllowWide] it is WideChunk.
+const (
+	MaxChunk  = 64 << 10
+	WideChunk = 256 << 10
+)
 
-// chunks lends buffers to the relays that have something to read.
-var chunks = sync.Pool{New: func() any { return new([MaxChunk]byte) }}
+// These lend buffers to the relays that have something to read.
+var (
+	chunks     = sync.Pool{New: func() any { return new(make([]byte, MaxChunk)) }}
+	wideChunks = sync.Pool{New: func() any { return new(make([]byte, WideChunk)) }}
+)
 
 // A Relay carries one output of a task to a writer, so that the task fares as if
 // it wrote there itself. Its lines do not mix with other tasks', a prompt appears
@@ -31,16 +38,22 @@ type Relay struct {
 	failure atomic.Pointer[error]
 
 	// For the goroutine in Run alone.
-	buf  *[MaxChunk]byte // nil while the task is silent
-	held int             // bytes at the start of buf that are not passed on yet
+	mayWiden bool
+	pool     *sync.Pool
+	buf      *[]byte // nil while the task is silent
+	held     int     // bytes at the start of buf that are not passed on yet
 }
 
 // NewRelay takes over from, which comes from [OpenOutputPipe] or [Terminal.Output].
 // Relays may share to if it is safe for concurrent use, as a file is. observe is
 // shown each chunk after to, and must not keep it. Either of the two may be nil.
 func NewRelay(from *os.File, to io.Writer, observe func(chunk []byte)) *Relay {
-	return &Relay{from: from, to: keepingLines(to), observe: observe}
+	return &Relay{from: from, to: keepingLines(to), observe: observe, pool: &chunks}
 }
+
+// AllowWide lets the relay enlarge its pipe if the task fills that, which saves
+// both of them many wake-ups. Call it before Run.
+func (r *Relay) AllowWide() { r.mayWiden = true }
 
 // Run relays until the output ends, and then closes it and returns true. After
 // Interrupt it returns false instead, and may be called again.
@@ -133,10 +146,10 @@ func (r *Relay) catchUp(raw syscall.RawConn) error {
 // read reads into buf behind the held bytes, and never waits.
 func (r *Relay) read(fd int) (int, error) {
 	if r.buf == nil {
-		r.buf = chunks.Get().(*[MaxChunk]byte)
+		r.buf = r.pool.Get().(*[]byte)
 	}
 	for {
-		n, err := unix.Read(fd, r.buf[r.held:])
+		n, err := unix.Read(fd, (*r.buf)[r.held:])
 		switch {
 		case n > 0:
 			return n, nil
@@ -156,14 +169,29 @@ func (r *Relay) passOn(n int) error {
 	if filled == 0 {
 		return nil
 	}
-	end := filled
+	buf, end := *r.buf, filled
 	// The search forwards is many times faster, which matters for output without lines.
-	if filled == MaxChunk && bytes.IndexByte(r.buf[MaxChunk/2:], '\n') >= 0 {
-		end = bytes.LastIndexByte(r.buf[:], '\n') + 1
+	if filled == len(buf) && bytes.IndexByte(buf[filled-MaxChunk/2:], '\n') >= 0 {
+		end = bytes.LastIndexByte(buf, '\n') + 1
 	}
-	err := r.deliver(r.buf[:end])
-	r.held = copy(r.buf[:], r.buf[end:filled])
+	err := r.deliver(buf[:end])
+	if filled == len(buf) && r.mayWiden {
+		r.widen()
+	}
+	r.held = copy(*r.buf, buf[end:filled])
 	return err
+}
+
+// widen fails for a terminal, and for a user who has too many large pipes.
+func (r *Relay) widen() {
+	r.mayWiden = false
+	err := WithDescriptor(r.from, func(fd int) error {
+		_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, WideChunk)
+		return err
+	})
+	if err == nil {
+		r.pool, r.buf = &wideChunks, wideChunks.Get().(*[]byte)
+	}
 }
 
 // deliver fails only if the writer's reader has gone.
@@ -187,7 +215,7 @@ func (r *Relay) deliver(chunk []byte) error {
 
 func (r *Relay) returnBuffer() {
 	if r.buf != nil {
-		chunks.Put(r.buf)
+		r.pool.Put(r.buf)
 		r.buf, r.held = nil, 0
 	}
 }

@@ -32,6 +32,26 @@ func start(relay *Relay) (ended chan bool) {
 	return ended
 }
 
+func TestRelayWidensAFullPipeAndLosesNothing(t *testing.T) {
+	ours, theirs := outputPipe(t)
+	text := []byte(strings.Repeat("a line that no chunk's size divides\n", 30_000))
+	_, err := theirs.Write(text[:MaxChunk])
+	require.NoError(t, err)
+	var written testbuf.Buffer
+	relay := NewRelay(ours, &written, nil)
+	relay.AllowWide()
+	ended := start(relay)
+	_, err = theirs.Write(text[MaxChunk:])
+	require.NoError(t, err)
+
+	size, err := unix.FcntlInt(theirs.Fd(), unix.F_GETPIPE_SZ, 0)
+	require.NoError(t, err)
+	assert.Equal(t, WideChunk, size)
+	require.NoError(t, theirs.Close())
+	<-ended
+	assert.True(t, string(text) == written.String(), "the output differs")
+}
+
 func TestRelaysKeepLinesWholeInASharedPipe(t *testing.T) {
 	const tasks, lines = 4, 5000
 	shared, sharedEnd := outputPipe(t)
