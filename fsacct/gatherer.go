@@ -26,7 +26,8 @@ type Config struct {
 	// yet, for a manager that may start before it is mounted.
 	AllowAbsent bool
 	// Logger is told the cause of each gap. One that a setting would mend is a
-	// warning, given once. With nil, nothing is logged.
+	// warning, given once, as is a file system that a plugin finds and cannot read.
+	// With nil, nothing is logged.
 	Logger *slog.Logger
 }
 

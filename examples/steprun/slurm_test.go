@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/jobstep/jobstep"
@@ -80,6 +81,7 @@ func TestLabOneStepOnManyNodes(t *testing.T) {
 // allocation. Neither uses cgroups.
 func BenchmarkLabStep(b *testing.B) {
 	job := allocate(b, "--nodes=1", "--ntasks=8")
+	syscall.Sync() // or each record's fsync would wait behind the programs that were just built
 	for _, tasks := range []string{"1", "64"} {
 		for _, c := range []struct {
 			name    string

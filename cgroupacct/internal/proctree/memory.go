@@ -19,16 +19,6 @@ const (
 	CountNoShared                    // only anonymous memory counts
 )
 
-// memoryOf is zero for a process that has exited.
-func (t *Table) memoryOf(pid int) Memory {
-	_, status := t.liveThread(pid)
-	return memoryIn(status)
-}
-
-func memoryIn(status procfs.ProcStatus) Memory {
-	return Memory{status.VmRSS, status.RssAnon, status.RssShmem, status.VmSwap, status.VmHWM}
-}
-
 // liveThread finds a thread that shows the process's memory. The main thread does
 // not once it has exited, though the others run on.
 func (t *Table) liveThread(pid int) (tid int, status procfs.ProcStatus) {
@@ -49,11 +39,11 @@ func (t *Table) liveThread(pid int) (tid int, status procfs.ProcStatus) {
 	return pid, status
 }
 
-// countedMemory is memoryOf with shared pages counted as the table's user asked.
-// The kernel keeps a peak only of RSS.
+// countedMemory counts shared pages as the table's user asked, and is zero for a
+// process that has exited. The kernel keeps a peak only of RSS.
 func (t *Table) countedMemory(p *process) Memory {
 	tid, status := t.liveThread(p.pid)
-	memory := memoryIn(status)
+	memory := Memory{status.VmRSS, status.RssAnon, status.RssShmem, status.VmSwap, status.VmHWM}
 	switch {
 	case t.Sharing == CountForEach || memory.Resident == 0:
 		return memory
