@@ -110,11 +110,16 @@ func TestAUsersDriverRefusesAStarter(t *testing.T) {
 func TestProcTakesOverARunningTaskWithItsOrphans(t *testing.T) {
 	t.Parallel()
 	earlier := procNode(t)
-	task := run(t, create(t, earlier, stepID, cgroupacct.StepConfig{}), 0, "spin=100ms", "daemon=sleep")
+	step, err := earlier.Create(launch.ForKeeper(t.Context()), stepID, cgroupacct.StepConfig{})
+	require.NoError(t, err)
+	state, err := step.State() // from before the task
+	require.NoError(t, err)
+	task := run(t, step, 0, "spin=100ms", "daemon=sleep")
 	require.NoError(t, earlier.Close())
 
-	step := create(t, procNode(t), stepID, cgroupacct.StepConfig{})
-	require.NoError(t, step.Start(launch.Through(t.Context(), func(launch.Placement) (int, error) { return task.Process.Pid, nil }), 0, nil))
+	step, err = procNode(t).Create(launch.ForKeeper(t.Context()), stepID, cgroupacct.StepConfig{})
+	require.NoError(t, err)
+	require.NoError(t, step.Restore(state))
 	usage := finish(t, step).Usage
 	assert.Greater(t, time.Duration(value(t, usage, cgroupacct.CPUUser)+value(t, usage, cgroupacct.CPUSystem)), 70*time.Millisecond)
 	task.outputEnds()

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/statefile"
 )
 
@@ -18,6 +19,8 @@ type savedStep struct {
 	Instance string `json:"instance"`
 	Finished bool   `json:"finished"`
 	Report   Report `json:"report"`
+	// Processes is for a step that has a keeper and no cgroups.
+	Processes *proctree.State `json:"processes,omitempty"`
 }
 
 // State returns what the kernel would not keep across a restart: exit
@@ -28,7 +31,11 @@ func (s *Step) State() ([]byte, error) {
 	s.mu.RLock()
 	finished := s.finished
 	s.mu.RUnlock()
-	data, err := statefile.Encode(stateKind, stateVersion, savedStep{s.instance(), finished, s.report()})
+	saved := savedStep{Instance: s.instance(), Finished: finished, Report: s.report()}
+	if group, onProc := s.group.(proctree.Group); onProc && s.hasKeeper && !finished {
+		saved.Processes = group.State()
+	}
+	data, err := statefile.Encode(stateKind, stateVersion, saved)
 	return data, s.wrap("save", err)
 }
 
@@ -46,13 +53,16 @@ func (s *Step) Restore(data []byte) error {
 	case saved.Instance != s.instance():
 		return s.wrap("restore", fmt.Errorf("it is the state of another run under this id: %w", jobstep.ErrStateCorrupt))
 	}
-	present := s.Tasks()
+	present, hasAllTasks := s.Tasks(), false
+	if group, onProc := s.group.(proctree.Group); onProc && s.hasKeeper && saved.Processes != nil {
+		hasAllTasks = group.Restore(saved.Processes)
+	}
 	s.whole.restore(saved.Report.Usage, UnknownStatus, saved.Finished)
 	for _, task := range saved.Report.Tasks {
 		_, exists := slices.BinarySearch(present, task.Task)
 		account := s.addTask(task.Task)
 		account.restore(task.Usage, task.Status, saved.Finished)
-		if !exists {
+		if !exists && !hasAllTasks {
 			account.seal() // its cgroup has gone, so this is all there is
 		}
 	}

@@ -75,10 +75,10 @@ func (s *Step) awaitTasks(staying context.Context) {
 	if s.dir != nil {
 		saver.Go(func() { s.saveRegularly(ctx) })
 	}
-	s.await(ctx, hasEnded)
+	s.await(ctx, allTasksExited)
 }
 
-func hasEnded(step keeper.StepState) bool { return step.EndedAt != 0 }
+func allTasksExited(step keeper.StepState) bool { return step.EndedAt != 0 }
 
 // saveRegularly begins soon, for the tasks' pids, but spares the shortest steps.
 func (s *Step) saveRegularly(ctx context.Context) {
@@ -128,7 +128,7 @@ func (s *Step) lastReading(staying context.Context) cgroupacct.Report {
 		ctx, cancel := context.WithTimeout(staying, keeperPatience/5)
 		defer cancel()
 		_ = s.cgroup.Kill(ctx) // Finish waits longer, and reports any failure
-		s.await(ctx, hasEnded)
+		s.await(ctx, allTasksExited)
 	}
 	report, err := s.cgroup.Finish(context.Background())
 	if err != nil {
@@ -192,7 +192,7 @@ func (s *Step) remove() error {
 // leave lets go of a step that is not removed, or has just been.
 func (s *Step) leave() {
 	if !s.sup.isAbandoned() {
-		s.awaitStop()
+		s.awaitStops()
 		s.warn(s.save(true))
 	}
 	hasNextManager := s.dir != nil || s.sup.isAbandoned()

@@ -69,7 +69,7 @@ func (s *Step) isKeeperGone() bool {
 	}
 }
 
-func (s *Step) hasRebooted() bool { return s.saved.Boot != bootID() }
+func (s *Step) hasRebooted() bool { return s.saved.Boot != launch.BootID() }
 
 // startedTasks returns what the keeper has said of each task, in order.
 func (s *Step) startedTasks() []keeper.TaskState {

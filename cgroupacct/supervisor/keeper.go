@@ -127,14 +127,17 @@ func (s *Step) endKeeper() {
 }
 
 func (s *Step) awaitDeath(keeper launch.Process) (dead bool) {
-	for deadline := time.Now().Add(keeperPatience); keeper.Check() == nil && time.Now().Before(deadline); {
+	deadline := time.After(keeperPatience)
+	for !errors.Is(keeper.Check(), syscall.ESRCH) {
 		select {
 		case <-s.keeperExit:
 			return true
+		case <-deadline:
+			return false
 		case <-time.After(5 * time.Millisecond):
 		}
 	}
-	return keeper.Check() != nil
+	return true
 }
 
 // keepInProcess runs the keeper's code inside the manager.

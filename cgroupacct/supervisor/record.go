@@ -67,8 +67,10 @@ type TaskRecord struct {
 	// Signal is the signal that killed the task, or 0 if it exited by itself.
 	Signal int `json:"signal,omitempty"`
 	// End is when its first process exited, or zero if that is not known.
-	End   time.Time     `json:"end,omitzero"`
-	Usage jobstep.Usage `json:"usage"`
+	End time.Time `json:"end,omitzero"`
+	// Suspended is for how long the step had been suspended by then.
+	Suspended time.Duration `json:"suspended_nanoseconds,omitempty"`
+	Usage     jobstep.Usage `json:"usage"`
 }
 
 // Status returns the highest status of any task, as [cgroupacct.Report.Status] does.
@@ -85,7 +87,7 @@ func (r Record) Status() int {
 func (r Record) Elapsed() time.Duration { return max(r.End.Sub(r.Start)-r.Suspended, 0) }
 
 func taskRecord(task keeper.TaskState) TaskRecord {
-	record := TaskRecord{Task: task.Task, Status: cgroupacct.UnknownStatus}
+	record := TaskRecord{Task: task.Task, Status: cgroupacct.UnknownStatus, Suspended: task.SuspendedFor}
 	if task.EndedAt != 0 {
 		record.End = time.Unix(0, task.EndedAt).UTC()
 	}
@@ -110,10 +112,7 @@ func (s *Step) makeRecord(report cgroupacct.Report) Record {
 		Limits: saved.Limits, TimeLimit: saved.Time, Start: saved.Start, End: s.endTime(saved),
 		Accounting: report.Accounting, Incomplete: slices.Clone(saved.Incomplete),
 	}
-	record.Suspended = saved.Step.SuspendedFor
-	if saved.Step.SuspendedAt != 0 {
-		record.Suspended += max(record.End.Sub(time.Unix(0, saved.Step.SuspendedAt)), 0)
-	}
+	record.Suspended = saved.Step.SuspendedUntil(record.End)
 	record.addTasks(s.startedTasks(), report, summaries)
 	record.State, record.Cause = s.judge(record, saved, unnoted)
 
@@ -123,7 +122,8 @@ func (s *Step) makeRecord(report cgroupacct.Report) Record {
 	if saved.Step.Trouble != "" || !saved.Step.Drained {
 		record.Incomplete = append(record.Incomplete, incompleteOutput)
 	}
-	if slices.ContainsFunc(record.Tasks, func(t TaskRecord) bool { return t.Status == cgroupacct.UnknownStatus }) {
+	mayLackTasks := saved.Attended && !saved.Step.Launched && len(record.Tasks) < saved.Tasks
+	if mayLackTasks || slices.ContainsFunc(record.Tasks, func(t TaskRecord) bool { return t.Status == cgroupacct.UnknownStatus }) {
 		record.Incomplete = append(record.Incomplete, incompleteStatus)
 	}
 	record.Incomplete = sortedSet(record.Incomplete)

@@ -39,8 +39,9 @@ func TestGoldenRecordOpensWhole(t *testing.T) {
 
 func TestRecordAsText(t *testing.T) {
 	var record supervisor.Record
-	require.NoError(t, json.Unmarshal([]byte(`{"id":"7.0","state":"lost","cause":"why","start":"2026-03-01T12:00:00Z","end":"2026-03-01T12:00:30Z",
-		"tasks":[{"task":0,"status":-1},{"task":1,"status":3,"end":"2026-03-01T12:00:01.5Z","usage":{"cpu_user_nanoseconds":2000000}}],
+	require.NoError(t, json.Unmarshal([]byte(`{"id":"7.0","state":"lost","cause":"why","start":"2026-03-01T12:00:00Z","end":"2026-03-01T12:00:40Z",
+		"suspended_nanoseconds":10000000000,
+		"tasks":[{"task":0,"status":-1},{"task":1,"status":3,"end":"2026-03-01T12:00:02.5Z","suspended_nanoseconds":1000000000,"usage":{"cpu_user_nanoseconds":2000000}}],
 		"stats":{"memory_rss_bytes":{"max":2048,"max_task":1}},"incomplete":["status"],
 		"usage":{"memory_peak_bytes":4096,"block_reads":1,"nfs_reads":5,"nfs_gaps":0,
 			"nfs_task_reads":3,"nfs_task_read_bytes":96,"nfs_task_writes":1,"nfs_task_write_bytes":7,"nfs_task_gaps":0}}`), &record))

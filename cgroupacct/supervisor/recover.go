@@ -163,12 +163,12 @@ func (d *stepDir) hasKeeper() bool {
 	if err == nil {
 		_ = conn.Close()
 	}
-	return !isKeeperGone(err)
+	return !provesKeeperGone(err)
 }
 
-// isKeeperGone tells that apart from a failure of the manager's own, such as a
+// provesKeeperGone tells that apart from a failure of the manager's own, such as a
 // lack of descriptors, for which no job may be killed.
-func isKeeperGone(dialErr error) bool {
+func provesKeeperGone(dialErr error) bool {
 	return errors.Is(dialErr, syscall.ECONNREFUSED) || errors.Is(dialErr, fs.ErrNotExist)
 }
 
@@ -178,7 +178,7 @@ func (s *Step) reconnect(ctx context.Context) error {
 	if err != nil {
 		s.connect(noKeeper())
 		<-s.lead.Done()
-		if isKeeperGone(err) && !s.keeperLives() {
+		if provesKeeperGone(err) && !s.keeperLives() {
 			return nil
 		}
 		return fmt.Errorf("its keeper cannot be reached: %w", err)
@@ -282,7 +282,7 @@ func (s *Step) findAccounting(ctx context.Context, cgroupsErr error) (err error)
 	switch {
 	case found:
 	case !s.saved.Cgroups && !s.sup.hasCgroups():
-		if s.cgroup, err = node.Create(ctx, s.ID(), cgroupacct.StepConfig{UID: min(s.saved.User.UID, unknownID-1)}); err != nil {
+		if s.cgroup, err = node.Create(launch.ForKeeper(ctx), s.ID(), cgroupacct.StepConfig{UID: min(s.saved.User.UID, unknownID-1)}); err != nil {
 			return err
 		}
 	case cgroupsErr != nil:
@@ -298,16 +298,21 @@ func (s *Step) findAccounting(ctx context.Context, cgroupsErr error) (err error)
 		return nil
 	}
 
+	if s.saved.Accounting != nil {
+		if err := s.cgroup.Restore(s.saved.Accounting); err != nil {
+			s.markIncomplete(incompleteAccounting, err)
+		}
+	}
+	if s.saved.Record != nil {
+		return nil
+	}
 	for _, task := range s.startedTasks() {
 		if err := s.adopt(ctx, task); err != nil && !s.saved.Cgroups {
 			s.markIncomplete(incompleteAccounting, err)
 		}
 	}
-	if s.saved.Accounting == nil {
-		return nil
-	}
-	if err := s.cgroup.Restore(s.saved.Accounting); err != nil {
-		s.markIncomplete(incompleteAccounting, err)
+	if !s.saved.Cgroups && s.saved.Attended && s.isKeeperGone() && s.saved.Step.EndedAt == 0 {
+		s.markIncomplete(incompleteAccounting, errors.New("tasks may have ended unseen, and their rusage went with the keeper"))
 	}
 	return nil
 }
@@ -315,15 +320,17 @@ func (s *Step) findAccounting(ctx context.Context, cgroupsErr error) (err error)
 // adopt accounts for a task that an earlier manager started.
 func (s *Step) adopt(ctx context.Context, task keeper.TaskState) error {
 	// While we lead, the keeper reaps no task, so its pid cannot pass to another process.
-	isRunning := task.Exit == nil && !s.hasRebooted() && task.Process.Check() == nil
-	willHaveRusage := task.Exit != nil || !s.isKeeperGone()
+	now, err := launch.ReadStat(task.Process.Pid)
+	if err != nil && !errors.Is(err, syscall.ESRCH) {
+		return err
+	}
+	isThere := task.Exit == nil && now.Process == task.Process && !s.hasRebooted()
 	pid := task.Process.Pid
 	switch {
-	case isRunning:
-	case willHaveRusage && !s.sup.hasCgroups():
-		pid = 0
-	default:
+	case s.sup.hasCgroups() && (!isThere || now.HasEnded()):
 		return nil
+	case !isThere:
+		pid = launch.Ended
 	}
 	return s.account(ctx, task.Task, func(launch.Placement) (int, error) { return pid, nil })
 }

@@ -80,6 +80,54 @@ var recoverSuite = map[string]func(*world){
 		assert.GreaterOrEqual(w, cpuOf(w.T, w.wait(w.takeOver()).Usage), 190*time.Millisecond)
 	},
 
+	"UsageOfAnOrphanThatHasEndedIsKept": func(w *world) {
+		if w.accounting == onFake {
+			w.Skip("a fake tree measures no real process")
+		}
+		w.open()
+		spec := w.script(`("$0" "$@" spin=300ms print=spun sleep & echo $! >orphan); ` + untilGo + `exec "$0" "$@" spin=300ms`)
+		spec.Command = append(spec.Command, workload.Command().Args...)
+		accounting, _ := w.start(spec).Accounting()
+		w.awaitFile("0.out", "spun")
+		orphan := w.pidIn("orphan")
+		pids, err := accounting.Pids(0) // on /proc, this is also a sample
+		require.NoError(w, err)
+		require.Contains(w, pids, orphan)
+		require.NoError(w, syscall.Kill(orphan, syscall.SIGKILL))
+		require.NoError(w, errors.Join(w.sup.Close(), w.node.Close()))
+		step := w.takeOver()
+		w.proceed()
+		assert.Greater(w, cpuOf(w.T, w.wait(step).Tasks[0].Usage), 550*time.Millisecond)
+	},
+
+	"BothKilledBeforeTheTasksWereSaved": func(w *world) {
+		w.open()
+		w.start(w.script("(setsid sleep 600 & echo $! >daemon); echo $$; exec sleep 600"))
+		early := w.state() // the next save is a tenth of a second away
+		pid, daemon := w.pidIn("0.out"), w.pidIn("daemon")
+		w.crash()
+		w.killKeeper()
+		require.NoError(w, os.WriteFile(w.statePath(), []byte(early), 0o600))
+		record := w.wait(w.takeOver())
+		assert.Equal(w, jobstep.StepLost, record.State)
+		assert.Contains(w, record.Incomplete, "status")
+		assert.False(w, isRunning(pid) || isRunning(daemon))
+	},
+
+	"DaemonOfATaskThatHasEndedOutlivesNeitherManagerNorKeeper": func(w *world) {
+		w.open()
+		spec := w.script("[ $JOBSTEP_TASK = 0 ] || exec sleep 600; sleep 600 & echo $! >daemon; echo $$")
+		spec.Tasks = 2
+		w.start(spec)
+		pid, daemon := w.pidIn("0.out"), w.pidIn("daemon")
+		w.eventually("the first task's end", func() bool { return !isRunning(pid) })
+		require.NoError(w, errors.Join(w.sup.Close(), w.node.Close()))
+		step := w.takeOver()
+		w.killKeeper()
+		w.wait(step)
+		assert.False(w, isRunning(daemon))
+	},
+
 	"WallTimeHoldsWithoutAManager": func(w *world) {
 		w.open()
 		spec := w.script("trap '' TERM; (setsid sleep 600 & echo $!); while :; do sleep 1; done")
@@ -273,6 +321,7 @@ var cgroupSuite = map[string]func(*world){
 		assert.Contains(w, second.history(), "resumed")
 		assert.Equal(w, jobstep.StepCompleted, record.State)
 		assert.GreaterOrEqual(w, record.Suspended, atLeast)
+		assert.GreaterOrEqual(w, record.Tasks[0].Suspended, atLeast)
 	},
 
 	"SuspendedStepIsKilledWithoutRunning": func(w *world) {
@@ -384,6 +433,12 @@ func (c *closer) TaskStarted(jobstep.TaskStart) {
 	if c.sup != nil {
 		go c.sup.Abandon()
 	}
+}
+
+func (w *world) killKeeper() {
+	keeper := w.keepers()[0]
+	require.NoError(w, syscall.Kill(keeper, syscall.SIGKILL))
+	w.eventually("the keeper's end", func() bool { return !isRunning(keeper) })
 }
 
 func (w *world) statePath() string { return w.cfg.StateDir + "/step_7.0/state.json" }

@@ -515,6 +515,30 @@ func TestChildOfAnAttachedProcessEndsWithTheStep(t *testing.T) {
 	assert.EqualError(t, outsider.Wait(), "signal: killed")
 }
 
+func TestCancelThatComesTooLateChangesNoState(t *testing.T) {
+	w := newWorld(t, onProc, true)
+	seen := new(witness)
+	w.open()
+	blocked, stdout, err := os.Pipe()
+	require.NoError(t, err)
+	defer blocked.Close()
+	spec := w.script("head -c 100000 /dev/zero")
+	spec.Output, spec.Stdout, spec.With = "", stdout, []jobstep.Attendant{seen}
+	step := w.start(spec)
+	require.NoError(t, stdout.Close())
+	// A call that would fail is dropped once the step has ended.
+	w.eventually("the task's end", func() bool { return step.Resize(t.Context(), 0, 1, 1) == nil })
+
+	keeper := w.keepers()[0]
+	require.NoError(t, syscall.Kill(keeper, syscall.SIGSTOP))
+	step.Cancel(syscall.SIGTERM, "too late")
+	time.Sleep(2500 * time.Millisecond) // the manager waits two seconds for the keeper
+	require.NoError(t, syscall.Kill(keeper, syscall.SIGCONT))
+	_, err = io.Copy(io.Discard, blocked)
+	require.NoError(t, err)
+	assert.Equal(t, jobstep.StepCompleted, w.wait(step).State)
+}
+
 func TestPeakOfRSSIsNotTakenUnderNoShared(t *testing.T) {
 	w := newWorld(t, onProc, true)
 	w.conf.Set("JobAcctGatherParams", "NoShared")

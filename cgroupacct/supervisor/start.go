@@ -35,7 +35,7 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 	step := s.newStep(savedState{
 		ID: spec.ID, User: user, FirstTask: spec.FirstTask, Tasks: spec.Tasks, Terminal: spec.Terminal,
 		Limits: s.cfg.Node.Enforced(spec.Limits), Time: spec.Time, Grace: spec.Grace, Note: slices.Clone(spec.Note),
-		Boot: bootID(), Cgroups: s.hasCgroups(), Start: time.Now().UTC(), Attendants: map[string][]byte{},
+		Boot: launch.BootID(), Cgroups: s.hasCgroups(), Start: time.Now().UTC(), Attendants: map[string][]byte{},
 	})
 
 	prepareCtx, cancel := either(ctx, s.open)

@@ -214,8 +214,3 @@ func (d *stepDir) close() {
 	_ = syscall.Flock(int(d.file.Fd()), syscall.LOCK_UN)
 	_ = d.file.Close()
 }
-
-func bootID() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it a reboot looks like a lost keeper
-	return strings.TrimSpace(string(id))
-}

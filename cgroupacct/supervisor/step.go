@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,7 +38,7 @@ type Step struct {
 	stopNoted context.Context // ends when the keeper knows why the step is stopped
 	noteStop  context.CancelFunc
 	launched  chan struct{} // closed when no more tasks will start
-	news      syncx.Wakeup  // from the keeper, for the step's goroutine
+	news      syncx.Wakeup  // from the keeper or a stop, for the step's goroutine
 
 	isStored bool          // for the step's goroutine alone
 	done     chan struct{} // closed when record and err are set
@@ -47,12 +48,12 @@ type Step struct {
 	changing syncx.Mutex
 	saving   sync.Mutex
 
-	mu         sync.Mutex
-	saved      savedState
-	tasks      map[int]keeper.TaskState
-	hasHeard   bool // the keeper has told all that went before
-	isStopping bool
-	unnoted    keeper.Stop // a stop that the keeper did not answer
+	mu            sync.Mutex
+	saved         savedState
+	tasks         map[int]keeper.TaskState
+	hasHeard      bool        // the keeper has told all that went before
+	stopsUnderWay int         // to the keeper
+	unnoted       keeper.Stop // a stop that the keeper did not answer
 }
 
 func (s *Supervisor) newStep(saved savedState) *Step {
@@ -114,7 +115,8 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 	if signal == syscall.SIGKILL || s.saved.Step.SuspendedAt != 0 {
 		grace = 0
 	}
-	s.isStopping = true
+	wasRunning := s.saved.Step.EndedAt == 0
+	s.stopsUnderWay++
 	s.mu.Unlock()
 	if grace == 0 {
 		signal = 0 // the kill comes at once
@@ -125,13 +127,13 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 		ctx, cancel := context.WithTimeout(s.managed, keeperPatience/5)
 		defer cancel()
 		running, err := s.lead.Stop(ctx, why, signal, grace)
-		if err != nil {
-			s.mu.Lock()
-			if s.unnoted == (keeper.Stop{}) {
-				s.unnoted = why
-			}
-			s.mu.Unlock()
+		s.mu.Lock()
+		if err != nil && wasRunning {
+			s.unnoted = cmp.Or(s.unnoted, why)
 		}
+		s.stopsUnderWay--
+		s.mu.Unlock()
+		s.news.Send()
 		s.noteStop()
 		if s.cgroup != nil && !s.saved.Cgroups {
 			_ = s.cgroup.Sample(jobstep.WholeStep, new(jobstep.Usage)) // /proc has a peak only while its process lives
@@ -149,13 +151,16 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 	}()
 }
 
-// awaitStop lets a stop that is under way reach the keeper, which then sees to it.
-func (s *Step) awaitStop() {
-	s.mu.Lock()
-	isStopping := s.isStopping
-	s.mu.Unlock()
-	if isStopping {
-		<-s.stopNoted.Done()
+// awaitStops lets them reach the keeper, which then sees to them.
+func (s *Step) awaitStops() {
+	for {
+		s.mu.Lock()
+		underWay := s.stopsUnderWay
+		s.mu.Unlock()
+		if underWay == 0 {
+			return
+		}
+		<-s.news
 	}
 }
 

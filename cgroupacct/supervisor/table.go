@@ -26,7 +26,7 @@ func (r Record) String() string {
 		}
 		r.writeRow(table, strconv.Itoa(task.Task), task, maxRSS)
 	}
-	r.writeRow(table, "step", TaskRecord{Status: r.Status(), End: r.End, Usage: r.Usage}, rss.Max)
+	r.writeRow(table, "step", TaskRecord{Status: r.Status(), End: r.End, Suspended: r.Suspended, Usage: r.Usage}, rss.Max)
 	_ = table.Flush() // a strings.Builder cannot fail
 
 	if r.Cause != "" {
@@ -52,7 +52,7 @@ func (r Record) writeRow(w io.Writer, name string, task TaskRecord, maxRSS uint6
 		status = strconv.Itoa(task.Status)
 	}
 	if !task.End.IsZero() {
-		elapsed = seconds(task.End.Sub(r.Start))
+		elapsed = seconds(max(task.End.Sub(r.Start)-task.Suspended, 0))
 	}
 	if maxRSS > 0 {
 		rss = jobstep.Size(maxRSS).String()

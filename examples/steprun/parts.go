@@ -71,7 +71,7 @@ func (p *parts) openNode(ctx context.Context) error {
 	if p.watchCPU && choice.Plugin.Name == "none" {
 		return errors.New("-watch-cpu needs CPU time, which jobacct_gather/none does not measure")
 	}
-	if p.job.Memory > 0 {
+	if p.job.Memory > 0 && !p.resume {
 		_, err = node.OpenJob(ctx, p.spec.ID.Job(), cgroupacct.JobConfig{UID: p.spec.User.UID, Limits: p.job})
 	}
 	return err

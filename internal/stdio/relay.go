@@ -186,7 +186,10 @@ func (r *Relay) passOn(n int) error {
 func (r *Relay) widen() {
 	r.mayWiden = false
 	err := WithDescriptor(r.from, func(fd int) error {
-		_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, WideChunk)
+		size, err := unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0)
+		if err == nil && size < WideChunk { // the task may have made it larger
+			_, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, WideChunk)
+		}
 		return err
 	})
 	if err == nil {

@@ -147,6 +147,8 @@ type TaskState struct {
 	Exit    *Exit          `json:"exit,omitempty"`
 	// EndedAt is when it exited, in nanoseconds since 1970.
 	EndedAt int64 `json:"ended_at,omitempty"`
+	// SuspendedFor is for how long the step had been suspended by then.
+	SuspendedFor time.Duration `json:"suspended_for,omitempty"`
 }
 
 // Exit is how a task's first process ended, with its rusage if that is known.
@@ -180,6 +182,14 @@ type StepState struct {
 	Drained bool `json:"drained,omitempty"`
 	// Trouble is the first error that cost the step some input or output.
 	Trouble string `json:"trouble,omitempty"`
+}
+
+// SuspendedUntil adds the present suspension, as far as end, to those that are over.
+func (s StepState) SuspendedUntil(end time.Time) time.Duration {
+	if s.SuspendedAt == 0 {
+		return s.SuspendedFor
+	}
+	return s.SuspendedFor + max(end.Sub(time.Unix(0, s.SuspendedAt)), 0)
 }
 
 // Stop is why a step is being ended before its time.

@@ -106,7 +106,7 @@ func TestClientSpeaksVersion1(t *testing.T) {
 	usage := launch.Rusage{Counters: launch.Counters{User: 1000, System: 2000, MajorFaults: 3}, Peak: 4096}
 	assert.True(t, running)
 	assert.Equal(t, Chunk{3, 1, 5, []byte("hi\n")}, chunk)
-	assert.Equal(t, TaskState{3, launch.Process{Pid: 4001, Birth: 77}, Text("/bin/cat"), &Exit{"", 9, usage}, end}, task)
+	assert.Equal(t, TaskState{3, launch.Process{Pid: 4001, Birth: 77}, Text("/bin/cat"), &Exit{"", 9, usage}, end, 6}, task)
 	assert.Equal(t, StepState{true, true, why, true, end - 10e9, 5, end, true, true, "disk full"}, step)
 }
 

@@ -167,7 +167,8 @@ func (t *task) interruptRelays() {
 func (k *Keeper) exited(t *task, exit Exit) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	t.state.Exit, t.state.EndedAt = &exit, time.Now().UnixNano()
+	now := time.Now()
+	t.state.Exit, t.state.EndedAt, t.state.SuspendedFor = &exit, now.UnixNano(), k.step.SuspendedUntil(now)
 	if t.streams.input != nil {
 		t.streams.input.Release()
 	}

@@ -75,14 +75,7 @@ func (s *Step) measure() Totals {
 }
 
 func (t *Table) measure(owner *task) Totals {
-	if reaper := owner.step.reaper; reaper != nil {
-		usage, reaped := reaper.Rusage(owner.number)
-		for _, p := range owner.started {
-			if reaped {
-				t.finish(p, usage)
-			}
-		}
-	}
+	t.takeRusage(owner)
 	sum := Totals{Memory: Memory{Peak: owner.peak}}
 	for _, p := range t.refresh(owner) {
 		sum = Totals{sum.Counters.plus(p.used()), sum.Memory.plus(t.countedMemory(p))}
@@ -90,6 +83,17 @@ func (t *Table) measure(owner *task) Totals {
 	owner.peak = sum.Peak
 	sum.Counters = sum.Counters.plus(owner.retired)
 	return sum
+}
+
+func (t *Table) takeRusage(owner *task) {
+	if owner.step.reaper == nil {
+		return
+	}
+	if usage, reaped := owner.step.reaper.Rusage(owner.number); reaped {
+		for _, first := range owner.started {
+			t.finish(first, usage)
+		}
+	}
 }
 
 // refresh reads a task's processes again, and returns those that are still there.

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strconv"
 	"syscall"
 
 	"github.com/jobstep/jobstep"
@@ -16,6 +17,7 @@ import (
 // Step is a set of tasks in a [Table].
 type Step struct {
 	table *Table
+	token string // each task's is this, a dot and its number
 	tasks map[int]*task
 	peak  uint64
 
@@ -24,13 +26,14 @@ type Step struct {
 }
 
 type task struct {
-	step      *Step
-	number    int
-	token     string
-	processes map[int]*process // alive or zombies, by pid
-	started   map[int]*process // given to Start, and without its rusage so far
-	retired   Counters
-	peak      uint64
+	step       *Step
+	number     int
+	token      string
+	processes  map[int]*process // alive or zombies, by pid
+	started    map[int]*process // given to Start, and without its rusage so far
+	wasStarted bool
+	retired    Counters
+	peak       uint64
 }
 
 type process struct {
@@ -72,12 +75,13 @@ func (p *process) passOn() {
 }
 
 // NewStep returns a step without tasks.
-func (t *Table) NewStep() *Step { return &Step{table: t, tasks: map[int]*task{}} }
+func (t *Table) NewStep() *Step { return &Step{table: t, token: rand.Text(), tasks: map[int]*task{}} }
 
 func (s *Step) task(number int) *task {
 	if s.tasks[number] == nil {
-		s.tasks[number] = &task{step: s, number: number, token: rand.Text(), processes: map[int]*process{}, started: map[int]*process{}}
-		s.table.tokens[s.tasks[number].token] = s.tasks[number]
+		token := s.token + "." + strconv.Itoa(number)
+		s.tasks[number] = &task{step: s, number: number, token: token, processes: map[int]*process{}, started: map[int]*process{}}
+		s.table.tokens[token] = s.tasks[number]
 	}
 	return s.tasks[number]
 }
@@ -97,7 +101,6 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int, reaper laun
 	if outer := os.Getenv(trackVariable); outer != "" {
 		tokens += "," + outer // this manager is itself somebody's task
 	}
-	began := launch.BirthNow()
 	pid, err = start(launch.Placement{OOMScore: oomScore, Env: []string{trackVariable + "=" + tokens}})
 	if err != nil {
 		return 0, err
@@ -105,24 +108,30 @@ func (s *Step) Start(number int, start launch.Starter, oomScore int, reaper laun
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	p := &process{task: owner, gone: true}
-	if pid != 0 {
-		stat, err := t.stat(pid)
-		if err != nil { // hidepid hides a set-user-id child
-			return 0, fmt.Errorf("%w: %w", errCannotFollow, err)
-		}
-		if stat.Birth < began {
-			t.honourEarlierToken(owner, stat)
-		}
-		p = t.add(owner, stat)
-	}
-	if reaper == nil {
-		p.managerPeak, s.hasOthers = launch.OwnPeak(), true
-	} else {
+	if reaper != nil {
 		s.reaper = reaper
 	}
-	owner.started[pid] = p
+	if pid == launch.Ended {
+		owner.awaitRusage()
+		return pid, nil
+	}
+	stat, err := t.stat(pid)
+	if err != nil { // hidepid hides a set-user-id child
+		return 0, fmt.Errorf("%w: %w", errCannotFollow, err)
+	}
+	p := t.add(owner, stat)
+	if reaper == nil {
+		p.managerPeak, s.hasOthers = launch.OwnPeak(), true
+	}
+	owner.started[pid], owner.wasStarted = p, true
 	return pid, nil
+}
+
+// awaitRusage is for a task whose first process has ended, perhaps unseen.
+func (owner *task) awaitRusage() {
+	if !owner.wasStarted {
+		owner.started[launch.Ended], owner.wasStarted = &process{task: owner, pid: launch.Ended, gone: true}, true
+	}
 }
 
 // mayHaveMore reports whether a scan, which reads every process of the host, could
@@ -131,7 +140,7 @@ func (s *Step) mayHaveMore() bool {
 	if s.reaper != nil && !s.hasOthers {
 		return !s.reaper.NoneLeft()
 	}
-	return len(s.tasks) > 0
+	return len(s.tasks) > 0 || s.table.restored[s.token] == s
 }
 
 // Inherit takes over the processes of another step into task 0, and closes it.
@@ -237,6 +246,7 @@ func (s *Step) Close() {
 	t := s.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	delete(t.restored, s.token)
 	maps.DeleteFunc(t.tokens, func(_ string, holder *task) bool { return holder.step == s })
 	for _, owner := range s.tasks {
 		for _, p := range owner.processes {

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -31,6 +32,7 @@ type Table struct {
 	mu        sync.Mutex
 	members   map[int]*process // by pid
 	tokens    map[string]*task // by value of trackVariable
+	restored  map[string]*Step // by token; these may have tasks that were not saved
 	unrelated map[int]uint64   // start times of pids whose environment was read in vain
 	born      uint64           // a start time; no task's process is older
 	staleAt   time.Time        // of the last scan
@@ -43,7 +45,7 @@ func Open() (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Table{fs: fs, members: map[int]*process{}, tokens: map[string]*task{}}
+	t := &Table{fs: fs, members: map[int]*process{}, tokens: map[string]*task{}, restored: map[string]*Step{}}
 	self, err := t.stat(os.Getpid())
 	t.born = self.Birth
 	return t, err
@@ -107,7 +109,9 @@ func (t *Table) ownerByEnvironment(stat launch.Stat) (owner *task, sure bool) {
 	}
 	tokens, sure := t.tokensOf(stat)
 	for _, token := range tokens {
-		owner = cmp.Or(owner, t.tokens[token])
+		if owner == nil {
+			owner = t.ownerOf(token)
+		}
 	}
 	// Until its exec, a child of ours shows our environment.
 	return owner, sure && stat.Parent != os.Getpid()
@@ -135,18 +139,14 @@ func (t *Table) tokensOf(stat launch.Stat) (tokens []string, sure bool) {
 	return tokens, err != nil || len(environment) > 0
 }
 
-// honourEarlierToken lets a task find the orphans of a process that an earlier
-// manager started, which carry that manager's token.
-func (t *Table) honourEarlierToken(owner *task, stat launch.Stat) {
-	tokens, _ := t.tokensOf(stat)
-	if len(tokens) == 0 || t.tokens[tokens[0]] != nil {
-		return
+func (t *Table) ownerOf(token string) *task {
+	const maxTasks = 65536 // a job can put any number in its environment
+	stepToken, digits, _ := strings.Cut(token, ".")
+	number, err := strconv.ParseUint(digits, 10, 31)
+	if step := t.restored[stepToken]; step != nil && err == nil && len(step.tasks) < maxTasks {
+		return step.task(int(number))
 	}
-	if strings.Contains(os.Getenv(trackVariable), tokens[0]) {
-		return // it is that of this manager itself
-	}
-	t.tokens[tokens[0]] = owner
-	t.born, t.unrelated, t.staleAt = min(t.born, stat.Birth), nil, time.Time{}
+	return t.tokens[token]
 }
 
 func (t *Table) add(owner *task, stat launch.Stat) *process {

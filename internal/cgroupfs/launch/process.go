@@ -17,6 +17,13 @@ type Process struct {
 	Birth uint64 // in clock ticks since boot
 }
 
+// BootID is the kernel's name for the boot in which a [Process] means something, or
+// "" if that cannot be read.
+func BootID() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+}
+
 // Identify returns the process that has a pid now. If that has ended, reaped or
 // not, the error matches ESRCH.
 func Identify(pid int) (Process, error) {

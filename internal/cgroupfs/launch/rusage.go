@@ -57,11 +57,14 @@ type Reaper interface {
 	NoneLeft() bool
 }
 
+// Ended is the pid of a task that was reaped before this manager came.
+const Ended = 0
+
 type reaperKey struct{}
 
 // ReapedBy is for a context from [Through]. It stands in for Step.Wait, from which
 // the gatherer on /proc takes a command's last figures. That gatherer also lets the
-// Starter return pid 0, for a process that ended before this manager came.
+// Starter return [Ended].
 func ReapedBy(ctx context.Context, reaper Reaper) context.Context {
 	return context.WithValue(ctx, reaperKey{}, reaper)
 }

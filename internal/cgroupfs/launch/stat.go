@@ -26,13 +26,6 @@ type Stat struct {
 // tick is the unit of time in /proc on every Linux.
 const tick = 10 * time.Millisecond
 
-// BirthNow returns the Birth that a process would have if it began now.
-func BirthNow() uint64 {
-	var now unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every Linux has that clock
-	return uint64(time.Duration(now.Nano()) / tick)
-}
-
 // HasEnded is false for a process whose main thread has exited, which looks like a
 // zombie and yet runs on.
 func (s Stat) HasEnded() bool { return (s.State == 'Z' || s.State == 'X') && s.Threads <= 1 }
