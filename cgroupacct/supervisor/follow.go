@@ -90,10 +90,10 @@ func (h heard) Rusage(task int) (usage launch.Rusage, reaped bool) {
 	return usage, false
 }
 
-func (h heard) NoneLeft() bool {
+func (h heard) Outcome() launch.Outcome {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.saved.Step.NoneLeft
+	return h.saved.Step.Outcome
 }
 
 func (s *Step) taskNumbers() []int {

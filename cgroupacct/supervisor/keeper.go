@@ -184,7 +184,7 @@ func (c ownChildren) Signal(signal syscall.Signal) {
 	_ = c.step.Signal(ctx, signal) // the supervisor's own kill follows, and reports any failure
 }
 
-func (ownChildren) NoneLeft() bool { return false }
+func (ownChildren) Outcome() launch.Outcome { return launch.Outcome{} }
 
 // Hold has nothing to do, since the step knows each pid before it is waited for.
 func (ownChildren) Hold() (release func()) { return func() {} }

@@ -539,6 +539,16 @@ func TestCancelThatComesTooLateChangesNoState(t *testing.T) {
 	assert.Equal(t, jobstep.StepCompleted, w.wait(step).State)
 }
 
+func TestDaemonThatNoSampleSawCountsForTheStep(t *testing.T) {
+	w := newWorld(t, onProc, true)
+	w.open()
+	spec := w.script(`("$0" "$@" touch=200 spin=200ms & echo $! >daemon); while kill -0 $(cat daemon); do sleep 0.1; done`)
+	spec.Command = append(spec.Command, workload.Command().Args...)
+	usage := w.run(spec).Usage
+	assert.GreaterOrEqual(t, cpuOf(t, usage), 200*time.Millisecond)
+	assert.GreaterOrEqual(t, value(t, usage, cgroupacct.MemoryPeak), uint64(199*mib))
+}
+
 func TestPeakOfRSSIsNotTakenUnderNoShared(t *testing.T) {
 	w := newWorld(t, onProc, true)
 	w.conf.Set("JobAcctGatherParams", "NoShared")

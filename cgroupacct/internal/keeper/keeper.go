@@ -30,8 +30,8 @@ type Processes interface {
 	Start(ctx context.Context, task int, cmd *exec.Cmd, at launch.Placement) (wait func(exited func(Exit)), err error)
 	// Signal reaches every process of the step.
 	Signal(signal syscall.Signal)
-	// NoneLeft reports whether the step is known to have no process.
-	NoneLeft() bool
+	// Outcome is zero unless it adopts orphans.
+	Outcome() launch.Outcome
 	// Hold keeps every task's pid from being given out again until release is called.
 	Hold() (release func())
 	// Descriptors returns how many it may open for the tasks, under the given limit.
@@ -156,7 +156,7 @@ func (k *Keeper) releaseFiles() {
 // needs mu.
 func (k *Keeper) stepChanged() {
 	if k.step.Launched && k.running == 0 && k.step.EndedAt == 0 {
-		k.step.EndedAt, k.step.NoneLeft = time.Now().UnixNano(), k.processes.NoneLeft()
+		k.step.EndedAt, k.step.Outcome = time.Now().UnixNano(), k.processes.Outcome()
 		k.stopWallTime()
 		// A manager takes a last look at what the tasks left running, and kills it.
 		// Without one, that must not run on for ever.

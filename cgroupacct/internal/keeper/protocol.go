@@ -175,9 +175,8 @@ type StepState struct {
 	SuspendedFor time.Duration `json:"suspended_for,omitempty"`
 
 	// EndedAt is when the last task exited, in nanoseconds since 1970, or 0.
-	EndedAt int64 `json:"ended_at,omitempty"`
-	// NoneLeft means that no descendant of a task was left by then either.
-	NoneLeft bool `json:"none_left,omitempty"`
+	EndedAt        int64 `json:"ended_at,omitempty"`
+	launch.Outcome       // as of then
 	// Drained means that the step has ended and all its output is written.
 	Drained bool `json:"drained,omitempty"`
 	// Trouble is the first error that cost the step some input or output.

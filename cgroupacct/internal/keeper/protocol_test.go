@@ -107,14 +107,14 @@ func TestClientSpeaksVersion1(t *testing.T) {
 	assert.True(t, running)
 	assert.Equal(t, Chunk{3, 1, 5, []byte("hi\n")}, chunk)
 	assert.Equal(t, TaskState{3, launch.Process{Pid: 4001, Birth: 77}, Text("/bin/cat"), &Exit{"", 9, usage}, end, 6}, task)
-	assert.Equal(t, StepState{true, true, why, true, end - 10e9, 5, end, true, true, "disk full"}, step)
+	assert.Equal(t, StepState{true, true, why, true, end - 10e9, 5, end, launch.Outcome{Reaped: usage, NoneLeft: true}, true, "disk full"}, step)
 }
 
 // noProcesses starts nothing.
 type noProcesses struct{}
 
 func (noProcesses) Signal(syscall.Signal)    {}
-func (noProcesses) NoneLeft() bool           { return false }
+func (noProcesses) Outcome() launch.Outcome  { return launch.Outcome{} }
 func (noProcesses) Hold() func()             { return func() {} }
 func (noProcesses) Descriptors(_, _ int) int { return 0 }
 

@@ -21,6 +21,7 @@ type reaper struct {
 	holds   int
 	starts  int // counts them, to tell whether a child is new
 	tasks   map[int]child
+	total   launch.Rusage
 }
 
 type child struct {
@@ -49,7 +50,13 @@ func (r *reaper) Hold() (release func()) {
 
 func (r *reaper) Descriptors(_, _ int) int { return 0 }
 
-func (r *reaper) NoneLeft() bool {
+func (r *reaper) Outcome() launch.Outcome {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return launch.Outcome{Reaped: r.total, NoneLeft: isChildless()}
+}
+
+func isChildless() bool {
 	var info unix.Siginfo
 	return errors.Is(unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL, nil), unix.ECHILD)
 }
@@ -107,21 +114,32 @@ func (r *reaper) reapOne() (report func()) {
 	var usage syscall.Rusage
 	pid, _ := syscall.Wait4(-1, &status, syscall.WNOHANG, &usage)
 	task, isTask := r.tasks[pid]
-	if !isTask {
+	switch {
+	case pid <= 0:
 		return func() {}
-	}
-	if status.Stopped() { // it asked to be traced by its parent, which debugs nothing
+	case status.Stopped(): // it asked to be traced by its parent, which debugs nothing
 		return func() { _ = unix.PtraceDetach(pid) }
+	case !isTask:
+		r.count(launch.RusageOf(&usage, launch.OwnPeak()))
+		return func() {}
 	}
 	delete(r.tasks, pid)
 	exit := Exit{Status: status, Rusage: launch.RusageOf(&usage, task.keeperPeak)}
+	r.count(exit.Rusage)
 	return func() { task.exited(exit) }
+}
+
+func (r *reaper) count(usage launch.Rusage) {
+	r.total.User += usage.User
+	r.total.System += usage.System
+	r.total.MajorFaults += usage.MajorFaults
+	r.total.Peak = max(r.total.Peak, usage.Peak)
 }
 
 // Signal repeats SIGKILL while it finds new processes, which were being forked
 // as it looked.
 func (r *reaper) Signal(signal syscall.Signal) {
-	if r.NoneLeft() {
+	if isChildless() {
 		return
 	}
 	signalled := map[launch.Process]bool{}

@@ -70,6 +70,11 @@ func (s *Step) measure() Totals {
 		totals := s.table.measure(owner)
 		sum = Totals{sum.Counters.plus(totals.Counters), sum.Memory.plus(totals.Memory)}
 	}
+	// The reaper's total has the orphans that no sample saw, though not whose they were.
+	if s.reaper != nil {
+		reaped := s.reaper.Outcome().Reaped
+		sum.Counters, sum.Peak = sum.atLeast(Counters(reaped.Counters)), max(sum.Peak, s.table.peakIn(reaped))
+	}
 	s.peak = sum.Peak
 	return sum
 }

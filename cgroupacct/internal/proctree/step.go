@@ -138,7 +138,7 @@ func (owner *task) awaitRusage() {
 // find one of the step.
 func (s *Step) mayHaveMore() bool {
 	if s.reaper != nil && !s.hasOthers {
-		return !s.reaper.NoneLeft()
+		return !s.reaper.Outcome().NoneLeft
 	}
 	return len(s.tasks) > 0 || s.table.restored[s.token] == s
 }
@@ -204,9 +204,15 @@ func (t *Table) finish(p *process, usage launch.Rusage) {
 	}
 	p.final = Counters(usage.Counters)
 	p.passOn()
-	if t.Sharing == CountForEach { // the kernel keeps a peak only of RSS
-		p.task.peak = max(p.task.peak, usage.Peak)
+	p.task.peak = max(p.task.peak, t.peakIn(usage))
+}
+
+// peakIn is 0 unless the table counts RSS, the only thing of which the kernel keeps a peak.
+func (t *Table) peakIn(usage launch.Rusage) uint64 {
+	if t.Sharing != CountForEach {
+		return 0
 	}
+	return usage.Peak
 }
 
 // Signal signals every process once, and returns their pids.

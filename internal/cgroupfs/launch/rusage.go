@@ -53,8 +53,17 @@ func OwnPeak() uint64 {
 type Reaper interface {
 	// Rusage is that of a task's first process, once it has been reaped.
 	Rusage(task int) (usage Rusage, reaped bool)
-	// NoneLeft reports that every task has ended, with all its descendants.
-	NoneLeft() bool
+	// Outcome is zero until every task has ended.
+	Outcome() Outcome
+}
+
+// Outcome is what the tasks' parent knows when the last of them has ended. The JSON
+// form passes between releases.
+type Outcome struct {
+	// Reaped adds up the tasks and the orphans that have ended, and has their highest peak.
+	Reaped Rusage `json:"reaped,omitzero"`
+	// NoneLeft means that no descendant of a task is left.
+	NoneLeft bool `json:"none_left,omitempty"`
 }
 
 // Ended is the pid of a task that was reaped before this manager came.
