@@ -73,8 +73,8 @@ type User struct {
 // StepControl is how an [Attendant] acts on a step. It is safe for concurrent
 // use, from any of the attendant's methods too.
 type StepControl interface {
-	// Stop ends the step by SIGTERM, the grace and SIGKILL, and does not wait
-	// for that. The first state and cause that are given go into the record.
+	// Stop ends the step by SIGTERM, the grace and SIGKILL, and waits only
+	// for its keeper to take note. The first state and cause go into the record.
 	Stop(state StepState, cause string)
 	// Signal reaches every process of one task, or of [WholeStep].
 	Signal(ctx context.Context, task int, signal syscall.Signal) error

@@ -35,13 +35,39 @@ var errNoJSONLFile = errors.New("no file is named: set ProfileJSONLFile")
 // the ProfileJSONLFile key, and it declines if there is neither.
 func JSONLPlugin(cfg JSONLConfig) Plugin {
 	info := PluginInfo{Name: "jsonl", Description: "appends samples to a JSON Lines file", APILevel: 1, Priority: 10}
-	return SinkPluginType.Plugin(info, func(_ context.Context, conf *Conf) (Sink, error) {
+	return SinkPluginType.Plugin(info, func(ctx context.Context, conf *Conf) (Sink, error) {
 		path := cmp.Or(cfg.Path, conf.Get("ProfileJSONLFile"))
 		if path == "" {
 			return nil, Decline(errNoJSONLFile)
 		}
-		return OpenJSONL(JSONLConfig{Path: path})
+		return openJSONLUntil(ctx, path)
 	})
+}
+
+// openJSONLUntil is for a FIFO without a reader, and for storage that hangs.
+func openJSONLUntil(ctx context.Context, path string) (Sink, error) {
+	var sink *JSONLSink
+	opened := make(chan error)
+	go func() {
+		var err error
+		sink, err = OpenJSONL(JSONLConfig{Path: path})
+		select {
+		case opened <- err:
+		case <-ctx.Done():
+			if err == nil {
+				_ = sink.Close() // nothing was written
+			}
+		}
+	}()
+	select {
+	case err := <-opened:
+		if err != nil {
+			return nil, err
+		}
+		return sink, nil
+	case <-ctx.Done():
+		return nil, jsonlError(fmt.Errorf("open %s: %w", path, ctx.Err()))
+	}
 }
 
 // OpenJSONL opens the profile for appending, so that a manager that restarts

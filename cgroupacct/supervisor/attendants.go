@@ -265,7 +265,7 @@ func (c stepControl) Stop(state jobstep.StepState, cause string) {
 	if state == "" || state == jobstep.StepCompleted {
 		state = jobstep.StepCancelled
 	}
-	c.stop(state, cause, syscall.SIGTERM)
+	<-c.stop(state, cause, syscall.SIGTERM)
 }
 
 func (c stepControl) PaceOutput(wait bool) {

@@ -192,7 +192,6 @@ func (s *Step) remove() error {
 // leave lets go of a step that is not removed, or has just been.
 func (s *Step) leave() {
 	if !s.sup.isAbandoned() {
-		s.awaitStops()
 		s.warn(s.save(true))
 	}
 	hasNextManager := s.dir != nil || s.sup.isAbandoned()

@@ -168,14 +168,14 @@ var recoverSuite = map[string]func(*world){
 		assert.Equal(w, "cancelled: by the user", fmt.Sprint(record.State, ": ", record.Cause))
 	},
 
-	"CancelJustBeforeClose": func(w *world) {
+	"CancelJustBeforeACrash": func(w *world) {
 		w.open()
 		spec := w.script("trap 'echo trapped' TERM; echo ready; " + untilGo)
 		spec.Grace = time.Hour
 		step := w.start(spec)
 		w.awaitFile("0.out", "ready")
 		step.Cancel(syscall.SIGTERM, "by the user")
-		require.NoError(w, errors.Join(w.sup.Close(), w.node.Close()))
+		w.crash()
 		w.awaitFile("0.out", "trapped")
 		w.proceed()
 		assert.Equal(w, jobstep.StepCancelled, w.wait(w.takeOver()).State)

@@ -38,7 +38,7 @@ type Step struct {
 	stopNoted context.Context // ends when the keeper knows why the step is stopped
 	noteStop  context.CancelFunc
 	launched  chan struct{} // closed when no more tasks will start
-	news      syncx.Wakeup  // from the keeper or a stop, for the step's goroutine
+	news      syncx.Wakeup  // from the keeper, for the step's goroutine
 
 	isStored bool          // for the step's goroutine alone
 	done     chan struct{} // closed when record and err are set
@@ -48,12 +48,11 @@ type Step struct {
 	changing syncx.Mutex
 	saving   sync.Mutex
 
-	mu            sync.Mutex
-	saved         savedState
-	tasks         map[int]keeper.TaskState
-	hasHeard      bool        // the keeper has told all that went before
-	stopsUnderWay int         // to the keeper
-	unnoted       keeper.Stop // a stop that the keeper did not answer
+	mu       sync.Mutex
+	saved    savedState
+	tasks    map[int]keeper.TaskState
+	hasHeard bool        // the keeper has told all that went before
+	unnoted  keeper.Stop // a stop that the keeper did not answer
 }
 
 func (s *Supervisor) newStep(saved savedState) *Step {
@@ -96,11 +95,14 @@ func (s *Step) Wait(ctx context.Context) (Record, error) {
 	}
 }
 
-// Cancel sends signal to the step, and kills what is left after the grace. It does
-// not wait for that. SIGKILL skips the grace, and so does a step that is suspended.
-// Unless the step had ended, its record says [jobstep.StepCancelled] and the cause.
+// Cancel sends signal to the step, and kills what is left after the grace. SIGKILL
+// skips the grace, and so does a step that is suspended. Unless the step had ended,
+// its record says [jobstep.StepCancelled] and the cause.
+//
+// It waits only for the keeper to take note, and at most two seconds. From then on
+// the manager's death changes nothing.
 func (s *Step) Cancel(signal syscall.Signal, cause string) {
-	s.stop(jobstep.StepCancelled, cause, signal)
+	<-s.stop(jobstep.StepCancelled, cause, signal)
 }
 
 func (s *Step) cancelFor(ctx context.Context) {
@@ -108,7 +110,7 @@ func (s *Step) cancelFor(ctx context.Context) {
 }
 
 // stop has the keeper note the cause before any task can die of the signal.
-func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal) {
+func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal) (noted <-chan struct{}) {
 	why := keeper.Stop{State: string(state), Cause: cause}
 	s.mu.Lock()
 	grace := s.saved.Grace
@@ -116,24 +118,21 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 		grace = 0
 	}
 	wasRunning := s.saved.Step.EndedAt == 0
-	s.stopsUnderWay++
 	s.mu.Unlock()
 	if grace == 0 {
 		signal = 0 // the kill comes at once
 	}
 
+	// A keeper that is stuck in a start is freed by the kill, so that cannot wait long.
+	noting, endNoting := context.WithTimeout(s.managed, keeperPatience/5)
 	go func() {
-		// A keeper that is stuck in a start is freed by the kill, so that cannot wait long.
-		ctx, cancel := context.WithTimeout(s.managed, keeperPatience/5)
-		defer cancel()
-		running, err := s.lead.Stop(ctx, why, signal, grace)
+		running, err := s.lead.Stop(noting, why, signal, grace)
 		s.mu.Lock()
 		if err != nil && wasRunning {
 			s.unnoted = cmp.Or(s.unnoted, why)
 		}
-		s.stopsUnderWay--
 		s.mu.Unlock()
-		s.news.Send()
+		endNoting()
 		s.noteStop()
 		if s.cgroup != nil && !s.saved.Cgroups {
 			_ = s.cgroup.Sample(jobstep.WholeStep, new(jobstep.Usage)) // /proc has a peak only while its process lives
@@ -149,19 +148,7 @@ func (s *Step) stop(state jobstep.StepState, cause string, signal syscall.Signal
 		}
 		_ = s.lead.Signalled() // a keeper that has gone sends nothing
 	}()
-}
-
-// awaitStops lets them reach the keeper, which then sees to them.
-func (s *Step) awaitStops() {
-	for {
-		s.mu.Lock()
-		underWay := s.stopsUnderWay
-		s.mu.Unlock()
-		if underWay == 0 {
-			return
-		}
-		<-s.news
-	}
+	return noting.Done()
 }
 
 // Signal reaches every process of one task, or of [jobstep.WholeStep]. It does

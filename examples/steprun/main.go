@@ -38,13 +38,18 @@ func main() {
 		os.Exit(checkHost(o))
 	}
 	record, err := run(context.Background(), o)
+	// Only now, since stderr may block and the clean-up must not wait for it.
+	if !record.Step.IsZero() {
+		fmt.Fprintln(os.Stderr, record)
+	}
 	warn(err)
-	os.Exit(exitStatus(record, err))
+	os.Exit(exitStatus(record, o.spec.Tasks, err))
 }
 
-func run(ctx context.Context, o *options) (none supervisor.Record, err error) {
-	// From here on no signal may end steprun before it has cleaned up.
+func run(ctx context.Context, o *options) (record supervisor.Record, err error) {
+	// No signal may end steprun before it has cleaned up.
 	signals := make(chan os.Signal, 2)
+	defer signal.Stop(signals)
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
 	if !signal.Ignored(syscall.SIGHUP) { // as under nohup
 		signal.Notify(signals, syscall.SIGHUP)
@@ -52,12 +57,12 @@ func run(ctx context.Context, o *options) (none supervisor.Record, err error) {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 	if err := o.readNote(); err != nil {
-		return none, err
+		return record, err
 	}
 	p := parts{options: o, Config: supervisor.Config{StateDir: o.stateDir, Logger: warnings}}
 	defer p.close()
 	if err := p.open(ctx); err != nil {
-		return none, err
+		return record, err
 	}
 	for _, unread := range o.conf.Unread() {
 		if unread.File == "" { // most keys in a site's files are for Slurm
@@ -68,17 +73,17 @@ func run(ctx context.Context, o *options) (none supervisor.Record, err error) {
 	report := os.Stdout
 	if o.report != "-" {
 		if report, err = os.Create(cmp.Or(o.report, os.DevNull)); err != nil {
-			return none, err
+			return record, err
 		}
 	}
-	p.Store = func(_ context.Context, record supervisor.Record) error {
-		fmt.Fprintln(os.Stderr, record)
+	p.Store = func(_ context.Context, final supervisor.Record) error {
+		record = final
 		record.Note = nil // it is for -resume alone
 		return errors.Join(json.NewEncoder(report).Encode(record), report.Close())
 	}
 	sup, err := supervisor.Open(ctx, p.Config)
 	if err != nil {
-		return none, err
+		return record, err
 	}
 	defer sup.Close()
 
@@ -94,7 +99,7 @@ func run(ctx context.Context, o *options) (none supervisor.Record, err error) {
 	}()
 	step, err := o.startOrResume(starting, sup)
 	if err != nil {
-		return none, err
+		return record, err
 	}
 	started <- step
 	return step.Wait(ctx)
@@ -105,7 +110,7 @@ type interruption struct{ syscall.Signal }
 
 func (i interruption) Error() string { return fmt.Sprintf("steprun got a signal: %v", i.Signal) }
 
-func exitStatus(record supervisor.Record, err error) int {
+func exitStatus(record supervisor.Record, tasks int, err error) int {
 	_, cannotRun := errors.AsType[*exec.Error](err)
 	signalled, interrupted := errors.AsType[interruption](err)
 	switch {
@@ -117,7 +122,9 @@ func exitStatus(record supervisor.Record, err error) int {
 		return 128 + int(signalled.Signal)
 	case record.State == jobstep.StepStalled || record.State == jobstep.StepTimeout:
 		return exitStalled
-	case record.State == jobstep.StepLost || record.Status() < 0 || (err != nil && record.Status() == 0):
+	case record.State == jobstep.StepLost || record.Status() < 0:
+		return exitFailed
+	case err != nil && (record.Status() == 0 || len(record.Tasks) < tasks): // a failed launch kills those that started
 		return exitFailed
 	}
 	return record.Status()

@@ -214,7 +214,10 @@ func TestWatchCPU(t *testing.T) {
 
 func TestOptionalPartsOnlyWarn(t *testing.T) {
 	t.Parallel()
+	fifo := t.TempDir() + "/unread"
+	require.NoError(t, syscall.Mkfifo(fifo, 0o600))
 	for warning, flags := range map[string][]string{
+		"unread: context deadline":  {"-profile", fifo},
 		"no space left":             {"-profile", "/dev/full"},
 		"none/profile":              {"-profile", t.TempDir() + "/none/profile"},
 		"hdf5":                      {"-set", "AcctGatherProfileType=acct_gather_profile/hdf5"},
@@ -240,6 +243,31 @@ func TestBlockedStdoutDoesNotOutlastASignal(t *testing.T) {
 	require.NoError(t, p.Process.Signal(syscall.SIGTERM))
 	require.EqualError(t, p.Wait(), "exit status 143")
 	assert.Equal(t, jobstep.StepCancelled, p.report().State)
+}
+
+func TestBlockedStderrHoldsUpOnlyTheTable(t *testing.T) {
+	t.Parallel()
+	unread, stderr, err := os.Pipe()
+	require.NoError(t, err)
+	defer unread.Close()
+	defer stderr.Close()
+	p := prepare(t, "-time", "1s", "--", "sh", "-c", "exec yes >&2")
+	p.Stderr = stderr
+	p.start()
+	require.Eventually(t, func() bool {
+		report, _ := os.ReadFile(p.reportPath)
+		return json.Valid(report)
+	}, 2*time.Minute, 10*time.Millisecond)
+	assert.Equal(t, jobstep.StepTimeout, p.report().State)
+}
+
+func TestLaunchThatFailsHalfWayIsNotTheTasksStatus(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	require.NoError(t, os.Mkdir(dir+"/1", 0o755))
+	p := steprun(t, "-n", "2", "-output", dir+"/%t", "sleep", "600")
+	p.exits(exitFailed)
+	assert.Regexp(t, `(?s)\n +0 +137 .*is a directory`, p.stderr.String())
 }
 
 func TestStepPastItsDescriptorsIsRefusedWhole(t *testing.T) {

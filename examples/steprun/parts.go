@@ -97,11 +97,13 @@ func (p *parts) sweep(ctx context.Context) {
 
 func (p *parts) sample(ctx context.Context) error {
 	nodeIO, taskIO := optional(ctx, p, fsacct.PluginType), optional(ctx, p, taskio.PluginType)
+	patience, cancel := context.WithTimeout(ctx, 5*time.Second) // for a profile that does not open
+	defer cancel()
 	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{
 		Sources: []jobstep.Source{
 			{Name: jobstep.TaskSource, Gatherer: p.Node}, {Name: jobstep.FilesystemSource, Gatherer: nodeIO}, {Name: taskIO.Name(), Gatherer: taskIO},
 		},
-		Sink: optional(ctx, p, jobstep.SinkPluginType), Conf: p.conf, Logger: warnings,
+		Sink: optional(patience, p, jobstep.SinkPluginType), Conf: p.conf, Logger: warnings,
 	})
 	if err == nil {
 		p.opened, p.With = append(p.opened, sampler), append(p.With, taskIO, sampler)
