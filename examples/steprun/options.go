@@ -88,9 +88,10 @@ func parseOptions(args []string) (o *options, err error) {
 		f.PrintDefaults()
 		os.Exit(0)
 	}
-	spec.Command, spec.OpenStdin, spec.Grace = f.Args(), o.listen != "", cmp.Or(spec.Grace, -1) // a Spec's 0 is its default
-	if spec.OpenStdin {
-		spec.Stdin = nil // the tasks read what viewers type
+	spec.Command = f.Args()
+	spec.Grace = cmp.Or(spec.Grace, -1) // a Spec's 0 is its default
+	if o.listen != "" {
+		spec.Stdin, spec.OpenStdin = nil, true // the tasks read what viewers type
 	}
 	if err := cmp.Or(err, o.validate()); err != nil {
 		return nil, err
@@ -163,7 +164,7 @@ func (o *options) applySettings() error {
 	if o.profile != "" {
 		o.conf.Set("AcctGatherProfileType", "jsonl")
 	}
-	if o.taskIO {
+	if o.taskIO && !o.resume {
 		o.conf.Set("AcctGatherTaskIOType", "ebpf")
 	}
 	return nil

@@ -97,11 +97,12 @@ func TestResumeSaysWhichFlagsItIgnores(t *testing.T) {
 	first.awaitLine("ready")
 	first.kill()
 	// This watch would end the step at once, at the pace that the first steprun was given.
-	second := steprun(t, "-state", dir, "-resume", "-profile", dir+"/profile", "-watch", dir+"/none", "-time", "1ms", "-job-mem", "2M")
+	second := steprun(t, "-state", dir, "-resume", "-profile", dir+"/profile", "-watch", dir+"/none", "-time", "1ms", "-job-mem", "2M", "-set", "AcctGatherTaskIOType=misspelt")
 	second.exits(0)
 	assert.Contains(t, second.stderr.String(), "-watch does nothing with -resume")
 	assert.Contains(t, second.stderr.String(), "-time does nothing with -resume")
 	assert.NotContains(t, second.stderr.String(), "-profile does nothing")
+	assert.NotContains(t, second.stderr.String(), "going on without")
 }
 
 func TestKilledKeeperIsNoSuccess(t *testing.T) {
