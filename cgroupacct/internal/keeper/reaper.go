@@ -130,9 +130,7 @@ func (r *reaper) reapOne() (report func()) {
 }
 
 func (r *reaper) count(usage launch.Rusage) {
-	r.total.User += usage.User
-	r.total.System += usage.System
-	r.total.MajorFaults += usage.MajorFaults
+	r.total.Counters = r.total.Plus(usage.Counters)
 	r.total.Peak = max(r.total.Peak, usage.Peak)
 }
 

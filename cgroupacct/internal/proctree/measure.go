@@ -10,21 +10,6 @@ import (
 	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
-// Counters are what processes have used up.
-type Counters launch.Counters
-
-func (c Counters) atLeast(d Counters) Counters {
-	return Counters{max(c.User, d.User), max(c.System, d.System), max(c.MajorFaults, d.MajorFaults)}
-}
-
-func (c Counters) plus(d Counters) Counters {
-	return Counters{c.User + d.User, c.System + d.System, c.MajorFaults + d.MajorFaults}
-}
-
-func (c Counters) minus(d Counters) Counters {
-	return Counters{max(c.User-d.User, 0), max(c.System-d.System, 0), c.MajorFaults - min(c.MajorFaults, d.MajorFaults)}
-}
-
 // Memory is in bytes.
 type Memory struct {
 	Resident, Anonymous, Shared, Swap uint64
@@ -33,14 +18,14 @@ type Memory struct {
 	Peak uint64
 }
 
-func (m Memory) plus(n Memory) Memory {
+func (m Memory) plusMemory(n Memory) Memory {
 	resident := m.Resident + n.Resident
 	return Memory{resident, m.Anonymous + n.Anonymous, m.Shared + n.Shared, m.Swap + n.Swap, max(m.Peak, n.Peak, resident)}
 }
 
 // Totals are the usage of a task or step.
 type Totals struct {
-	Counters
+	launch.Counters
 	Memory
 }
 
@@ -68,12 +53,12 @@ func (s *Step) measure() Totals {
 	sum := Totals{Memory: Memory{Peak: s.peak}}
 	for _, owner := range s.tasks {
 		totals := s.table.measure(owner)
-		sum = Totals{sum.Counters.plus(totals.Counters), sum.Memory.plus(totals.Memory)}
+		sum = Totals{sum.Plus(totals.Counters), sum.plusMemory(totals.Memory)}
 	}
 	// The reaper's total has the orphans that no sample saw, though not whose they were.
 	if s.reaper != nil {
 		reaped := s.reaper.Outcome().Reaped
-		sum.Counters, sum.Peak = sum.atLeast(Counters(reaped.Counters)), max(sum.Peak, s.table.peakIn(reaped))
+		sum.Counters, sum.Peak = sum.AtLeast(reaped.Counters), max(sum.Peak, s.table.peakIn(reaped))
 	}
 	s.peak = sum.Peak
 	return sum
@@ -83,10 +68,10 @@ func (t *Table) measure(owner *task) Totals {
 	t.takeRusage(owner)
 	sum := Totals{Memory: Memory{Peak: owner.peak}}
 	for _, p := range t.refresh(owner) {
-		sum = Totals{sum.Counters.plus(p.used()), sum.Memory.plus(t.countedMemory(p))}
+		sum = Totals{sum.Plus(p.used()), sum.plusMemory(t.countedMemory(p))}
 	}
 	owner.peak = sum.Peak
-	sum.Counters = sum.Counters.plus(owner.retired)
+	sum.Counters = sum.Plus(owner.retired)
 	return sum
 }
 
@@ -107,7 +92,7 @@ func (t *Table) refresh(owner *task) []*process {
 	processes := slices.SortedFunc(maps.Values(owner.processes), func(a, b *process) int {
 		return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(a.pid, b.pid))
 	})
-	reapedEarlier := make([]Counters, len(processes))
+	reapedEarlier := make([]launch.Counters, len(processes))
 	for i, p := range processes {
 		reapedEarlier[i] = p.reaped
 		stat, err := t.stat(p.pid)
@@ -121,7 +106,7 @@ func (t *Table) refresh(owner *task) []*process {
 	// we still follow, so their use can be added to it when they go.
 	for i, p := range processes {
 		if !p.gone {
-			p.ofGoneChildren = p.ofGoneChildren.atLeast(reapedEarlier[i])
+			p.ofGoneChildren = p.ofGoneChildren.AtLeast(reapedEarlier[i])
 		}
 	}
 	return slices.DeleteFunc(processes, func(p *process) bool { return p.gone })

@@ -20,10 +20,10 @@ type State struct {
 }
 
 type savedTask struct {
-	Task       int            `json:"task"`
-	WasStarted bool           `json:"was_started,omitempty"`
-	Retired    Counters       `json:"retired,omitzero"`
-	Processes  []savedProcess `json:"processes,omitempty"`
+	Task       int             `json:"task"`
+	WasStarted bool            `json:"was_started,omitempty"`
+	Retired    launch.Counters `json:"retired,omitzero"`
+	Processes  []savedProcess  `json:"processes,omitempty"`
 }
 
 type savedProcess struct {
@@ -33,11 +33,11 @@ type savedProcess struct {
 	// AwaitsRusage is set for the task's first process.
 	AwaitsRusage bool `json:"awaits_rusage,omitempty"`
 
-	Own            Counters `json:"own,omitzero"`
-	Reaped         Counters `json:"reaped,omitzero"`
-	OfGoneChildren Counters `json:"of_gone_children,omitzero"`
-	Before         Counters `json:"before,omitzero"`
-	PassedOn       Counters `json:"passed_on,omitzero"`
+	Own            launch.Counters `json:"own,omitzero"`
+	Reaped         launch.Counters `json:"reaped,omitzero"`
+	OfGoneChildren launch.Counters `json:"of_gone_children,omitzero"`
+	Before         launch.Counters `json:"before,omitzero"`
+	PassedOn       launch.Counters `json:"passed_on,omitzero"`
 }
 
 // State returns what is known of the step's processes.
@@ -50,7 +50,7 @@ func (g Group) State() *State {
 		owner := s.tasks[number]
 		processes := t.refresh(owner) // so that none has a parent that has gone
 		for _, p := range owner.started {
-			if owner.processes[p.pid] != p || p.gone {
+			if p.gone {
 				processes = append(processes, p)
 			}
 		}
@@ -107,7 +107,7 @@ func (owner *task) restore(state savedTask, isSameBoot bool) {
 		if saved.AwaitsRusage {
 			owner.started[p.pid] = p
 		}
-		if p.pid != 0 {
+		if p.pid != launch.Ended {
 			byPid[p.pid] = p
 		}
 		stat, err := t.stat(p.pid)

@@ -32,7 +32,7 @@ type task struct {
 	processes  map[int]*process // alive or zombies, by pid
 	started    map[int]*process // given to Start, and without its rusage so far
 	wasStarted bool
-	retired    Counters
+	retired    launch.Counters
 	peak       uint64
 }
 
@@ -41,11 +41,11 @@ type process struct {
 	pid   int
 	start uint64 // with pid, identifies the process
 
-	own, reaped    Counters // as last seen in /proc: its own, and its reaped children's
-	ofGoneChildren Counters // the least that its departed children used, reaped or not
-	final          Counters // from rusage
-	before         Counters // what it had used when it was attached
-	passedOn       Counters // how much of its use has gone to its parent or task
+	own, reaped    launch.Counters // as last seen in /proc: its own, and its reaped children's
+	ofGoneChildren launch.Counters // the least that its departed children used, reaped or not
+	final          launch.Counters // from rusage
+	before         launch.Counters // what it had used when it was attached
+	passedOn       launch.Counters // how much of its use has gone to its parent or task
 
 	proportional Memory // as last read, under CountInProportion
 
@@ -57,19 +57,19 @@ type process struct {
 
 // used covers the process and those of its children that have gone. The kernel
 // credits it only with the ones that it waited for.
-func (p *process) used() Counters {
-	return p.own.plus(p.reaped.atLeast(p.ofGoneChildren)).atLeast(p.final).minus(p.before)
+func (p *process) used() launch.Counters {
+	return p.own.Plus(p.reaped.AtLeast(p.ofGoneChildren)).AtLeast(p.final).Minus(p.before)
 }
 
 // passOn credits a parent or the task with what a process that has gone is newly known to have used.
 func (p *process) passOn() {
 	for ; p != nil && p.gone; p = p.parent {
-		more := p.used().minus(p.passedOn)
-		p.passedOn = p.passedOn.plus(more)
+		more := p.used().Minus(p.passedOn)
+		p.passedOn = p.passedOn.Plus(more)
 		if p.parent != nil {
-			p.parent.ofGoneChildren = p.parent.ofGoneChildren.plus(more)
+			p.parent.ofGoneChildren = p.parent.ofGoneChildren.Plus(more)
 		} else {
-			p.task.retired = p.task.retired.plus(more)
+			p.task.retired = p.task.retired.Plus(more)
 		}
 	}
 }
@@ -177,7 +177,7 @@ func (s *Step) Attach(number, pid int) error {
 	s.hasOthers = true
 	if p := t.members[pid]; p == nil || p.task != s.tasks[number] {
 		p = t.add(s.task(number), stat)
-		p.before = p.own.plus(p.reaped)
+		p.before = p.own.Plus(p.reaped)
 	}
 	return nil
 }
@@ -202,7 +202,7 @@ func (t *Table) finish(p *process, usage launch.Rusage) {
 	if t.members[p.pid] == p {
 		t.retire(p)
 	}
-	p.final = Counters(usage.Counters)
+	p.final = usage.Counters
 	p.passOn()
 	p.task.peak = max(p.task.peak, t.peakIn(usage))
 }

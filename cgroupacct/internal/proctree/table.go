@@ -164,7 +164,7 @@ func (t *Table) add(owner *task, stat launch.Stat) *process {
 
 // note keeps a process's latest counters, and the parent that is to be credited with them.
 func (t *Table) note(p *process, stat launch.Stat) {
-	p.own, p.reaped = Counters(stat.Own), Counters(stat.Reaped)
+	p.own, p.reaped = stat.Own, stat.Reaped
 	p.parent = nil
 	if parent := t.members[stat.Parent]; parent != nil && parent.task == p.task {
 		p.parent = parent

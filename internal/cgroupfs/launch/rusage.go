@@ -16,6 +16,21 @@ type Counters struct {
 	MajorFaults uint64        `json:"major_faults,omitempty"`
 }
 
+// Plus returns the sums.
+func (c Counters) Plus(d Counters) Counters {
+	return Counters{c.User + d.User, c.System + d.System, c.MajorFaults + d.MajorFaults}
+}
+
+// Minus returns the differences, none below zero.
+func (c Counters) Minus(d Counters) Counters {
+	return Counters{max(c.User-d.User, 0), max(c.System-d.System, 0), c.MajorFaults - min(c.MajorFaults, d.MajorFaults)}
+}
+
+// AtLeast returns the higher of each.
+func (c Counters) AtLeast(d Counters) Counters {
+	return Counters{max(c.User, d.User), max(c.System, d.System), max(c.MajorFaults, d.MajorFaults)}
+}
+
 // Rusage is what only a process's parent learns, as it reaps it.
 type Rusage struct {
 	Counters
