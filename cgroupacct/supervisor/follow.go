@@ -69,8 +69,6 @@ func (s *Step) isKeeperGone() bool {
 	}
 }
 
-func (s *Step) hasRebooted() bool { return s.saved.Boot != launch.BootID() }
-
 // startedTasks returns what the keeper has said of each task, in order.
 func (s *Step) startedTasks() []keeper.TaskState {
 	s.mu.Lock()

@@ -119,7 +119,7 @@ func (s *Step) endKeeper() {
 	s.mu.Lock()
 	process := s.saved.Keeper
 	s.mu.Unlock()
-	if s.hasRebooted() || s.awaitDeath(process) {
+	if s.hasRebooted || s.awaitDeath(process) {
 		return
 	}
 	_ = process.Signal(syscall.SIGKILL)

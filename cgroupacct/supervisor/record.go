@@ -84,7 +84,11 @@ func (r Record) Status() int {
 }
 
 // Elapsed returns the time from the step's start to its end, less that suspended.
-func (r Record) Elapsed() time.Duration { return max(r.End.Sub(r.Start)-r.Suspended, 0) }
+func (r Record) Elapsed() time.Duration { return r.elapsedAt(r.End, r.Suspended) }
+
+func (r Record) elapsedAt(end time.Time, suspended time.Duration) time.Duration {
+	return max(end.Sub(r.Start)-suspended, 0)
+}
 
 func taskRecord(task keeper.TaskState) TaskRecord {
 	record := TaskRecord{Task: task.Task, Status: cgroupacct.UnknownStatus, Suspended: task.SuspendedFor}
@@ -154,7 +158,7 @@ func (s *Step) endTime(saved savedState) time.Time {
 	switch {
 	case saved.Step.EndedAt != 0:
 		return time.Unix(0, saved.Step.EndedAt).UTC()
-	case s.hasRebooted():
+	case s.hasRebooted:
 		return saved.SavedAt // when it was last seen alive
 	}
 	return time.Now().UTC()
@@ -198,7 +202,7 @@ func (s *Step) judge(record Record, saved savedState, unnoted keeper.Stop) (stat
 	switch {
 	case !saved.Attended && stop == keeper.Stop{}:
 		return jobstep.StepLost, "the manager died before any task started"
-	case isLost && s.hasRebooted():
+	case isLost && s.hasRebooted:
 		return jobstep.StepLost, "the node restarted"
 	case isLost:
 		return jobstep.StepLost, "the step's keeper died"

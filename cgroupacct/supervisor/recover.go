@@ -151,7 +151,7 @@ func (s *Supervisor) load(id jobstep.StepID, dir *stepDir) (*Step, error) {
 		saved.Attendants = map[string][]byte{}
 	}
 	step := s.newStep(saved)
-	step.dir = dir
+	step.dir, step.hasRebooted = dir, saved.Boot != launch.BootID()
 	return step, nil
 }
 
@@ -199,7 +199,7 @@ func (s *Step) reconnect(ctx context.Context) error {
 }
 
 // keeperLives gives a keeper that is exiting the time to.
-func (s *Step) keeperLives() bool { return !s.hasRebooted() && !s.awaitDeath(s.saved.Keeper) }
+func (s *Step) keeperLives() bool { return !s.hasRebooted && !s.awaitDeath(s.saved.Keeper) }
 
 // recoverCgroups takes from the node only these steps, since the others under its
 // prefix may be those of another state directory.
@@ -324,7 +324,7 @@ func (s *Step) adopt(ctx context.Context, task keeper.TaskState) error {
 	if err != nil && !errors.Is(err, syscall.ESRCH) {
 		return err
 	}
-	isThere := task.Exit == nil && now.Process == task.Process && !s.hasRebooted()
+	isThere := task.Exit == nil && now.Process == task.Process && !s.hasRebooted
 	pid := task.Process.Pid
 	switch {
 	case s.sup.hasCgroups() && (!isThere || now.HasEnded()):

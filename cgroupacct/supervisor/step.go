@@ -30,6 +30,7 @@ type Step struct {
 	keeperExit  chan struct{}    // closed when it is reaped; nil unless this manager started the process
 	lead        *keeper.Client
 	attendances []*attendance
+	hasRebooted bool // since an earlier manager began the step
 
 	managed   context.Context // ends when this manager lets go of the step
 	letGo     context.CancelFunc

@@ -52,7 +52,7 @@ func (r Record) writeRow(w io.Writer, name string, task TaskRecord, maxRSS uint6
 		status = strconv.Itoa(task.Status)
 	}
 	if !task.End.IsZero() {
-		elapsed = seconds(max(task.End.Sub(r.Start)-task.Suspended, 0))
+		elapsed = seconds(r.elapsedAt(task.End, task.Suspended))
 	}
 	if maxRSS > 0 {
 		rss = jobstep.Size(maxRSS).String()
