@@ -23,7 +23,13 @@ import (
 )
 
 // Exit statuses of our own, as timeout(1) has them.
-const exitUsage, exitStalled, exitFailed, exitCannotRun, exitNotFound = 2, 124, 125, 126, 127
+const (
+	exitUsage     = 2
+	exitStalled   = 124 // or out of time
+	exitFailed    = 125
+	exitCannotRun = 126
+	exitNotFound  = 127
+)
 
 func main() {
 	supervisor.KeepIfAsked()

@@ -17,6 +17,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
+	"github.com/jobstep/jobstep/fsacct/taskio"
 )
 
 type options struct {
@@ -82,7 +83,8 @@ func parseOptions(args []string) (o *options, err error) {
 	f.StringVar(&o.tlsCA, "tls-ca", "", "the `FILE` of the authority that signs viewers' certificates")
 	f.BoolVar(&o.check, "check", false, "say what this host supports, and exit 1 if steps would get no cgroups")
 
-	if err = f.Parse(args); errors.Is(err, flag.ErrHelp) {
+	err = f.Parse(args)
+	if errors.Is(err, flag.ErrHelp) {
 		f.SetOutput(os.Stdout)
 		fmt.Println("usage: steprun [flags] -- COMMAND [ARGUMENT...]\n       steprun -state DIR -resume [flags]")
 		f.PrintDefaults()
@@ -104,11 +106,17 @@ func parseOptions(args []string) (o *options, err error) {
 }
 
 func parsed[T any](field *T, parse func(string) (T, error)) func(string) error {
-	return func(text string) (err error) { *field, err = parse(text); return err }
+	return func(text string) (err error) {
+		*field, err = parse(text)
+		return err
+	}
 }
 
 func appended(list *[]string) func(string) error {
-	return func(text string) error { *list = append(*list, text); return nil }
+	return func(text string) error {
+		*list = append(*list, text)
+		return nil
+	}
 }
 
 func (o *options) warnIfIdle(given *flag.Flag) {
@@ -162,10 +170,10 @@ func (o *options) applySettings() error {
 		o.conf.Set("JobAcctGatherFrequency", fmt.Sprintf("task=%v,filesystem=%[1]v,taskio=%[1]v", cmp.Or(o.interval, time.Second)))
 	}
 	if o.profile != "" {
-		o.conf.Set("AcctGatherProfileType", "jsonl")
+		o.conf.Set(jobstep.SinkPluginType.Key, "jsonl")
 	}
 	if o.taskIO && !o.resume {
-		o.conf.Set("AcctGatherTaskIOType", "ebpf")
+		o.conf.Set(taskio.PluginType.Key, "ebpf")
 	}
 	return nil
 }

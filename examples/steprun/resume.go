@@ -46,6 +46,9 @@ func (o *options) writeNote(gatherer string, prefixes []string) {
 
 // readNote also sees to it that a state directory holds one step at a time.
 func (o *options) readNote() error {
+	if o.stateDir == "" {
+		return nil
+	}
 	left, err := supervisor.Saved(o.stateDir)
 	switch {
 	case err != nil || (!o.resume && len(left) == 0):
