@@ -15,7 +15,6 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach"
 	"github.com/jobstep/jobstep/attach/native"
-	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/fsaccttest"
 	"github.com/stretchr/testify/assert"
@@ -150,18 +149,6 @@ func TestFileSystemTotalsAndProfile(t *testing.T) {
 	assert.EqualValues(t, 176653, written)
 }
 
-func TestWatch(t *testing.T) {
-	t.Parallel()
-	path := filepath.Join(t.TempDir(), "progress")
-	require.NoError(t, os.WriteFile(path, nil, 0o644))
-	p := steprun(t, "-watch", path, "-watch-every", "20ms", "-watch-misses", "3", "--", "sleep", "600")
-	p.exits(exitStalled)
-	assert.Regexp(t, "killing the step: .*progress.*stalled", p.stderr.String())
-	value(t, p.report().Usage, cgroupacct.MemoryPeak)
-
-	steprun(t, "-watch", path, "-watch-every", "1h", "--", "sh", "-c", "exit 7").exits(7)
-}
-
 func TestAttach(t *testing.T) {
 	t.Parallel()
 	address := "unix:" + t.TempDir() + "/s"
@@ -199,17 +186,6 @@ func TestWallTimeAndOutputFiles(t *testing.T) {
 	p := steprun(t, "-time", "100ms", "sleep", "600")
 	p.exits(exitStalled)
 	assert.Equal(t, "timeout 15", fmt.Sprint(p.report().State, " ", p.report().Tasks[0].Signal))
-}
-
-func TestWatchCPU(t *testing.T) {
-	t.Parallel()
-	p := steprun(t, "-watch-cpu", "-watch-every", "100ms", "-watch-misses", "3", "--", "sleep", "600")
-	p.exits(exitStalled)
-	assert.Equal(t, jobstep.StepStalled, p.report().State)
-
-	p = steprun(t, "-set", "JobAcctGatherType=none", "-watch-cpu", "--", "echo", "started")
-	assert.Empty(t, p.exits(exitFailed))
-	assert.Contains(t, p.stderr.String(), "-watch-cpu needs CPU time")
 }
 
 func TestOptionalPartsOnlyWarn(t *testing.T) {

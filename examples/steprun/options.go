@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -26,12 +25,12 @@ type options struct {
 	job   cgroupacct.Limits
 	conf  *jobstep.Conf
 
-	confPaths, settings                           []string
-	stateDir, report, profile, sysroot, watchPath string
-	listen, tlsCert, tlsKey, tlsCA                string
-	check, resume, taskIO, watchCPU               bool
-	interval, watchEvery                          time.Duration
-	watchMisses                                   int
+	confPaths, settings                []string
+	stateDir, report, profile, sysroot string
+	listen, tlsCert, tlsKey, tlsCA     string
+	check, resume, taskIO              bool
+	interval                           time.Duration
+	watch                              watchOptions
 }
 
 func parseOptions(args []string) (o *options, err error) {
@@ -73,10 +72,7 @@ func parseOptions(args []string) (o *options, err error) {
 	f.StringVar(&o.sysroot, "sysroot", "", "read file system counters from proc/ and sys/ in `DIR`")
 	f.BoolVar(&o.taskIO, "task-io", false, "count each task's Lustre and NFS traffic")
 
-	f.StringVar(&o.watchPath, "watch", "", "end the step and exit 124 when `FILE` stops changing")
-	f.BoolVar(&o.watchCPU, "watch-cpu", false, "take CPU time as a sign of life, alone or beside -watch")
-	f.DurationVar(&o.watchEvery, "watch-every", 10*time.Second, "time between checks for a sign of life")
-	f.IntVar(&o.watchMisses, "watch-misses", 6, "the step has stalled after `N` checks without one")
+	o.watch.addFlags(f)
 	f.StringVar(&o.listen, "listen", "", "let stepattach connect at `ADDR`: unix:PATH, or HOST:PORT with -tls-*")
 	f.StringVar(&o.tlsCert, "tls-cert", "", "this server's certificate `FILE`")
 	f.StringVar(&o.tlsKey, "tls-key", "", "the `FILE` with its key")
@@ -123,7 +119,7 @@ func (o *options) warnIfIdle(given *flag.Flag) {
 	switch name := given.Name; {
 	case o.resume && !slices.Contains(strings.Fields(resumeFlags), name):
 		log.Printf("-%s does nothing with -resume: the step goes on as it was started", name)
-	case strings.HasPrefix(name, "watch-") && o.watchPath == "" && !o.watchCPU:
+	case strings.HasPrefix(name, "watch-") && !o.watch.isWanted():
 		log.Printf("-%s does nothing without -watch or -watch-cpu", name)
 	case strings.HasPrefix(name, "tls-") && o.listen == "":
 		log.Printf("-%s does nothing without -listen", name)
@@ -143,19 +139,13 @@ func (o *options) validate() (err error) {
 		return errors.New("-n must be from 1 to 65536")
 	case o.interval < 0 || o.spec.Time < 0 || o.spec.FirstTask < 0:
 		return errors.New("-interval, -time and -first-task cannot be negative")
-	case o.watchEvery <= 0 || o.watchEvery > 366*24*time.Hour:
-		return errors.New("-watch-every must be above 0 and at most 366 days")
-	case o.watchMisses < 1 || o.watchMisses > math.MaxInt32:
-		return fmt.Errorf("-watch-misses must be from 1 to %d", math.MaxInt32)
 	case sysrootErr != nil:
 		return fmt.Errorf("-sysroot: %w", sysrootErr)
 	}
-	for _, path := range []*string{&o.watchPath, &o.sysroot} { // -resume may run elsewhere
-		if *path != "" && err == nil {
-			*path, err = filepath.Abs(*path)
-		}
+	if o.sysroot != "" {
+		o.sysroot, err = filepath.Abs(o.sysroot) // -resume may run elsewhere
 	}
-	return err
+	return cmp.Or(err, o.watch.validate())
 }
 
 func (o *options) applySettings() error {

@@ -15,7 +15,6 @@ import (
 	"github.com/jobstep/jobstep/attach/native"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
-	"github.com/jobstep/jobstep/filemon"
 	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/influxdb"
 	"github.com/jobstep/jobstep/fsacct/taskio"
@@ -44,7 +43,7 @@ func (p *parts) open(ctx context.Context) error {
 		return err
 	}
 	p.sweep(ctx)
-	return errors.Join(p.serve(), p.sample(ctx), p.watch())
+	return errors.Join(p.serve(), p.sample(ctx), p.openSensor())
 }
 
 func (p *parts) close() {
@@ -68,8 +67,8 @@ func (p *parts) openNode(ctx context.Context) error {
 	log.Printf("accounting with %s", choice)
 	p.Node, p.opened = node, append(p.opened, node)
 	p.writeNote(choice.Plugin.Name, node.Dirs())
-	if p.watchCPU && choice.Plugin.Name == "none" {
-		return errors.New("-watch-cpu needs CPU time, which jobacct_gather/none does not measure")
+	if err := p.watch.checkAccounting(choice.Plugin.Name); err != nil {
+		return err
 	}
 	if p.job.Memory > 0 && !p.resume {
 		_, err = node.OpenJob(ctx, p.spec.ID.Job(), cgroupacct.JobConfig{UID: p.spec.User.UID, Limits: p.job})
@@ -147,29 +146,4 @@ func (p *parts) serve() (err error) {
 	}
 	log.Printf("attach with: stepattach --connect %s %s", p.listen, p.spec.ID)
 	return nil
-}
-
-func (p *parts) watch() error {
-	if p.watchPath == "" && !p.watchCPU {
-		return nil
-	}
-	request := filemon.Request{Interval: p.watchEvery, Misses: p.watchMisses, Handler: func(alert filemon.Alert) {
-		if alert.Reason.BlamesJob() {
-			log.Printf("killing the step: %s", alert)
-		} else {
-			log.Print(alert)
-		}
-	}}
-	if p.watchPath != "" {
-		request.Path, request.Signs, request.Refresh = p.watchPath, filemon.Size|filemon.ModTime, true
-	}
-	var counters []jobstep.Metric
-	if p.watchCPU {
-		counters = []jobstep.Metric{cgroupacct.CPUUser, cgroupacct.CPUSystem}
-	}
-	sensor, err := filemon.Open(filemon.Config{})
-	if err == nil {
-		p.opened, p.With = append(p.opened, sensor), append(p.With, sensor.Attendant(request, counters...))
-	}
-	return err
 }

@@ -1,0 +1,76 @@
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"math"
+	"path/filepath"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/filemon"
+)
+
+// watchOptions say which signs of life a step must show, and how often.
+type watchOptions struct {
+	path   string
+	cpu    bool
+	every  time.Duration
+	misses int
+}
+
+func (w *watchOptions) addFlags(f *flag.FlagSet) {
+	f.StringVar(&w.path, "watch", "", "end the step and exit 124 when `FILE` stops changing")
+	f.BoolVar(&w.cpu, "watch-cpu", false, "take CPU time as a sign of life, alone or beside -watch")
+	f.DurationVar(&w.every, "watch-every", 10*time.Second, "time between checks for a sign of life")
+	f.IntVar(&w.misses, "watch-misses", 6, "the step has stalled after `N` checks without one")
+}
+
+func (w *watchOptions) isWanted() bool { return w.path != "" || w.cpu }
+
+func (w *watchOptions) validate() (err error) {
+	switch {
+	case w.every <= 0 || w.every > 366*24*time.Hour:
+		return errors.New("-watch-every must be above 0 and at most 366 days")
+	case w.misses < 1 || w.misses > math.MaxInt32:
+		return fmt.Errorf("-watch-misses must be from 1 to %d", math.MaxInt32)
+	case w.path != "":
+		w.path, err = filepath.Abs(w.path) // -resume may run elsewhere
+	}
+	return err
+}
+
+func (w *watchOptions) checkAccounting(plugin string) error {
+	if w.cpu && plugin == "none" {
+		return errors.New("-watch-cpu needs CPU time, which jobacct_gather/none does not measure")
+	}
+	return nil
+}
+
+func (p *parts) openSensor() error {
+	if !p.watch.isWanted() {
+		return nil
+	}
+	request := filemon.Request{Interval: p.watch.every, Misses: p.watch.misses, Handler: func(alert filemon.Alert) {
+		if alert.Reason.BlamesJob() {
+			log.Printf("killing the step: %s", alert)
+		} else {
+			log.Print(alert)
+		}
+	}}
+	if p.watch.path != "" {
+		request.Path, request.Signs, request.Refresh = p.watch.path, filemon.Size|filemon.ModTime, true
+	}
+	var counters []jobstep.Metric
+	if p.watch.cpu {
+		counters = []jobstep.Metric{cgroupacct.CPUUser, cgroupacct.CPUSystem}
+	}
+	sensor, err := filemon.Open(filemon.Config{})
+	if err == nil {
+		p.opened, p.With = append(p.opened, sensor), append(p.With, sensor.Attendant(request, counters...))
+	}
+	return err
+}

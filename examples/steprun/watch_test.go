@@ -1,0 +1,35 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestWatch(t *testing.T) {
+	t.Parallel()
+	path := filepath.Join(t.TempDir(), "progress")
+	require.NoError(t, os.WriteFile(path, nil, 0o644))
+	p := steprun(t, "-watch", path, "-watch-every", "20ms", "-watch-misses", "3", "--", "sleep", "600")
+	p.exits(exitStalled)
+	assert.Regexp(t, "killing the step: .*progress.*stalled", p.stderr.String())
+	value(t, p.report().Usage, cgroupacct.MemoryPeak)
+
+	steprun(t, "-watch", path, "-watch-every", "1h", "--", "sh", "-c", "exit 7").exits(7)
+}
+
+func TestWatchCPU(t *testing.T) {
+	t.Parallel()
+	p := steprun(t, "-watch-cpu", "-watch-every", "100ms", "-watch-misses", "3", "--", "sleep", "600")
+	p.exits(exitStalled)
+	assert.Equal(t, jobstep.StepStalled, p.report().State)
+
+	p = steprun(t, "-set", "JobAcctGatherType=none", "-watch-cpu", "--", "echo", "started")
+	assert.Empty(t, p.exits(exitFailed))
+	assert.Contains(t, p.stderr.String(), "-watch-cpu needs CPU time")
+}
