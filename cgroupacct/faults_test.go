@@ -47,7 +47,7 @@ func TestFailedCreateUndoesItself(t *testing.T) {
 		for op, patterns := range faults {
 			for _, pattern := range patterns {
 				restore := w.fake.Fail(op, pattern, errInjected)
-				_, err := node.Create(w.Context(), stepID, cgroupacct.StepConfig{MemoryLimit: mib, CPUs: []int{0}})
+				_, err := node.Create(w.Context(), stepID, cgroupacct.StepConfig{MemoryLimit: mib, CPUs: []int{0}, MemoryNodes: []int{0}})
 				restore()
 				require.ErrorIs(w, err, errInjected, "%s %s", op, pattern)
 				require.ElementsMatch(w, before, w.newCgroups(), "%s %s", op, pattern)

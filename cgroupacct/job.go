@@ -32,6 +32,7 @@ type Job struct {
 	job  *hierarchy.Job
 
 	mu       syncx.Mutex // held for the length of any call that uses job
+	asked    Limits      // by this holder
 	latest   jobstep.Usage
 	released bool
 }
@@ -73,7 +74,7 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 	if err != nil {
 		return nil, err
 	}
-	return n.adoptJob(job), nil
+	return n.adoptJob(job, Limits{}.with(cfg.Limits)), nil
 }
 
 // RecoverJobs is [Node.Recover] for the jobs that an earlier manager did not
@@ -88,7 +89,7 @@ func (n *Node) RecoverJobs(ctx context.Context) ([]*Job, error) {
 	found, err := driver.RecoverJobs(ctx)
 	var jobs []*Job
 	for _, job := range found {
-		jobs = append(jobs, n.adoptJob(job))
+		jobs = append(jobs, n.adoptJob(job, Limits{}))
 	}
 	slices.SortFunc(jobs, func(a, b *Job) int { return cmp.Compare(a.ID(), b.ID()) })
 	if err != nil {
@@ -125,8 +126,8 @@ func (n *Node) stepsOf(ctx context.Context, uid uint32) hierarchy.Joiner {
 	}
 }
 
-func (n *Node) adoptJob(held *hierarchy.Job) *Job {
-	job := &Job{node: n, job: held}
+func (n *Node) adoptJob(held *hierarchy.Job, asked Limits) *Job {
+	job := &Job{node: n, job: held, asked: asked}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.jobs == nil {
@@ -157,18 +158,24 @@ func (j *Job) ID() string { return j.job.ID() }
 // UID returns the job's [JobConfig.UID].
 func (j *Job) UID() uint32 { return j.job.UID() }
 
-// SetLimits is [Step.SetLimits] for the job. It also lifts the limits that another
-// holder of the job has set.
-func (j *Job) SetLimits(ctx context.Context, limits Limits) error {
+// SetLimits is [Step.SetLimits] for the job. The kernel does not tell what another
+// holder or an earlier manager asked for, so Memory replaces their Swap too, and any
+// list of devices all of theirs.
+func (j *Job) SetLimits(ctx context.Context, change Limits) error {
 	return j.locked(ctx, "set the limits of", func() error {
 		if j.released {
 			return errJobReleased
 		}
-		limits, err := j.node.Enforced(limits).checked()
+		asked := j.asked.with(change)
+		write, err := j.node.toWrite(asked, change)
 		if err != nil {
 			return err
 		}
-		return j.job.SetLimits(ctx, limits.forHierarchy(), j.node.stepsOf(ctx, j.UID()))
+		if err := j.job.SetLimits(ctx, write, j.node.stepsOf(ctx, j.UID())); err != nil {
+			return err
+		}
+		j.asked = asked
+		return nil
 	})
 }
 

@@ -1,7 +1,6 @@
 package cgroupacct
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -45,6 +44,9 @@ type Limits struct {
 
 	// Allocation becomes further limits where the site's cgroup.conf says so.
 	Allocation Allocation `json:"allocation,omitzero"`
+
+	// Lift is for a change of limits; see [Step.SetLimits].
+	Lift Lift `json:"lift,omitzero"`
 }
 
 const (
@@ -139,21 +141,6 @@ func mergeSet(field string, given []int, inLimits *[]int) error {
 func (c StepConfig) needsCgroups() bool {
 	l := c.Limits
 	return c.OOMKillsStep || l.CPUQuota > 0 || l.Pids > 0 || len(l.HugePages)+len(l.AllowDevices)+len(l.DenyDevices) > 0
-}
-
-// SetLimits replaces all the step's limits, whether or not it is running: one that
-// is absent from limits is lifted. It waits for any task that is being started.
-//
-// If the host cannot enforce a limit, the error matches [errors.ErrUnsupported].
-// After any error some of the new limits may be in force; call it again.
-func (s *Step) SetLimits(ctx context.Context, limits Limits) error {
-	limits, err := s.node.Enforced(limits).checked()
-	if err == nil {
-		err = s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error {
-			return group.SetLimits(ctx, limits.forHierarchy())
-		})
-	}
-	return s.wrap("set the limits of", err)
 }
 
 // ReadControl returns one of the step's control files, such as "io.stat", without

@@ -25,6 +25,7 @@ import (
 var limitsSuite = map[string]func(*world){
 	"BiteFromTheStart":          limitsBiteFromTheStart,
 	"ChangeWhileRunning":        limitsChangeWhileRunning,
+	"ChangeKeepsTheRest":        changeKeepsTheOtherLimits,
 	"AllowedDevices":            allowedDevices,
 	"LastProcess":               taskMayHaveTheLastProcess,
 	"Refused":                   limitsThatCannotBeEnforced,
@@ -77,6 +78,8 @@ var (
 	slow       = cgroupacct.Limits{CPUQuota: 0.1}
 	withinSlow = demand{CPUQuota: 0.05}
 	beyondSlow = demand{CPUQuota: 0.3}
+
+	liftAll = cgroupacct.Limits{Lift: cgroupacct.Lift{Memory: true, CPUs: true, MemoryNodes: true, CPUQuota: true, Pids: true, HugePages: true, Devices: true}}
 )
 
 func limitsBiteFromTheStart(w *world) {
@@ -117,9 +120,35 @@ func limitsChangeWhileRunning(w *world) {
 	p.isRefused(beyondSlow, demand{Device: gpu1}, demand{CPUs: []int{1}})
 	p.isGranted(demand{Device: gpu0}, demand{CPUs: []int{0}})
 
-	require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{}))
+	assert.ErrorContains(w, step.SetLimits(w.Context(), cgroupacct.Limits{}), "Limits.Lift")
+	require.NoError(w, step.SetLimits(w.Context(), liftAll))
 	p.isGranted(beyondTight...)
 	p.isGranted(beyondSlow, demand{Device: gpu1}, demand{CPUs: []int{0, 1, 2, 3}})
+}
+
+func changeKeepsTheOtherLimits(w *world) {
+	node := w.open()
+	step := create(w.T, node, stepID, cgroupacct.StepConfig{Limits: tight})
+	p := w.probe(step, 0)
+	state, err := step.State()
+	require.NoError(w, err)
+
+	// The kernel keeps the others even for a manager that knows nothing of them.
+	_, step = w.takeOver(node)
+	for range 2 {
+		require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{Memory: 96 * mib, MemoryNodes: []int{0}}))
+	}
+	p.isGranted(beyondTight[0])
+	p.isRefused(beyondTight[1:]...)
+
+	// Allowing a device does not take back its denial.
+	require.NoError(w, step.Restore(state))
+	require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{AllowDevices: []string{gpu0, gpu1}, Lift: cgroupacct.Lift{Pids: true}}))
+	p.isRefused(demand{Device: gpu0})
+	p.isGranted(demand{Device: gpu1}, demand{Pids: 22})
+	want := tight
+	want.Memory, want.MemoryNodes, want.Pids, want.AllowDevices = 96*mib, []int{0}, 0, []string{gpu0, gpu1}
+	assert.Equal(w, want, step.Limits())
 }
 
 func allowedDevices(w *world) {
@@ -221,12 +250,12 @@ func jobLimitsBite(w *world) {
 	_, err := node.Create(w.Context(), jobstep.MustStepID("7.1"), cgroupacct.StepConfig{CPUs: []int{0}})
 	assert.ErrorContains(w, err, "has only 1-2")
 
-	changed := cgroupacct.Limits{CPUQuota: slow.CPUQuota, CPUs: []int{0, 3}, DenyDevices: []string{gpu0, gpu1}}
+	changed := cgroupacct.Limits{CPUQuota: slow.CPUQuota, CPUs: []int{0, 3}, DenyDevices: []string{gpu0, gpu1}, Lift: cgroupacct.Lift{HugePages: true}}
 	require.NoError(w, job.SetLimits(w.Context(), changed))
 	p.isRefused(beyondSlow, demand{CPUs: []int{1}}, demand{Device: gpu1})
 	p.isGranted(demand{CPUs: []int{0, 3}}, demand{HugePages: sizes{2 * mib: 4 * mib}})
 
-	if err := job.SetLimits(w.Context(), cgroupacct.Limits{}); w.layout == cgrouptest.V2 {
+	if err := job.SetLimits(w.Context(), liftAll); w.layout == cgrouptest.V2 {
 		require.NoError(w, err)
 		p.isGranted(demand{Device: gpu0})
 	} else {
@@ -369,6 +398,10 @@ func TestLimitsAsJSON(t *testing.T) {
 	var read cgroupacct.Limits
 	require.NoError(t, json.Unmarshal(golden, &read))
 	assert.Equal(t, all, read)
+
+	written, err = json.Marshal(liftAll)
+	require.NoError(t, err)
+	assert.JSONEq(t, `{"lift":{"memory":true,"cpus":true,"memory_nodes":true,"cpu_quota":true,"pids":true,"huge_pages":true,"devices":true}}`, string(written))
 }
 
 func TestWithoutCgroupsLimitsAreRefused(t *testing.T) {

@@ -63,6 +63,7 @@ func (n *Node) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 
 func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	cfg, err := cfg.checked()
+	asked := Limits{}.with(cfg.Limits)
 	if err == nil {
 		cfg, err = n.enforcedOn(cfg)
 	}
@@ -85,7 +86,9 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 		n.forget(id)
 		return nil, err
 	}
-	return n.adopt(newStep(ctx, n, id, cfg.UID, group)), nil
+	step := newStep(ctx, n, id, cfg.UID, group)
+	step.asked = asked
+	return n.adopt(step), nil
 }
 
 // Recover takes over the steps that an earlier manager left under the same

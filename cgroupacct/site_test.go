@@ -172,3 +172,17 @@ func swapIsKeptFromAStepThatHasNone(w *world) {
 	run(t, create(t, node, stepID, cgroupacct.StepConfig{}), 0)
 	assert.Equal(t, "7", swappiness())
 }
+
+func TestChangeKeepsSwapAndWithheldDevices(t *testing.T) {
+	onFakes(t, func(w *world) {
+		node, _ := choose(w.T, w.cfg, confOf(w.T, "ConstrainRAMSpace=yes ConstrainDevices=yes"))
+		granted := cgroupacct.Allocation{Memory: 16 * mib, WithheldDevices: []string{gpu0}}
+		step := create(w.T, node, stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{Swap: mib, Allocation: granted}})
+		p := w.probe(step, 0)
+		require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{Allocation: cgroupacct.Allocation{Memory: 64 * mib}}))
+		require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{gpu1}}))
+		p.isGranted(demand{Memory: 56 * mib})
+		p.isRefused(demand{Device: gpu0}, demand{Device: gpu1})
+		assert.EqualValues(w, mib, step.Limits().Swap)
+	})
+}

@@ -19,11 +19,12 @@ type savedStep struct {
 	Instance string `json:"instance"`
 	Finished bool   `json:"finished"`
 	Report   Report `json:"report"`
+	Limits   Limits `json:"limits,omitzero"` // as they were asked for
 	// Processes is for a step that has a keeper and no cgroups.
 	Processes *proctree.State `json:"processes,omitempty"`
 }
 
-// State returns what the kernel would not keep across a restart: exit
+// State returns what the kernel would not keep across a restart: the limits as given, exit
 // statuses, sampled peaks, OOM kills in cgroups that have gone, and the last
 // reading once there is one. It is one line of JSON, as of the latest samples.
 // Save it when it suits, and after [Step.Finish] above all.
@@ -31,7 +32,7 @@ func (s *Step) State() ([]byte, error) {
 	s.mu.RLock()
 	finished := s.finished
 	s.mu.RUnlock()
-	saved := savedStep{Instance: s.instance(), Finished: finished, Report: s.report()}
+	saved := savedStep{Instance: s.instance(), Finished: finished, Report: s.report(), Limits: s.askedLimits()}
 	if group, onProc := s.group.(proctree.Group); onProc && s.hasKeeper && !finished {
 		saved.Processes = group.State()
 	}
@@ -57,6 +58,9 @@ func (s *Step) Restore(data []byte) error {
 	if group, onProc := s.group.(proctree.Group); onProc && s.hasKeeper && saved.Processes != nil {
 		hasAllTasks = group.Restore(saved.Processes)
 	}
+	s.mu.Lock()
+	s.asked = saved.Limits.with(s.asked)
+	s.mu.Unlock()
 	s.whole.restore(saved.Report.Usage, UnknownStatus, saved.Finished)
 	for _, task := range saved.Report.Tasks {
 		_, exists := slices.BinarySearch(present, task.Task)

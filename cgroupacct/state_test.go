@@ -140,6 +140,16 @@ func TestGoldenFiles(t *testing.T) {
 	assert.Equal(t, want, parsed)
 }
 
+func TestGoldenStateHasTheLimits(t *testing.T) {
+	t.Parallel()
+	w := fakeWorld(t, cgrouptest.Config{})
+	step, _ := w.madeUpStep(w.open())
+	stored, err := os.ReadFile("testdata/golden/state-1-limits.json")
+	require.NoError(t, err)
+	require.NoError(t, step.Restore(stored))
+	assert.Equal(t, tight, step.Limits())
+}
+
 func FuzzParseState(f *testing.F) {
 	stored, err := os.ReadFile("testdata/golden/state-1.json")
 	require.NoError(f, err)

@@ -193,7 +193,7 @@ func (j *Job) ID() string { return j.hold.id.Job() }
 // UID returns the job's user.
 func (j *Job) UID() uint32 { return j.hold.uid }
 
-// SetLimits replaces the job's limits.
+// SetLimits changes the job's limits.
 func (j *Job) SetLimits(ctx context.Context, limits Limits, steps Joiner) error {
 	d := j.hold.driver
 	p, err := d.newPlan(limits)
@@ -204,7 +204,6 @@ func (j *Job) SetLimits(ctx context.Context, limits Limits, steps Joiner) error 
 		return err
 	}
 	// Another holder may have set limits in further trees, or other device rules.
-	p.replaces = true
 	p.trees = distinctTrees(append(p.trees, d.treesOfJob(j.UID(), cgroupfs.JobPrefix+j.ID())...)...)
 	if t := d.controllers[devicesController]; t != nil && t.V2 {
 		j.hold.devices = nil

@@ -21,7 +21,12 @@ type Limits struct {
 	Pids                      int
 	HugePages                 map[jobstep.Size]jobstep.Size
 	AllowDevices, DenyDevices []string
+	Lift                      Lift
 }
+
+// Lift says of each limit whether it is taken away where it is absent. Otherwise
+// it stays as it is.
+type Lift struct{ Memory, CPUs, MemoryNodes, CPUQuota, Pids, HugePages, Devices bool }
 
 // The sizes of huge page that any architecture has are powers of two in this range.
 const (
@@ -49,8 +54,6 @@ type plan struct {
 	devices     cgroupfs.DeviceRules
 	controllers []string // that the cgroup must have
 	trees       []*tree  // that it must be in
-	// replaces is true if a limit that is absent is lifted, and not left as it is.
-	replaces bool
 }
 
 // newPlan finds the devices and the trees, and changes nothing.
@@ -128,33 +131,34 @@ func cpuQuotaFile(c cgroupfs.Cgroup) string {
 
 // setsCpuset reports whether a plan has anything to write to c's cpuset.
 func (d *Driver) setsCpuset(t *tree, c cgroupfs.Cgroup, p plan) bool {
+	lifts := p.Lift.CPUs || p.Lift.MemoryNodes
 	if t.Has("cpuset") {
 		// A v1 cpuset must be filled in, wanted or not, unless a job's holder has done so.
-		return p.hasCpuset() || p.replaces || !t.isHeld(c)
+		return p.hasCpuset() || lifts || !t.isHeld(c)
 	}
 	if t != d.cpuset {
 		return false
 	}
-	return p.hasCpuset() || (p.replaces && cgroupfs.Exists(d.sys, c.File(cgroupfs.CPUsFile)))
+	return p.hasCpuset() || (lifts && cgroupfs.Exists(d.sys, c.File(cgroupfs.CPUsFile)))
 }
 
 // writeLimits sets those of a plan's limits that belong in one tree, but for the
 // cpuset and the devices.
 func (d *Driver) writeLimits(t *tree, c cgroupfs.Cgroup, p plan) error {
 	// write sets one limit, where 0 is none. Without the file there is none to lift.
-	write := func(controller, file string, value int64, set func(int64) error) error {
+	write := func(controller, file string, value int64, lift bool, set func(int64) error) error {
 		switch {
 		case d.controllers[controller] != t:
 			return nil
 		case value > 0:
 			return set(value)
-		case p.replaces && cgroupfs.Exists(d.sys, file):
+		case lift && cgroupfs.Exists(d.sys, file):
 			return set(cgroupfs.NoLimit)
 		}
 		return nil
 	}
 	// Memory comes first, since v1 refuses a limit that is below what is in use.
-	err := write("memory", c.Dir, int64(p.Memory), func(n int64) error { return d.limitMemory(c, p, n) })
+	err := write("memory", c.Dir, int64(p.Memory), p.Lift.Memory, func(n int64) error { return d.limitMemory(c, p, n) })
 	if err == nil && t == d.memory && !t.V2 {
 		err = d.steerReclaim(c, p)
 	}
@@ -162,10 +166,10 @@ func (d *Driver) writeLimits(t *tree, c cgroupfs.Cgroup, p plan) error {
 		return err
 	}
 	quota := int64(math.Round(p.CPUQuota * cgroupfs.CPUPeriod))
-	if err := write(cpuController, cpuQuotaFile(c), quota, func(n int64) error { return d.sys.LimitCPU(c, n) }); err != nil {
+	if err := write(cpuController, cpuQuotaFile(c), quota, p.Lift.CPUQuota, func(n int64) error { return d.sys.LimitCPU(c, n) }); err != nil {
 		return err
 	}
-	if err := write(pidsController, c.File("pids.max"), int64(p.Pids), func(n int64) error { return d.sys.LimitPids(c, n) }); err != nil {
+	if err := write(pidsController, c.File("pids.max"), int64(p.Pids), p.Lift.Pids, func(n int64) error { return d.sys.LimitPids(c, n) }); err != nil {
 		return err
 	}
 	if t == d.controllers[hugetlbController] {
@@ -175,7 +179,7 @@ func (d *Driver) writeLimits(t *tree, c cgroupfs.Cgroup, p plan) error {
 }
 
 func (d *Driver) writeHugePages(c cgroupfs.Cgroup, p plan) error {
-	if len(p.HugePages) == 0 && !p.replaces {
+	if len(p.HugePages) == 0 && !p.Lift.HugePages {
 		return nil
 	}
 	for size := jobstep.Size(SmallestHugePage); size <= LargestHugePage; size *= 2 {
@@ -183,7 +187,7 @@ func (d *Driver) writeHugePages(c cgroupfs.Cgroup, p plan) error {
 		var err error
 		if limit, limited := p.HugePages[size]; limited {
 			err = d.sys.LimitHugePages(c, name, int64(limit))
-		} else if p.replaces && cgroupfs.Exists(d.sys, cgroupfs.HugePageLimitFile(c, name)) {
+		} else if p.Lift.HugePages && cgroupfs.Exists(d.sys, cgroupfs.HugePageLimitFile(c, name)) {
 			err = d.sys.LimitHugePages(c, name, cgroupfs.NoLimit)
 		}
 		if err != nil {

@@ -12,14 +12,13 @@ import (
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-// SetLimits replaces the step's limits. No process may be joining the step, and
+// SetLimits changes the step's limits. No process may be joining the step, and
 // no other change be under way.
 func (g *Group) SetLimits(ctx context.Context, limits Limits) error {
 	p, err := g.driver.newPlan(limits)
 	if err != nil {
 		return err
 	}
-	p.replaces = true
 	return g.change(ctx, p)
 }
 
@@ -146,7 +145,7 @@ func (g *Group) changeDevices(ctx context.Context, p plan) error {
 	c, has := g.partIn(t)
 	known := g.devices
 	unchanged := known != nil && p.devices.Within(*known) && known.Within(p.devices)
-	if !has || unchanged || (p.devices.IsZero() && !p.replaces) {
+	if !has || unchanged || (p.devices.IsZero() && !p.Lift.Devices) {
 		return nil
 	}
 	if g.holdsJob() {

@@ -25,10 +25,10 @@ func (d *Driver) limitMemory(c cgroupfs.Cgroup, p plan, memory int64) error {
 // steerReclaim tells v1 what to take first when the node runs short. It has no
 // limit on swap alone, so only its swappiness keeps a step out of swap.
 func (d *Driver) steerReclaim(c cgroupfs.Cgroup, p plan) error {
-	if p.Memory == 0 && !p.replaces && d.cfg.Swappiness == nil {
+	if p.Memory == 0 && !p.Lift.Memory && d.cfg.Swappiness == nil {
 		return nil
 	}
-	if d.cfg.SoftLimits && (p.Memory > 0 || p.replaces) {
+	if d.cfg.SoftLimits && (p.Memory > 0 || p.Lift.Memory) {
 		soft := cmp.Or(int64(min(p.AllocatedMemory, p.Memory)), cgroupfs.NoLimit)
 		if err := d.sys.WriteFile(c.File("memory.soft_limit_in_bytes"), strconv.FormatInt(soft, 10)); err != nil {
 			return err

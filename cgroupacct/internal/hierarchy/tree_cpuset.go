@@ -11,11 +11,22 @@ import (
 
 // eachCpusetFile calls set for the CPUs and then for the memory nodes of a step or
 // job, with the members that it is to have. On v2 none means those of its parent.
+// A set that limits neither has nor lifts is passed over, unless v1 needs it filled in.
 func (t *tree) eachCpusetFile(c cgroupfs.Cgroup, limits Limits, set func(file string, wanted cgroupfs.Set) error) error {
 	for _, kind := range []struct {
 		file, what string
 		wanted     cgroupfs.Set
-	}{{cgroupfs.CPUsFile, "CPUs", limits.CPUs}, {cgroupfs.MemsFile, "memory nodes", limits.MemoryNodes}} {
+		lift       bool
+	}{{cgroupfs.CPUsFile, "CPUs", limits.CPUs, limits.Lift.CPUs}, {cgroupfs.MemsFile, "memory nodes", limits.MemoryNodes, limits.Lift.MemoryNodes}} {
+		if len(kind.wanted) == 0 && !kind.lift {
+			has, err := cgroupfs.ReadSet(t.sys, c.File(kind.file))
+			if err != nil {
+				return err
+			}
+			if t.V2 || len(has) > 0 {
+				continue
+			}
+		}
 		source := t.prefix.File(kind.file)
 		if t.V2 {
 			// v2 would accept CPUs that the parent lacks, and silently use others.
