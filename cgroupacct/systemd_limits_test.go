@@ -31,7 +31,7 @@ func TestSystemdReloadKeepsLimitsAndSuspension(t *testing.T) {
 		require.NoError(t, step.Resume(t.Context()))
 		p.isGranted(demand{Pids: 2}, demand{Device: "/dev/null"})
 		p.isRefused(demand{Pids: 22}, demand{Device: gpu0})
-		require.NoError(t, step.SetLimits(t.Context(), slow))
+		require.NoError(t, step.SetLimits(t.Context(), cgroupacct.Limits{CPUQuota: slow.CPUQuota, Lift: cgroupacct.Lift{Devices: true}}))
 		p.isRefused(beyondSlow)
 		p.isGranted(demand{Device: gpu0})
 	})

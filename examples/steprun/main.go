@@ -7,7 +7,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -18,7 +17,6 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 )
 
@@ -41,7 +39,7 @@ func main() {
 		os.Exit(exitUsage)
 	}
 	if o.check {
-		os.Exit(checkHost(o))
+		os.Exit(checkHost(context.Background(), o))
 	}
 	record, err := run(context.Background(), o)
 	// Only now, since stderr may block and the clean-up must not wait for it.
@@ -65,7 +63,7 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 	if err := o.readNote(); err != nil {
 		return record, err
 	}
-	p := parts{options: o, Config: supervisor.Config{StateDir: o.stateDir, Logger: warnings}}
+	p := newParts(o)
 	defer p.close()
 	if err := p.open(ctx); err != nil {
 		return record, err
@@ -75,18 +73,17 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 			log.Printf("-set %s has no effect: nothing in this run reads that key", unread.Key)
 		}
 	}
-	// The report is opened before the job runs, while a wrong path loses nothing.
-	report := os.Stdout
-	if o.report != "-" {
-		if report, err = os.Create(cmp.Or(o.report, os.DevNull)); err != nil {
-			return record, err
-		}
+	report, err := openRecordFile(cmp.Or(o.report, os.DevNull))
+	if err != nil {
+		return record, err
 	}
+	p.opened = append(p.opened, report)
 	p.Store = func(_ context.Context, final supervisor.Record) error {
 		record = final
 		record.Note = nil // it is for -resume alone
-		return errors.Join(json.NewEncoder(report).Encode(record), report.Close())
+		return report.store(record)
 	}
+	p.writeNote()
 	sup, err := supervisor.Open(ctx, p.Config)
 	if err != nil {
 		return record, err
@@ -94,6 +91,7 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 	defer sup.Close()
 
 	starting, interrupt := context.WithCancelCause(ctx)
+	defer interrupt(nil)
 	started := make(chan *supervisor.Step, 1)
 	go func() { // the step gets the first signal, and is killed at the second
 		first := interruption{(<-signals).(syscall.Signal)}
@@ -108,6 +106,9 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 		return record, err
 	}
 	started <- step
+	if o.spec.Terminal && !o.resume {
+		go followWindow(starting, step, o.spec)
+	}
 	return step.Wait(ctx)
 }
 
@@ -120,6 +121,8 @@ func exitStatus(record supervisor.Record, tasks int, err error) int {
 	_, cannotRun := errors.AsType[*exec.Error](err)
 	signalled, interrupted := errors.AsType[interruption](err)
 	switch {
+	case errors.Is(err, errRecordNotWritten):
+		return exitFailed
 	case cannotRun && (errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist)):
 		return exitNotFound
 	case cannotRun:
@@ -134,20 +137,6 @@ func exitStatus(record supervisor.Record, tasks int, err error) int {
 		return exitFailed
 	}
 	return record.Status()
-}
-
-// checkHost returns 1 if steps would not get cgroups here.
-func checkHost(o *options) int {
-	findings, err := cgroupacct.Check(context.Background(), o.accounting(), o.conf)
-	if err != nil {
-		log.Print(err)
-		return exitFailed
-	}
-	fmt.Println(findings)
-	if !findings.Supports(cgroupacct.FeatureDelegation) {
-		return 1
-	}
-	return 0
 }
 
 func warn(err error) {

@@ -92,6 +92,12 @@ func TestRefusals(t *testing.T) {
 	}{
 		{[]string{"-mem", "32M"}, exitFailed, "cannot enforce a memory limit"},
 		{[]string{"-mem", "lots"}, exitUsage, `size "lots"`},
+		{[]string{"-alloc-mem", "4000"}, exitUsage, "4000M if that is MiB"},
+		{[]string{"-mem", "1G", "-swap", "2000000"}, exitUsage, "2000000M if that is MiB"},
+		{[]string{"-time", "90 min"}, exitUsage, "such as 90s, 15m, 1:30:00"},
+		{[]string{"-cpu-quota", "50%"}, exitUsage, "such as 0.5"},
+		{[]string{"-pids", "many"}, exitUsage, "such as 4"},
+		{[]string{"-json", "--"}, exitUsage, "want a file's name"},
 		{[]string{"-id", "../x.0"}, exitUsage, "job id"},
 		{[]string{"-n", "0"}, exitUsage, "-n must be"},
 		{[]string{"-cpus", "3-1"}, exitUsage, "such as 0-3,8"},
@@ -256,14 +262,17 @@ func TestStepPastItsDescriptorsIsRefusedWhole(t *testing.T) {
 	}
 }
 
-func TestFirstWindowSizeIsTheCallers(t *testing.T) {
+func TestWindowSizeFollowsTheCallers(t *testing.T) {
 	t.Parallel()
 	master, terminal, err := pty.Open()
 	require.NoError(t, err)
 	defer master.Close()
 	defer terminal.Close()
 	require.NoError(t, pty.Setsize(master, &pty.Winsize{Rows: 50, Cols: 132}))
-	p := prepare(t, "-pty", "stty", "size")
+	p := prepare(t, "-pty", "-first-task", "3", "sh", "-c", `stty size; until [ "$(stty size)" = "60 99" ]; do sleep 0.1; done`)
 	p.Stdin = terminal
-	assert.Equal(t, "50 132\r\n", p.start().exits(0))
+	p.start().awaitLine("50 132\r")
+	require.NoError(t, pty.Setsize(master, &pty.Winsize{Rows: 60, Cols: 99}))
+	require.NoError(t, p.Process.Signal(syscall.SIGWINCH)) // it is not steprun's controlling terminal
+	p.exits(0)
 }

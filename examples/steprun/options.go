@@ -33,42 +33,43 @@ type options struct {
 	watch                              watchOptions
 }
 
-func parseOptions(args []string) (o *options, err error) {
-	o = &options{flags: flag.NewFlagSet("steprun", flag.ContinueOnError)}
+func newOptions() *options {
+	o := &options{flags: flag.NewFlagSet("steprun", flag.ContinueOnError), interval: time.Second}
 	o.spec = supervisor.Spec{
 		ID: jobstep.MustStepID(fmt.Sprint(os.Getpid(), ".0")), User: supervisor.CurrentUser(),
+		Tasks: 1, Grace: 3 * time.Second,
 		Env: os.Environ(), Dir: ".", Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
 	}
 	f, spec, limits := o.flags, &o.spec, &o.spec.Limits
 	f.SetOutput(io.Discard)
-	f.IntVar(&spec.Tasks, "n", 1, "run `N` tasks")
-	f.IntVar(&spec.FirstTask, "first-task", 0, "number the tasks from `N`, for a step on several nodes")
-	f.Func("id", "the step's id, `JOB.STEP` (default: steprun's pid, and 0)", parsed(&spec.ID, jobstep.ParseStepID))
-	f.Func("user", "run the tasks as `USER`: a name, or UID[:GID]", parsed(&spec.User, supervisor.LookupUser))
-	f.StringVar(&spec.Output, "output", "", "write each task's output to `PATTERN`; %j is the job, %s the step, %t the task")
-	f.StringVar(&spec.Error, "error", "", "write each task's stderr to `PATTERN` instead")
+	f.Var(parsed(&spec.Tasks, parseCount), "n", "run `N` tasks")
+	f.Var(parsed(&spec.FirstTask, parseCount), "first-task", "number the tasks from `N`, for a step on several nodes")
+	f.Func("id", "the step's id, `JOB.STEP` (default: steprun's pid, and 0)", parsed(&spec.ID, jobstep.ParseStepID).Set)
+	f.Func("user", "run the tasks as `USER`: a name, or UID[:GID]", parsed(&spec.User, supervisor.LookupUser).Set)
+	f.Var(parsed(&spec.Output, parsePath), "output", "write each task's output to `PATTERN`; %j is the job, %s the step, %t the task")
+	f.Var(parsed(&spec.Error, parsePath), "error", "write each task's stderr to `PATTERN` instead")
 	f.BoolVar(&spec.Terminal, "pty", false, "give each task a terminal")
-	f.DurationVar(&spec.Time, "time", 0, "end the step after this wall time, and exit 124")
-	f.DurationVar(&spec.Grace, "grace", 3*time.Second, "time between the signal that ends a step and SIGKILL")
-	f.StringVar(&o.stateDir, "state", "", "run under a keeper, with the step's state in `DIR`")
+	f.Var(parsed(&spec.Time, parseWallTime), "time", "end the step and exit 124 after `TIME`: 90m, 1:30:00, 2-00:00, or bare minutes")
+	f.Var(parsed(&spec.Grace, jobstep.ParseDuration), "grace", "`TIME` between the signal that ends a step and SIGKILL")
+	f.Var(parsed(&o.stateDir, parsePath), "state", "run under a keeper, with the step's state in `DIR`")
 	f.BoolVar(&o.resume, "resume", false, "take over the step that is left in the -state directory")
 
-	f.TextVar(&limits.Memory, "mem", jobstep.Size(0), "limit the step's memory to a `SIZE` such as 32M or 1.5G")
-	f.TextVar(&limits.Swap, "swap", jobstep.Size(0), "allow `SIZE` of swap beyond -mem")
-	f.TextVar(&o.job.Memory, "job-mem", jobstep.Size(0), "limit the memory of all the job's steps together to `SIZE`")
-	f.Func("cpus", "confine the step to a `LIST` of CPUs such as 0-3,8", parsed(&limits.CPUs, cgroupacct.ParseCPUs))
-	f.Float64Var(&limits.CPUQuota, "cpu-quota", 0, "limit the step's CPU time to that of `N` cores, such as 0.5")
-	f.IntVar(&limits.Pids, "pids", 0, "limit the step to `N` processes and threads")
+	f.Var(parsed(&limits.Memory, parseSize), "mem", "limit the step's memory to a `SIZE` such as 32M or 1.5G")
+	f.Var(parsed(&limits.Swap, parseSize), "swap", "allow `SIZE` of swap beyond -mem")
+	f.Var(parsed(&o.job.Memory, parseSize), "job-mem", "limit the memory of all the job's steps together to `SIZE`")
+	f.Func("cpus", "confine the step to a `LIST` of CPUs such as 0-3,8", parsed(&limits.CPUs, cgroupacct.ParseCPUs).Set)
+	f.Var(parsed(&limits.CPUQuota, parseCores), "cpu-quota", "limit the step's CPU time to that of `N` cores, such as 0.5")
+	f.Var(parsed(&limits.Pids, parseCount), "pids", "limit the step to `N` processes and threads")
 	f.Func("deny-device", "keep the tasks from opening the device at `PATH` (repeats)", appended(&limits.DenyDevices))
-	f.TextVar(&limits.Allocation.Memory, "alloc-mem", jobstep.Size(0), "the memory `SIZE` that was granted, for cgroup.conf to enforce")
-	f.Func("alloc-cpus", "the `LIST` of CPUs that was granted, likewise", parsed(&limits.Allocation.CPUs, cgroupacct.ParseCPUs))
+	f.Var(parsed(&limits.Allocation.Memory, parseSize), "alloc-mem", "the memory `SIZE` that was granted, for cgroup.conf to enforce")
+	f.Func("alloc-cpus", "the `LIST` of CPUs that was granted, likewise", parsed(&limits.Allocation.CPUs, cgroupacct.ParseCPUs).Set)
 	f.BoolVar(&spec.OOMKillsStep, "oom-kills-step", false, "end every task when one is killed for memory")
 
 	f.Func("conf", "read a `FILE` in slurm.conf syntax (repeats)", appended(&o.confPaths))
 	f.Func("set", "set `KEY=VALUE`, over any file (repeats)", appended(&o.settings))
-	f.StringVar(&o.report, "json", "", "write the step's record to `FILE`; - is stdout")
-	f.StringVar(&o.profile, "profile", "", "append samples to `FILE` as JSON Lines")
-	f.DurationVar(&o.interval, "interval", 0, "time between samples (default: JobAcctGatherFrequency, or 1s)")
+	f.Var(parsed(&o.report, parsePathOrStdout), "json", "write the step's record to `FILE`; - is stdout")
+	f.Var(parsed(&o.profile, parsePath), "profile", "append samples to `FILE` as JSON Lines")
+	f.Var(parsed(&o.interval, jobstep.ParseDuration), "interval", "`TIME` between samples, or 0 for none; it wins over JobAcctGatherFrequency")
 	f.StringVar(&o.sysroot, "sysroot", "", "read file system counters from proc/ and sys/ in `DIR`")
 	f.BoolVar(&o.taskIO, "task-io", false, "count each task's Lustre and NFS traffic")
 
@@ -77,9 +78,14 @@ func parseOptions(args []string) (o *options, err error) {
 	f.StringVar(&o.tlsCert, "tls-cert", "", "this server's certificate `FILE`")
 	f.StringVar(&o.tlsKey, "tls-key", "", "the `FILE` with its key")
 	f.StringVar(&o.tlsCA, "tls-ca", "", "the `FILE` of the authority that signs viewers' certificates")
-	f.BoolVar(&o.check, "check", false, "say what this host supports, and exit 1 if steps would get no cgroups")
+	f.BoolVar(&o.check, "check", false, "say what this host supports, and exit 1 if a step would be refused or get no cgroups")
+	return o
+}
 
-	err = f.Parse(args)
+func parseOptions(args []string) (*options, error) {
+	o := newOptions()
+	f, spec := o.flags, &o.spec
+	err := f.Parse(args)
 	if errors.Is(err, flag.ErrHelp) {
 		f.SetOutput(os.Stdout)
 		fmt.Println("usage: steprun [flags] -- COMMAND [ARGUMENT...]\n       steprun -state DIR -resume [flags]")
@@ -101,18 +107,9 @@ func parseOptions(args []string) (o *options, err error) {
 	return o, o.applySettings()
 }
 
-func parsed[T any](field *T, parse func(string) (T, error)) func(string) error {
-	return func(text string) (err error) {
-		*field, err = parse(text)
-		return err
-	}
-}
-
-func appended(list *[]string) func(string) error {
-	return func(text string) error {
-		*list = append(*list, text)
-		return nil
-	}
+func (o *options) isGiven(name string) (given bool) {
+	o.flags.Visit(func(f *flag.Flag) { given = given || f.Name == name })
+	return given
 }
 
 func (o *options) warnIfIdle(given *flag.Flag) {
@@ -137,8 +134,6 @@ func (o *options) validate() (err error) {
 		return errors.New("-resume needs -state")
 	case o.spec.Tasks < 1 || o.spec.Tasks > 65536:
 		return errors.New("-n must be from 1 to 65536")
-	case o.interval < 0 || o.spec.Time < 0 || o.spec.FirstTask < 0:
-		return errors.New("-interval, -time and -first-task cannot be negative")
 	case sysrootErr != nil:
 		return fmt.Errorf("-sysroot: %w", sysrootErr)
 	}
@@ -156,11 +151,12 @@ func (o *options) applySettings() error {
 		}
 		o.conf.Set(key, strings.TrimSpace(value))
 	}
-	if o.interval > 0 || o.conf.Get("JobAcctGatherFrequency") == "" {
-		o.conf.Set("JobAcctGatherFrequency", fmt.Sprintf("task=%v,filesystem=%[1]v,taskio=%[1]v", cmp.Or(o.interval, time.Second)))
+	if o.isGiven("interval") || o.conf.Get("JobAcctGatherFrequency") == "" {
+		o.conf.Set("JobAcctGatherFrequency", fmt.Sprintf("task=%v,filesystem=%[1]v,taskio=%[1]v", o.interval))
 	}
 	if o.profile != "" {
 		o.conf.Set(jobstep.SinkPluginType.Key, "jsonl")
+		o.conf.Set(profileKey, o.profile)
 	}
 	if o.taskIO && !o.resume {
 		o.conf.Set(taskio.PluginType.Key, "ebpf")

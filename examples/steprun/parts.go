@@ -27,8 +27,13 @@ var warnings = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Leve
 type parts struct {
 	*options
 	supervisor.Config
-	plugins *jobstep.Registry
-	opened  []io.Closer
+	plugins  *jobstep.Registry
+	gatherer string // the name of the one that Node is
+	opened   []io.Closer
+}
+
+func newParts(o *options) *parts {
+	return &parts{options: o, Config: supervisor.Config{StateDir: o.stateDir, Logger: warnings}}
 }
 
 // accounting asks systemd for a scope, unless -resume could not find that again:
@@ -43,7 +48,12 @@ func (p *parts) open(ctx context.Context) error {
 		return err
 	}
 	p.sweep(ctx)
-	return errors.Join(p.serve(), p.sample(ctx), p.openSensor())
+	serveErr := p.serve()
+	if serveErr != nil && !p.isGiven("listen") { // -resume has it from the note, and the results matter more
+		log.Printf("going on without -listen: %v", serveErr)
+		serveErr = nil
+	}
+	return errors.Join(serveErr, p.sample(ctx), p.openSensor())
 }
 
 func (p *parts) close() {
@@ -58,7 +68,7 @@ func (p *parts) openNode(ctx context.Context) error {
 		cgroupacct.CgroupPlugin(tasks), cgroupacct.LinuxPlugin(tasks), cgroupacct.NonePlugin(tasks),
 		fsacct.LustrePlugin(files), fsacct.NFSPlugin(files), fsacct.NonePlugin(),
 		taskio.EBPFPlugin(taskio.Config{Logger: warnings}), taskio.NonePlugin(),
-		jobstep.JSONLPlugin(jobstep.JSONLConfig{Path: p.profile}), influxdb.Plugin(influxdb.Config{Logger: warnings}), jobstep.NoSinkPlugin(),
+		jobstep.JSONLPlugin(jobstep.JSONLConfig{}), influxdb.Plugin(influxdb.Config{Logger: warnings}), jobstep.NoSinkPlugin(),
 	)
 	node, choice, err := cgroupacct.PluginType.Choose(ctx, p.plugins, p.conf)
 	if err != nil {
@@ -66,8 +76,8 @@ func (p *parts) openNode(ctx context.Context) error {
 	}
 	log.Printf("accounting with %s", choice)
 	p.Node, p.opened = node, append(p.opened, node)
-	p.writeNote(choice.Plugin.Name, node.Dirs())
-	if err := p.watch.checkAccounting(choice.Plugin.Name); err != nil {
+	p.gatherer = choice.Plugin.Name
+	if err := p.watch.checkAccounting(p.gatherer); err != nil {
 		return err
 	}
 	if p.job.Memory > 0 && !p.resume {

@@ -125,3 +125,24 @@ func TestSignalsEndAKeptStep(t *testing.T) {
 	t.Parallel()
 	checkSignal(t, syscall.SIGINT, "-state", t.TempDir())
 }
+
+func TestPlainResumeSendsTheResultsWhereTheyWereToGo(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	first := prepare(t, "-state", "state", "-json", "record", "-profile", "profile", "-listen", "unix:socket", "--",
+		"sh", "-c", "echo ready; until [ -e go ]; do sleep 0.1; done")
+	first.Dir = dir
+	first.start().awaitLine("ready")
+	first.kill()
+	require.NoError(t, os.WriteFile(dir+"/go", nil, 0o644))
+
+	second := prepare(t)
+	second.Args, second.reportPath = []string{second.Path, asSteprun, "-state", dir + "/state", "-resume"}, dir+"/record"
+	second.start().exits(0)
+	assert.Equal(t, jobstep.StepCompleted, second.report().State)
+	profile, err := os.ReadFile(dir + "/profile")
+	require.NoError(t, err)
+	assert.Contains(t, string(profile), `"final"`)
+	assert.Contains(t, second.stderr.String(), "--connect unix:"+dir+"/socket")
+	assert.NotContains(t, second.stderr.String(), "no effect")
+}

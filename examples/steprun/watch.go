@@ -25,8 +25,9 @@ type watchOptions struct {
 func (w *watchOptions) addFlags(f *flag.FlagSet) {
 	f.StringVar(&w.path, "watch", "", "end the step and exit 124 when `FILE` stops changing")
 	f.BoolVar(&w.cpu, "watch-cpu", false, "take CPU time as a sign of life, alone or beside -watch")
-	f.DurationVar(&w.every, "watch-every", 10*time.Second, "time between checks for a sign of life")
-	f.IntVar(&w.misses, "watch-misses", 6, "the step has stalled after `N` checks without one")
+	w.every, w.misses = 10*time.Second, 6
+	f.Var(parsed(&w.every, jobstep.ParseDuration), "watch-every", "`TIME` between checks for a sign of life")
+	f.Var(parsed(&w.misses, parseCount), "watch-misses", "the step has stalled after `N` checks without one")
 }
 
 func (w *watchOptions) isWanted() bool { return w.path != "" || w.cpu }

@@ -225,7 +225,9 @@ func TestBadOptions(t *testing.T) {
 		"--list --wait":               "cannot be used with --list",
 		"--con=a:1 --list":            "is for Slurm",
 		"--tls-ca=x 1.0":              "needs --connect",
-		"--con=a:1 --timeout=0s 1.0":  "must be positive",
+		"--con=a:1 --timeout=0s 1.0":  "want a positive duration",
+		"--buffer-limit=500 1.0":      "500M if that is MiB",
+		"--slurm-protocol=24.11 1.0":  "such as 42",
 		"--con=a:1 --buffer-l=1G 1.0": "is for Slurm",
 	} {
 		_, err := parseOptions(strings.Fields(args))

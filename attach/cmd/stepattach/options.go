@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -66,10 +67,10 @@ func (o *options) flagSet() *pflag.FlagSet {
 	f.BoolVar(&o.json, "json", false, "")
 	f.BoolVar(&o.debuggerTest, "debugger-test", false, "")
 	f.BoolVar(&o.pty, "pty", false, "")
-	f.IntVar(&o.ptyTask, "pty-task", 0, "")
+	f.Func("pty-task", "", setNumber(&o.ptyTask, "a task's id, such as 3"))
 	o.detachKey = ']' & controlMask
 	f.Func("detach-key", "", o.detachKey.parse)
-	f.IntVar(&o.slurmProtocol, "slurm-protocol", 0, "")
+	f.Func("slurm-protocol", "", setNumber(&o.slurmProtocol, "a protocol version, such as 42 for Slurm 24.11"))
 	f.Func("buffer-limit", "", o.parseBufferLimit)
 	f.StringArrayVar(&o.connect, "connect", nil, "")
 	f.StringVar(&o.tls.cert, "tls-cert", "", "")
@@ -77,7 +78,7 @@ func (o *options) flagSet() *pflag.FlagSet {
 	f.StringVar(&o.tls.ca, "tls-ca", "", "")
 	f.StringVar(&o.tls.serverName, "tls-server-name", "", "")
 	f.BoolVar(&o.lossless, "lossless", false, "")
-	f.DurationVar(&o.timeout, "timeout", 0, "")
+	f.Func("timeout", "", setTime(&o.timeout))
 	f.BoolVarP(&o.quiet, "quiet", "Q", false, "")
 	f.CountVarP(&o.verbose, "verbose", "v", "")
 	f.BoolVarP(&o.version, "version", "V", false, "")
@@ -91,28 +92,44 @@ func (o *options) holdsTasks() bool { return len(o.connect) == 0 || o.lossless }
 
 func (o *options) parseBufferLimit(text string) error {
 	size, err := jobstep.ParseSize(text)
+	isBare := strings.Trim(text, "0123456789 ") == ""
+	if isBare && 0 < size && size < 1<<20 {
+		return fmt.Errorf("want a unit: %dM if that is MiB, as in Slurm, or %[1]dB", uint64(size))
+	}
 	o.bufferLimit = max(size, 1) // 0 would be the default, and 1 is too little for a file
 	return err
 }
 
 const waitForever = "forever"
 
-// parseWait takes a bare number as seconds.
 func (o *options) parseWait(text string) error {
-	text = strings.TrimSpace(text)
-	if text == waitForever {
+	if strings.TrimSpace(text) == waitForever {
 		o.wait = math.MaxInt64
 		return nil
 	}
-	if strings.Trim(text, "0123456789.") == "" {
-		text += "s"
+	return setTime(&o.wait)(text)
+}
+
+func setTime(field *time.Duration) func(string) error {
+	return func(text string) (err error) {
+		*field, err = jobstep.ParseDuration(text)
+		if err != nil || *field == 0 {
+			return errors.New("want a positive duration such as 90s, 2h or 1:30:00")
+		}
+		return nil
 	}
-	wait, err := time.ParseDuration(text)
-	if err != nil || wait <= 0 {
-		return errors.New("want a positive duration such as 90s or 2h")
+}
+
+// setNumber is decimal, where pflag would read 010 as octal.
+func setNumber(field *int, want string) func(string) error {
+	return func(text string) error {
+		n, err := strconv.ParseUint(strings.TrimSpace(text), 10, 31)
+		if err != nil {
+			return errors.New("want " + want)
+		}
+		*field = int(n)
+		return nil
 	}
-	o.wait = wait
-	return nil
 }
 
 func (o *options) parseTarget(args []string) (err error) {
@@ -195,8 +212,6 @@ func (o *options) checkConflicts(flags *pflag.FlagSet) error {
 		return errors.New("--verbose and --quiet exclude each other")
 	case o.json && !o.layout && !o.list:
 		return errors.New("--json needs --layout or --list")
-	case flags.Changed("timeout") && o.timeout <= 0:
-		return errors.New("--timeout must be positive")
 	}
 	for _, rule := range []struct {
 		applies bool

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/releaseagent"
 )
 
@@ -93,9 +94,11 @@ func (line *commandLine) addFlags(flags *flag.FlagSet) error {
 
 func setDuration(d *time.Duration) func(string) error {
 	return func(text string) (err error) {
-		*d, err = time.ParseDuration(text)
-		if err != nil || *d < 0 {
-			return errors.New("want a duration with a unit, such as 90s, 15m or 48h")
+		*d, err = jobstep.ParseDuration(text)
+		// Seconds, Slurm's minutes and find's days are all likely.
+		lacksUnit := *d > 0 && strings.Trim(text, "0123456789. ") == ""
+		if err != nil || lacksUnit {
+			return errors.New("want a duration with a unit, such as 90s, 15m, 2d or 1:30:00")
 		}
 		return nil
 	}

@@ -1,0 +1,102 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jobstep/jobstep"
+)
+
+// flagValue is a flag that one function parses. Package flag's own would read 010
+// as octal, and say only "parse error" of what they refuse.
+type flagValue[T any] struct {
+	field *T
+	parse func(string) (T, error)
+}
+
+func parsed[T any](field *T, parse func(string) (T, error)) flagValue[T] {
+	return flagValue[T]{field, parse}
+}
+
+func (v flagValue[T]) Set(text string) (err error) {
+	*v.field, err = v.parse(text)
+	return err
+}
+
+// String is the zero value's for a flagValue that package flag makes for comparison.
+func (v flagValue[T]) String() string {
+	if v.field == nil {
+		v.field = new(T)
+	}
+	return fmt.Sprint(*v.field)
+}
+
+func appended(list *[]string) func(string) error {
+	return func(text string) error {
+		*list = append(*list, text)
+		return nil
+	}
+}
+
+func isBareNumber(text string) bool {
+	return strings.Trim(strings.TrimSpace(text), "0123456789.") == ""
+}
+
+func parseCount(text string) (int, error) {
+	n, err := strconv.ParseUint(strings.TrimSpace(text), 10, 31)
+	if err != nil {
+		return 0, errors.New("want a whole number, such as 4")
+	}
+	return int(n), nil
+}
+
+func parseCores(text string) (float64, error) {
+	cores, err := strconv.ParseFloat(strings.TrimSpace(text), 64)
+	if err != nil || !isBareNumber(text) {
+		return 0, errors.New("want a number of cores, such as 0.5 or 2")
+	}
+	return cores, nil
+}
+
+// leastBareSize is 16 MiB as bytes and 16 TiB as Slurm's MiB, so a bare number from
+// there up can only mean bytes.
+const leastBareSize = 16 << 20
+
+func parseSize(text string) (jobstep.Size, error) {
+	size, err := jobstep.ParseSize(text)
+	if err == nil && isBareNumber(text) && 0 < size && size < leastBareSize {
+		return 0, fmt.Errorf("want a unit: %dM if that is MiB, as in Slurm, or %[1]dB", uint64(size))
+	}
+	return size, err
+}
+
+// parseWallTime reads Slurm's --time, where a bare number is minutes and 0 is no limit.
+func parseWallTime(text string) (time.Duration, error) {
+	text = strings.TrimSpace(text)
+	if slices.Contains([]string{"UNLIMITED", "INFINITE"}, strings.ToUpper(text)) {
+		return 0, nil
+	}
+	if text != "" && isBareNumber(text) {
+		text += "m"
+	}
+	return jobstep.ParseDuration(text)
+}
+
+// parsePath keeps a flag whose file was left out from taking the next word for it.
+func parsePath(text string) (string, error) {
+	if strings.HasPrefix(text, "-") {
+		return "", fmt.Errorf("want a file's name; for one that starts with a dash, type ./%s", text)
+	}
+	return text, nil
+}
+
+func parsePathOrStdout(text string) (string, error) {
+	if text == stdoutPath {
+		return text, nil
+	}
+	return parsePath(text)
+}
