@@ -13,7 +13,7 @@ const (
 	Stalled      Reason = "stalled"               // no sign changed, or no beat came
 	Missing      Reason = "missing"               // nothing is at the path
 	Unreadable   Reason = "unreadable"            // the file could not be examined
-	NotAnswering Reason = "storage not answering" // the storage or a counter failed, not the job
+	NotAnswering Reason = "storage not answering" // the storage or a counter failed or cannot be seen
 	Recovered    Reason = "recovered"             // the last alert holds no longer
 )
 

@@ -30,7 +30,7 @@ func (e *engine) raise(w *watch, reason Reason, result *checkResult, now moment)
 	case Missing, Unreadable:
 		alert.Err, alert.Warning = result.err, result.warning
 	case NotAnswering:
-		alert.Err = cmp.Or(result.outage, result.counterErr)
+		alert.Err = cmp.Or(result.outage, result.counterErr, result.storageUnseen)
 		if result.outage != nil || result.counterErr == nil {
 			alert.Mount = result.mount
 		}

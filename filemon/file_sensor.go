@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep/filemon/internal/hostfs"
+	"github.com/jobstep/jobstep/filemon/internal/lustre"
 	"github.com/jobstep/jobstep/internal/fsuser"
 )
 
@@ -18,13 +19,15 @@ type FileSensor struct {
 	storage         storage
 	kernelFiles     fs.FS
 	threadsPerMount int
+	blameUnseen     bool
 
 	// Guarded by the engine's lock.
-	queues      map[int]*mountQueue // by mount id; only those with work
-	threads     int
-	rounds      uint64
-	lastUser    *fsuser.User         // shared by the watches that a user starts in a row
-	lustreViews map[string]datedView // by the name of the file system
+	queues         map[int]*mountQueue // by mount id; only those with work
+	threads        int
+	rounds         uint64
+	lastUser       *fsuser.User           // shared by the watches that a user starts in a row
+	lustreViews    map[string]lustre.View // by the name of the file system
+	warnedOfLustre map[string]bool        // likewise
 }
 
 // Open reads the mount table and returns a running sensor, which the caller closes.
@@ -38,7 +41,8 @@ func Open(cfg Config) (*FileSensor, error) {
 	}
 	s := &FileSensor{
 		storage: storage, kernelFiles: cfg.KernelFiles, threadsPerMount: cmp.Or(cfg.ThreadsPerMount, 8),
-		queues: make(map[int]*mountQueue), lustreViews: make(map[string]datedView),
+		queues: make(map[int]*mountQueue), blameUnseen: cfg.BlameWhenStorageUnseen,
+		lustreViews: make(map[string]lustre.View), warnedOfLustre: make(map[string]bool),
 	}
 	if cfg.FS == nil && cfg.KernelFiles == nil {
 		s.kernelFiles = os.DirFS("/")

@@ -185,15 +185,15 @@ func TestMountWithAnAttributeCache(t *testing.T) {
 		defer func() { require.NoError(t, unix.Unmount(path, unix.MNT_DETACH)) }()
 
 		sensor := openSensor(t, filemon.Config{})
-		req := filemon.Request{Path: path, Signs: filemon.Size, Interval: 10 * time.Millisecond, Timeout: patience}
-		alert, err := sensor.Wait(t.Context(), req)
-		require.NoError(t, err)
-		require.Equal(t, filemon.Stalled, alert.Reason, "the cache hides the growth")
-
-		req.Refresh, req.Handler = true, func(alert filemon.Alert) { t.Error(alert) }
-		require.NoError(t, sensor.Start(req))
-		eventually(t, func() bool { return size.Load() > 20 })
-		require.True(t, sensor.Stop("", ""))
+		for _, refresh := range []bool{false, true} {
+			require.NoError(t, sensor.Start(filemon.Request{
+				Path: path, Signs: filemon.Size, Interval: 10 * time.Millisecond, Misses: 3, Timeout: patience,
+				Refresh: refresh, Handler: func(alert filemon.Alert) { t.Error(alert) },
+			}))
+			before := size.Load()
+			eventually(t, func() bool { return size.Load() > before+20 })
+			require.True(t, sensor.Stop("", ""))
+		}
 	})
 }
 

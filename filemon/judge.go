@@ -15,8 +15,12 @@ type checkResult struct {
 	err   error  // why there is no state
 	mount string // where the file is
 
-	outage  error  // why the storage could not have served the job
-	warning string // why an outage cannot be ruled out
+	onNFS bool
+
+	outage        error  // why the storage could not have served the job
+	storageUnseen error  // why an outage cannot be ruled out
+	warning       string // the same, if the job is to be blamed anyway
+	storageIsBusy bool   // the next check may show that an outage has begun
 
 	counterGrew bool
 	counterErr  error
@@ -69,7 +73,10 @@ func (w *watch) judge(result *checkResult, now moment) verdict {
 	if found == foundOutage {
 		return w.judgeOutage(now)
 	}
-	isMiss := w.isMiss(found, now)
+	if w.awaitsStorage() {
+		w.needRare().settledAt = now + settleTime
+	}
+	isMiss := w.isMiss(found, now) && !w.mayFollowRestart(found, result, now)
 	justVanished := found == foundMissing && w.presence == present
 	w.remember(result, now)
 
@@ -89,11 +96,11 @@ func (w *watch) judge(result *checkResult, now moment) verdict {
 	if !isMiss {
 		return verdict{}
 	}
-	if justVanished && w.misses >= w.allowed-1 {
+	if justVanished && w.nextMissBlames() {
 		// The check may have fallen between a delete and a create.
 		return verdict{lookAgain: true}
 	}
-	return w.judgeMiss(found, now)
+	return w.judgeMiss(found, result.storageIsBusy, now)
 }
 
 func (w *watch) interpret(result *checkResult) finding {
@@ -104,6 +111,8 @@ func (w *watch) interpret(result *checkResult) finding {
 		return foundLife
 	case result.counterErr != nil:
 		// The counter that could not be read may be the one that grows.
+		return foundOutage
+	case result.storageUnseen != nil:
 		return foundOutage
 	case result.err == nil:
 		return foundNoChange
@@ -127,6 +136,16 @@ func (w *watch) isMiss(found finding, now moment) bool {
 	tooSoon := w.presence == present && now-w.seenAt < w.shortestGap()
 	return !tooSoon
 }
+
+// mayFollowRestart is true of an error that a server gives while it is starting.
+// An NFS server may also export a directory before its file system is mounted there.
+func (w *watch) mayFollowRestart(found finding, result *checkResult, now moment) bool {
+	isDoubtful := found == foundUnreadable || (found == foundMissing && result.onNFS)
+	return isDoubtful && w.rare != nil && now < w.rare.settledAt
+}
+
+// nextMissBlames reports whether the job has used up its allowance.
+func (w *watch) nextMissBlames() bool { return w.misses >= w.allowed-1 }
 
 // remember keeps a result for the next check to compare with.
 func (w *watch) remember(result *checkResult, now moment) {
@@ -152,14 +171,14 @@ func (w *watch) becomeHealthy() verdict {
 	return verdict{alert: Recovered}
 }
 
-func (w *watch) judgeMiss(found finding, now moment) verdict {
+func (w *watch) judgeMiss(found finding, storageIsBusy bool, now moment) verdict {
 	w.countMiss()
 	if w.misses < w.allowed {
 		return verdict{}
 	}
 	returnedLate := now-w.due > w.tolerance()
-	if w.misses == w.allowed && returnedLate {
-		// What held up the check may have held up the job's write.
+	if w.misses == w.allowed && (returnedLate || storageIsBusy) {
+		// What held up the check, or is holding a request, may have held up the job's write.
 		return verdict{putOff: true}
 	}
 	w.health = jobBlamed

@@ -156,7 +156,10 @@ func (s *FileSensor) checkFirst(q *mountQueue, p prober, began moment) moment {
 	q.waiting.remove(byMount, w)
 	w.stage = running
 	query := hostfs.Query{Path: w.target(), User: w.user, Refresh: w.refresh, Remote: q.mount.Remote, Round: s.rounds}
-	result := checkResult{mount: q.mount.Point}
+	if q.mount.Remote && w.nextMissBlames() {
+		query.RefreshFrom = q.mount.Point // no job is blamed on the word of a cache
+	}
+	result := checkResult{mount: q.mount.Point, onNFS: q.mount.NFS}
 
 	var linkTarget string
 	s.mu.Unlock()

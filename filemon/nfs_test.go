@@ -83,10 +83,84 @@ func mountNFSJobs(t *testing.T) []*nfsJob {
 	return jobs
 }
 
-func TestKernelJobsOutliveAnNFSOutage(t *testing.T) {
+func needNFS(t *testing.T) {
 	if os.Getenv("KERNEL_LAB_NFS") == "" {
 		t.Skip("needs kernel-lab --nfs")
 	}
+}
+
+// The jobs write in /export, as those on another node would, and this node's caches
+// last for an hour.
+func TestKernelNFSCachesBlameNobody(t *testing.T) {
+	needNFS(t)
+	sensor := openSensor(t, filemon.Config{})
+	var jobs []*nfsJob
+	writing, stall := context.WithCancel(t.Context())
+	defer stall()
+	for version, source := range map[string]string{"3,nolock": "127.0.0.1:/export", "4.2": "127.0.0.1:/"} {
+		name := "cached-" + version[:1]
+		dir := "/export/" + name + "/job"
+		runInGuest(t, "mkdir", "-p", "/mnt/"+name, dir+"/old")
+		runInGuest(t, "mount.nfs", source, "/mnt/"+name, "-o", "nosharecache,actimeo=3600,vers="+version)
+		runInGuest(t, "sh", "-ec", "cd "+dir+"; touch grows rotated old/log; ln -s old link")
+		var these []*nfsJob
+		for _, file := range []string{"grows", "rotated", "created", "new/log", "link/log"} {
+			job := &nfsJob{name: "/mnt/" + name + "/" + name + "/job/" + file, path: dir + "/" + file}
+			_, _ = os.Stat(job.name) // which fills the caches, also with what is missing
+			these = append(these, job)
+		}
+		runInGuest(t, "sh", "-ec", "cd "+dir+"; mv rotated rotated.1; mkdir new newer; ln -sfn newer link")
+		for _, job := range these {
+			go job.write(writing)
+			require.NoError(t, sensor.Start(filemon.Request{
+				ID: job.name, Path: job.name, Signs: filemon.Size, Interval: time.Second, Misses: 3, Handler: job.record,
+			}))
+		}
+		jobs = append(jobs, these...)
+	}
+	eventually(t, func() bool { return sensor.Stats().Checks > uint64(7*len(jobs)) || sensor.Stats().Watches < len(jobs) })
+	for _, job := range jobs {
+		require.Empty(t, job.history())
+	}
+	stall()
+	for _, job := range jobs {
+		eventually(t, func() bool { return job.lastReason() == filemon.Stalled })
+	}
+}
+
+// A server that is up before its exports are refuses every request.
+func TestKernelRefusedMountBlamesNobody(t *testing.T) {
+	needNFS(t)
+	sensor := openSensor(t, filemon.Config{})
+	runInGuest(t, "sh", "-ec", "mkdir -m 700 /export/private; touch /export/refused")
+	var jobs []*nfsJob
+	for _, point := range []string{"/mnt/v3", "/mnt/v4"} {
+		request := filemon.Request{
+			Path: point + "/private/log", Signs: filemon.Size, Interval: 500 * time.Millisecond, Timeout: 3 * time.Second,
+			User: &filemon.User{UID: 1000, GID: 1000},
+		}
+		alert, err := sensor.WaitForStall(t.Context(), request)
+		require.NoError(t, err)
+		require.Equal(t, filemon.Unreadable, alert.Reason, "a path that is refused is still the job's fault")
+		jobs = append(jobs, &nfsJob{path: point + "/refused"})
+	}
+	const exportCommand = "exportfs" //nolint:misspell // that is its name
+	runInGuest(t, exportCommand, "-ua")
+	defer runInGuest(t, exportCommand, "-i", "-o", "rw,no_root_squash,insecure,no_subtree_check,fsid=0", "127.0.0.1:/export")
+	for _, job := range jobs {
+		require.NoError(t, sensor.Start(filemon.Request{
+			ID: job.path, Path: job.path, Signs: filemon.Size, Interval: 500 * time.Millisecond, Timeout: 2 * time.Second, Handler: job.record,
+		}))
+	}
+	for _, job := range jobs {
+		eventually(t, func() bool { return job.lastReason() != "" })
+		t.Log(job.history())
+		require.Equal(t, filemon.NotAnswering, job.lastReason())
+	}
+}
+
+func TestKernelJobsOutliveAnNFSOutage(t *testing.T) {
+	needNFS(t)
 	jobs := mountNFSJobs(t)
 	sensor := openSensor(t, filemon.Config{})
 	writing, stall := context.WithCancel(t.Context())

@@ -3,6 +3,7 @@ package filemon
 import (
 	"errors"
 	"fmt"
+	"strconv"
 	"syscall"
 	"time"
 
@@ -15,15 +16,21 @@ import (
 // answer from the client's cache, while the job's writes wait. This file
 // recognises the last two.
 
-// maxViewAge is how long one reading of Lustre's targets may serve. A large
-// file system has a thousand, each with a file to read.
-const maxViewAge = time.Second
+const (
+	// maxViewAge is how long one reading of Lustre's targets may serve. A large
+	// file system has a thousand, each with files to read.
+	maxViewAge = time.Second
+
+	// settleTime is how long after an outage a server's refusals are not believed.
+	// It is an NFS server's usual grace period.
+	settleTime = 90 * time.Second
+)
 
 // isOutage reports whether a check's error is the fault of the storage or of
 // this process. File systems have many codes for that (EIO, ETIMEDOUT, ESHUTDOWN,
 // ESTALE, ENOTCONN), so it is the few that a job can cause that are listed.
 func isOutage(err error) bool {
-	if errors.Is(err, hostfs.ErrSwitchUser) {
+	if errors.Is(err, hostfs.ErrSwitchUser) || errors.Is(err, hostfs.ErrMountRefused) {
 		return true
 	}
 	errno, isErrno := errors.AsType[syscall.Errno](err)
@@ -37,7 +44,7 @@ func isOutage(err error) bool {
 	return true
 }
 
-// lookForOutage sets result.outage or result.warning. It may give up the lock.
+// lookForOutage adds to result what the storage says of itself. It may give up the lock.
 func (s *FileSensor) lookForOutage(w *watch, p prober, query hostfs.Query, result *checkResult) {
 	mount := &w.queue.mount
 	switch {
@@ -47,12 +54,38 @@ func (s *FileSensor) lookForOutage(w *watch, p prober, query hostfs.Query, resul
 		// During an outage, this node's own writes still grow the file in its cache.
 		result.outage = s.askNFSServer(w, p, query)
 	case mount.Lustre != "" && !w.fileShowsLife(result):
-		view := s.lustreView(mount.Lustre, min(w.interval/4, maxViewAge), p)
-		result.outage = view.Outage
-		if view.Unknown != nil {
-			result.warning = fmt.Sprintf("a Lustre outage cannot be ruled out: %q", view.Unknown)
-		}
+		s.consultLustre(w, p, result)
 	}
+}
+
+func (s *FileSensor) consultLustre(w *watch, p prober, result *checkResult) {
+	view := s.lustreView(w.queue.mount.Lustre, min(w.interval/4, maxViewAge), p)
+	// Two checks in a row see readings that are at least this far apart.
+	result.outage = view.Outage(w.interval / 2)
+	result.storageIsBusy = view.IsWaiting()
+	if view.Unknown == nil {
+		return
+	}
+	unknown := fmt.Errorf("a Lustre outage cannot be ruled out: %w", view.Unknown)
+	if s.blameUnseen {
+		result.warning = strconv.Quote(unknown.Error())
+	} else {
+		result.storageUnseen = unknown
+		s.warnOfUnseenTargets(w, unknown)
+	}
+}
+
+// warnOfUnseenTargets logs once for each file system.
+func (s *FileSensor) warnOfUnseenTargets(w *watch, cause error) {
+	mount := w.queue.mount
+	if s.logger == nil || s.warnedOfLustre[mount.Lustre] || w.phase != active {
+		return
+	}
+	s.warnedOfLustre[mount.Lustre] = true
+	s.deliver(delivery{watch: w, call: func() {
+		s.logger.Warn("filemon: no job is blamed for a file on this mount: run as root with debugfs mounted, or set BlameWhenStorageUnseen",
+			"mount", mount.Point, "cause", cause)
+	}})
 }
 
 // awaitsStorage reports whether an outage has begun, and has not been seen to end.
@@ -77,22 +110,21 @@ func (s *FileSensor) askNFSServer(w *watch, p prober, query hostfs.Query) error 
 	return nil
 }
 
-type datedView struct {
-	lustre.View
-	readAt moment
-}
-
 // lustreView returns the client's view of a file system's targets.
 func (s *FileSensor) lustreView(name string, maxAge time.Duration, p prober) lustre.View {
 	now := s.clock.now()
 	kept, ok := s.lustreViews[name]
-	if ok && now-kept.readAt <= maxAge {
-		return kept.View
+	if ok && now-kept.ReadAt() <= maxAge {
+		return kept
 	}
 	s.mu.Unlock()
 	p.Release() // debugfs is closed to the job's user
-	view := lustre.ReadView(s.kernelFiles, name)
+	reading := lustre.Read(s.kernelFiles, name)
 	s.mu.Lock()
-	s.lustreViews[name] = datedView{view, now}
-	return view
+	kept = s.lustreViews[name]
+	if now >= kept.ReadAt() { // or another thread has a later reading
+		kept = kept.Next(reading, now)
+		s.lustreViews[name] = kept
+	}
+	return kept
 }

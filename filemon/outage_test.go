@@ -1,7 +1,11 @@
 package filemon_test
 
 import (
+	"context"
+	"fmt"
 	"io/fs"
+	"log/slog"
+	"strings"
 	"syscall"
 	"testing"
 	"testing/fstest"
@@ -10,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobstep/jobstep/filemon"
+	"github.com/jobstep/jobstep/filemon/filemontest"
 )
 
 func TestStorageThatFailsIsNoStall(t *testing.T) {
@@ -94,16 +99,92 @@ func TestLustreOutageElsewhereChangesNothing(t *testing.T) {
 	})
 }
 
+func TestLustreTargetThatSitsOnARequest(t *testing.T) {
+	for _, misses := range []int{1, 3} {
+		inWorld(t, func(t *testing.T, w *world) {
+			w.fs.SetLustreTarget(logFile, 0, "FULL")
+			w.fs.Append(logFile, 1)
+			w.watch(filemon.Request{Misses: misses, Timeout: 5 * time.Second, Repeat: true})
+			w.until(float64(misses) - 0.5) // just before the check that would blame the job
+			w.fs.SetLustreRequests(logFile, 0, 1, 16)
+			w.until(600.5)
+			w.fs.SetLustreRequests(logFile, 0, 0, 17)
+			w.until(700)
+			w.expect(fmt.Sprint(misses+6, "s storage not answering"), "10m1s recovered", fmt.Sprint("10m", misses+1, "s stalled"))
+			require.ErrorContains(t, w.all()[0].Err, "fs0-OST0000 has requests in flight")
+		})
+	}
+}
+
+func TestHealthyLustreDelaysBlameByOneCheckAtMost(t *testing.T) {
+	for name, change := range map[string]func(files *filemontest.FS, second int){
+		"serving others": func(files *filemontest.FS, second int) { files.SetLustreRequests(logFile, 0, 8, second) },
+		"renewing idle connections in turn": func(files *filemontest.FS, second int) {
+			files.SetLustreTarget(logFile, second%2, "CONNECTING")
+			files.SetLustreTarget(logFile, 1-second%2, "IDLE")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(_ *testing.T, w *world) {
+				w.fs.SetLustreTarget(logFile, 0, "FULL")
+				w.fs.Append(logFile, 1)
+				w.watch(filemon.Request{Misses: 3})
+				for second := range 10 {
+					w.until(float64(second) + 0.5)
+					change(w.fs, second)
+				}
+				w.expect("4s stalled")
+			})
+		})
+	}
+}
+
 func TestLustreViewThatCannotBeRead(t *testing.T) {
 	for _, tree := range []fs.FS{nil, fstest.MapFS{}} {
+		var log strings.Builder
+		inWorld(t, func(t *testing.T, w *world) {
+			w.fs.SetLustreTarget(logFile, 0, "DISCONN")
+			w.fs.Append(logFile, 1)
+			w.watch(filemon.Request{Repeat: true})
+			busy := filemon.Counter{Name: "busy", Read: func(context.Context) (uint64, error) { return uint64(time.Now().Unix()), nil }}
+			w.watch(filemon.Request{ID: "alive", Counters: []filemon.Counter{busy}})
+			w.until(600)
+			w.expect("6s storage not answering")
+			require.Contains(t, w.all()[0].String(), "a Lustre outage cannot be ruled out")
+			require.Equal(t, 1, strings.Count(log.String(), "no job is blamed"))
+		}, func(cfg *filemon.Config) {
+			cfg.KernelFiles, cfg.Logger = tree, slog.New(slog.NewTextHandler(&log, nil))
+		})
+
 		inWorld(t, func(t *testing.T, w *world) {
 			w.fs.SetLustreTarget(logFile, 0, "DISCONN")
 			w.fs.Append(logFile, 1)
 			w.watch(filemon.Request{})
 			w.until(60)
 			w.expect("1s stalled")
-			require.Contains(t, w.all()[0].String(), "a Lustre outage cannot be ruled out")
-		}, func(cfg *filemon.Config) { cfg.KernelFiles = tree })
+			require.Contains(t, w.all()[0].Warning, "a Lustre outage cannot be ruled out")
+		}, func(cfg *filemon.Config) { cfg.KernelFiles, cfg.BlameWhenStorageUnseen = tree, true })
+	}
+}
+
+func TestRefusalJustAfterAnOutageIsNotBelieved(t *testing.T) {
+	for name, outage := range map[string]func(*filemontest.FS){
+		"fails":  func(files *filemontest.FS) { files.Fail(logFile, syscall.ETIMEDOUT) },
+		"blocks": func(files *filemontest.FS) { files.Hang(logFile) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(_ *testing.T, w *world) {
+				outage(w.fs)
+				w.watch(filemon.Request{Misses: 3, Repeat: true})
+				w.until(10)
+				w.fs.Fail(logFile, syscall.EACCES)
+				w.fs.Answer(logFile)
+				w.until(100)
+				w.expect("5s storage not answering")
+				w.until(110)
+				require.Equal(t, filemon.Unreadable, w.all()[1].Reason, "a refusal that lasts is the job's")
+			})
+		})
 	}
 }
 

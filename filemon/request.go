@@ -88,8 +88,9 @@ type Request struct {
 	// again. Without it the first alert ends the watch.
 	Repeat bool
 
-	// Refresh makes each check ask the server, not the client's attribute
-	// cache (AT_STATX_FORCE_SYNC). Set it on NFS.
+	// Refresh makes each check ask the server, not the client's attribute cache
+	// (AT_STATX_FORCE_SYNC). Without it only a check that could blame the job
+	// does, so a stall may be found later.
 	Refresh bool
 	// User is whose permissions the checks have; nil means the process's own.
 	// Set it when the process is root and a job chose Path: otherwise alerts

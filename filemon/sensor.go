@@ -50,6 +50,9 @@ type Config struct {
 	// KernelFiles is the tree, holding proc/ and sys/, in which the file sensor
 	// reads the states of Lustre's targets. nil means the host's, unless FS is set.
 	KernelFiles fs.FS
+	// BlameWhenStorageUnseen lets a job be blamed although Lustre's targets cannot
+	// be read, as without root. An outage can then end a healthy job.
+	BlameWhenStorageUnseen bool
 	// Now is the clock that the schedule reads; nil means [time.Now], which is
 	// monotonic. Sleeping is left to package time, so a test runs in the
 	// virtual time of [testing/synctest], and sets Now to make that time jump.

@@ -58,6 +58,7 @@ type rareFields struct {
 
 	inOutage    bool // the latest check returned, and found an outage
 	outageBegan moment
+	settledAt   moment // from when errors are believed again, after an outage
 }
 
 func (w *watch) needRare() *rareFields {

@@ -14,20 +14,28 @@ import (
 	"github.com/jobstep/jobstep/filemon"
 )
 
+// Together these allow the three minutes that filemon advises for network file systems.
+const (
+	defaultWatchEvery  = 30 * time.Second
+	defaultWatchMisses = 6
+)
+
 // watchOptions say which signs of life a step must show, and how often.
 type watchOptions struct {
-	path   string
-	cpu    bool
-	every  time.Duration
-	misses int
+	path        string
+	cpu         bool
+	every       time.Duration
+	misses      int
+	blameUnseen bool
 }
 
 func (w *watchOptions) addFlags(f *flag.FlagSet) {
 	f.StringVar(&w.path, "watch", "", "end the step and exit 124 when `FILE` stops changing")
 	f.BoolVar(&w.cpu, "watch-cpu", false, "take CPU time as a sign of life, alone or beside -watch")
-	w.every, w.misses = 10*time.Second, 6
+	w.every, w.misses = defaultWatchEvery, defaultWatchMisses
 	f.Var(parsed(&w.every, jobstep.ParseDuration), "watch-every", "`TIME` between checks for a sign of life")
 	f.Var(parsed(&w.misses, parseCount), "watch-misses", "the step has stalled after `N` checks without one")
+	f.BoolVar(&w.blameUnseen, "watch-blame-unseen", false, "end a stalled step even if Lustre's targets cannot be read, as without root")
 }
 
 func (w *watchOptions) isWanted() bool { return w.path != "" || w.cpu }
@@ -69,7 +77,7 @@ func (p *parts) openSensor() error {
 	if p.watch.cpu {
 		counters = []jobstep.Metric{cgroupacct.CPUUser, cgroupacct.CPUSystem}
 	}
-	sensor, err := filemon.Open(filemon.Config{})
+	sensor, err := filemon.Open(filemon.Config{BlameWhenStorageUnseen: p.watch.blameUnseen})
 	if err == nil {
 		p.opened, p.With = append(p.opened, sensor), append(p.With, sensor.Attendant(request, counters...))
 	}

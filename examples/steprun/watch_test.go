@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
@@ -32,4 +33,11 @@ func TestWatchCPU(t *testing.T) {
 	p = steprun(t, "-set", "JobAcctGatherType=none", "-watch-cpu", "--", "echo", "started")
 	assert.Empty(t, p.exits(exitFailed))
 	assert.Contains(t, p.stderr.String(), "-watch-cpu needs CPU time")
+}
+
+func TestDefaultAllowanceSuitsNetworkFileSystems(t *testing.T) {
+	o, err := parseOptions([]string{"-watch", "log", "true"})
+	require.NoError(t, err)
+	assert.GreaterOrEqual(t, o.watch.every*time.Duration(o.watch.misses), 3*time.Minute)
+	assert.False(t, o.watch.blameUnseen)
 }

@@ -129,16 +129,25 @@ func (f *FS) AddMount(dir string) {
 // instance "DISCONN" or "DISCONN\tDEACTIVATED". Stat answers whatever the state,
 // as it does from a client's cache.
 func (f *FS) SetLustreTarget(name string, index int, state string) {
+	f.setTargetFile(name, index, "ost_server_uuid", fmt.Sprintf("fs%d-OST%04x_UUID\t%s\n", f.Mount(name).ID, index, state))
+}
+
+// SetLustreRequests says how many requests are in flight to an OST that
+// [FS.SetLustreTarget] has made, and how many it has completed in all. An OST that
+// sits on a request has some in flight, and a total that stands still.
+func (f *FS) SetLustreRequests(name string, index, inFlight, completed int) {
+	f.setTargetFile(name, index, "import", fmt.Sprintf("import:\n    rpcs:\n       inflight: %d\n", inFlight))
+	f.setTargetFile(name, index, "stats", fmt.Sprintf("ost_read %d samples [usecs]\n", completed))
+}
+
+func (f *FS) setTargetFile(name string, index int, file, text string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	m := f.mountOf(name)
 	m.Lustre = fmt.Sprintf("fs%d", m.ID)
-	target := fmt.Sprintf("%s-OST%04x", m.Lustre, index)
 	kernel := fstest.MapFS{}
 	maps.Copy(kernel, f.kernel)
-	kernel["proc/fs/lustre/osc/"+target+"-osc-ffff888004c31000/ost_server_uuid"] = &fstest.MapFile{
-		Data: []byte(target + "_UUID\t" + state + "\n"),
-	}
+	kernel[fmt.Sprintf("proc/fs/lustre/osc/%s-OST%04x-osc-ffff888004c31000/%s", m.Lustre, index, file)] = &fstest.MapFile{Data: []byte(text)}
 	f.kernel = kernel
 }
 

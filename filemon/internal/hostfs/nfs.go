@@ -1,11 +1,18 @@
 package hostfs
 
 import (
+	"errors"
+	"fmt"
+	"io/fs"
 	"path"
 	"strconv"
 
 	"golang.org/x/sys/unix"
 )
+
+// ErrMountRefused means that the server refuses the whole mount, whatever the path,
+// as it can while it starts or reloads its exports.
+var ErrMountRefused = errors.New("the server refuses the mount")
 
 // AskNFSServer makes requests that the client cannot answer from its cache, and
 // so blocks or fails if the server does not serve. It follows a Probe of q.
@@ -19,6 +26,9 @@ func (p *Prober) AskNFSServer(q Query, mount Mount) error {
 	}
 	err = p.fstatfs(point)
 	_ = unix.Close(point)
+	if errors.Is(err, fs.ErrPermission) {
+		return fmt.Errorf("%w: %w", ErrMountRefused, err)
+	}
 	if err != nil || !mount.NFS4 {
 		return err
 	}

@@ -32,6 +32,9 @@ type Query struct {
 	User    *fsuser.User // nil is the process
 	Refresh bool         // bypass the client's attribute cache
 	Remote  bool         // as in the path's [Mount]
+	// RefreshFrom, unless empty, is the path's mount point. The client's caches are
+	// then bypassed, where the kernel can, for the file and for each name below it.
+	RefreshFrom string
 	// Round is shared only by queries that were all due before the first of them
 	// was asked. They may share one look-up of their directory.
 	Round uint64
@@ -68,6 +71,11 @@ func (p *Prober) Probe(q Query) (state State, instead string, err error) {
 		}
 	}
 	p.remote = q.Remote
+	if q.RefreshFrom != "" && CanRefresh() {
+		p.closeDir()
+		p.refreshDirectories(q.RefreshFrom, q.Path)
+		q.Refresh = true
+	}
 	for {
 		state, instead, err = p.probe(q)
 		if err == nil || !errors.Is(err, unix.EINTR) {
@@ -120,6 +128,36 @@ func (p *Prober) probe(q Query) (State, string, error) {
 		return State{}, join(dir, rest), nil
 	}
 	return state, "", nil
+}
+
+// refreshDirectories asks the server about each directory on the way from a mount
+// point to a file. A client forgets what it knew of the names in one that has
+// changed, such as that a name was missing. It stops at a link or an error, which
+// the look-up then meets too.
+func (p *Prober) refreshDirectories(mountPoint, path string) {
+	path, _ = cutDotDot(path)
+	below, isBelow := strings.CutPrefix(path, strings.TrimSuffix(mountPoint, "/")+"/")
+	if !isBelow {
+		return
+	}
+	fd, err := p.openPath(mountPoint)
+	if err != nil {
+		return
+	}
+	for {
+		_, _ = p.statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_FORCE_SYNC, unix.STATX_MTIME)
+		name, rest, isDirectory := strings.Cut(below, "/")
+		if !isDirectory {
+			_ = unix.Close(fd)
+			return
+		}
+		child, err := p.openat(fd, name, dirFlags|unix.O_NOFOLLOW)
+		_ = unix.Close(fd)
+		if err != nil {
+			return
+		}
+		fd, below = child, rest
+	}
 }
 
 // openDir opens dir ("" is the root), or says where its first link leads.

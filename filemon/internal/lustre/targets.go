@@ -6,20 +6,39 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
-// View is what a client knows of the targets of one file system.
-type View struct {
-	Outage  error // names a target that is in use and does not serve
-	Unknown error // says why some target's state could not be read
+// maxFileSize is far more than any of a target's files has.
+const maxFileSize = 1 << 20
+
+// A Reading is what a client knows, at one moment, of the targets of one file system.
+type Reading struct {
+	targets []target
+	unknown error // why some target could not be read
 }
 
-// Lustre 2.12 and 2.15 have the files in /proc, and 2.17 in debugfs.
+// A target is an OST or an MDT, as one mount sees it.
+type target struct {
+	device, name string
+	state        string
+	connection   connection
+	inFlight     uint64 // requests, pings among them
+
+	// These are read only for a target that the client is waiting for.
+	transfersInFlight uint64
+	completed         completed
+}
+
+func (t *target) isAwaited() bool { return t.inFlight > 0 || t.connection == connecting }
+
+// Lustre 2.12 and 2.15 spread a device's files over both. 2.17 has them in debugfs.
 var roots = []string{"proc/fs/lustre", "sys/kernel/debug/lustre"}
 
 // A targetKind says where the states of one kind of target are:
@@ -41,49 +60,108 @@ func FSName(source string) string {
 	return name
 }
 
-// ReadView reads the states from a tree that holds proc/ and sys/.
-func ReadView(tree fs.FS, fsName string) View {
+// Read looks at the targets in a tree that holds proc/ and sys/.
+func Read(tree fs.FS, fsName string) Reading {
 	if tree == nil {
-		return View{Unknown: errors.New("Config.FS is set, and Config.KernelFiles is not")}
+		return Reading{unknown: errors.New("Config.FS is set, and Config.KernelFiles is not")}
 	}
-	var view View
-	for _, kind := range []targetKind{objectTargets, metadataTargets} {
-		count, err := view.addTargets(tree, fsName, kind)
-		// Without an MDT a check blocks, so only the OSTs' states are essential.
-		if count == 0 && kind == objectTargets {
-			view.Unknown = cmp.Or(view.Unknown, err,
-				fmt.Errorf("no OST of %s is listed in /%s", fsName, strings.Join(roots, " or /")))
-		}
+	var r Reading
+	listErr := r.addTargets(tree, fsName, objectTargets)
+	// Without an MDT a check blocks, so only the OSTs are essential.
+	if len(r.targets) == 0 {
+		r.unknown = cmp.Or(r.unknown, listErr, fmt.Errorf("no OST of %s is listed in /%s", fsName, strings.Join(roots, " or /")))
 	}
-	return view
+	_ = r.addTargets(tree, fsName, metadataTargets)
+	return r
 }
 
-// addTargets counts the states that it read. Its error is that of a directory.
-func (v *View) addTargets(tree fs.FS, fsName string, kind targetKind) (count int, listErr error) {
+// addTargets returns the error of a directory that could not be listed.
+func (r *Reading) addTargets(tree fs.FS, fsName string, kind targetKind) (listErr error) {
+	var devices []string
 	for _, root := range roots {
-		dir := path.Join(root, kind.client)
-		devices, err := fs.ReadDir(tree, dir)
+		entries, err := fs.ReadDir(tree, path.Join(root, kind.client))
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			listErr = err
 		}
-		for _, device := range devices {
-			if !kind.isClientOf(fsName, device.Name()) {
-				continue
+		for _, entry := range entries {
+			if kind.isClientOf(fsName, entry.Name()) {
+				devices = append(devices, entry.Name())
 			}
-			text, err := fs.ReadFile(tree, path.Join(dir, device.Name(), kind.file))
-			if errors.Is(err, fs.ErrNotExist) {
-				continue // a device's files are spread over both roots
-			}
-			if err != nil {
-				v.Unknown = cmp.Or(v.Unknown, err)
-				continue
-			}
-			count++
-			state := parseState(text)
-			v.Outage, v.Unknown = cmp.Or(v.Outage, state.Outage), cmp.Or(v.Unknown, state.Unknown)
 		}
 	}
-	return count, listErr
+	slices.Sort(devices)
+	for _, device := range slices.Compact(devices) {
+		t, err := kind.readTarget(tree, device)
+		if err == nil {
+			r.targets = append(r.targets, t)
+		} else if !errors.Is(err, fs.ErrNotExist) { // or else its mount has just gone
+			r.unknown = cmp.Or(r.unknown, err)
+		}
+	}
+	return listErr
+}
+
+func (k targetKind) readTarget(tree fs.FS, device string) (t target, err error) {
+	t.device = device
+	t.name, _, _ = strings.Cut(device, "-"+k.client+"-")
+	dir := path.Join(k.client, device)
+	state, err := readFile(tree, dir, k.file)
+	if err != nil {
+		return t, err
+	}
+	t.state, t.connection, err = parseState(state)
+	if err != nil || t.connection == lost || t.connection == switchedOff {
+		return t, err
+	}
+
+	requests, err := readIfPresent(tree, dir, "import")
+	if err != nil {
+		return t, err
+	}
+	t.inFlight, err = parseLabelled(requests, "inflight")
+	if err != nil || !t.isAwaited() {
+		return t, err
+	}
+
+	stats, err := readIfPresent(tree, dir, "stats")
+	if err != nil {
+		return t, err
+	}
+	t.completed, err = parseStats(stats)
+	if err != nil || k != objectTargets {
+		return t, err
+	}
+
+	transfers, err := readIfPresent(tree, dir, "rpc_stats")
+	if err != nil {
+		return t, err
+	}
+	t.transfersInFlight, err = parseLabelled(transfers, "read RPCs in flight", "write RPCs in flight")
+	return t, err
+}
+
+// readFile reads a device's file under the first root that has it.
+func readFile(tree fs.FS, dir, name string) (string, error) {
+	for _, root := range roots {
+		file, err := tree.Open(path.Join(root, dir, name))
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err != nil {
+			return "", err
+		}
+		text, err := io.ReadAll(io.LimitReader(file, maxFileSize))
+		return string(kerneltext.Clean(text)), errors.Join(err, file.Close())
+	}
+	return "", fs.ErrNotExist
+}
+
+func readIfPresent(tree fs.FS, dir, name string) (string, error) {
+	text, err := readFile(tree, dir, name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", nil
+	}
+	return text, err
 }
 
 func (k targetKind) isClientOf(fsName, device string) bool {
@@ -92,23 +170,4 @@ func (k targetKind) isClientOf(fsName, device string) bool {
 	// A metadata server has devices of its own for the OSTs.
 	ofServer := strings.HasPrefix(mount, "MDT")
 	return sameFS && isClient && !strings.Contains(index, "-") && !ofServer
-}
-
-// parseState reads "<target>_UUID\t<state>", with "\tDEACTIVATED" after it if
-// the site has switched the target off.
-func parseState(text []byte) View {
-	fields := strings.Fields(string(kerneltext.Clean(text)))
-	if len(fields) == 3 && fields[2] == "DEACTIVATED" {
-		// This is often for good. A file on such a target fails with ESHUTDOWN.
-		return View{}
-	}
-	if len(fields) == 2 {
-		switch fields[1] {
-		case "FULL", "IDLE":
-			return View{}
-		case "CLOSED", "NEW", "DISCONN", "CONNECTING", "REPLAY", "REPLAY_LOCKS", "REPLAY_WAIT", "RECOVER", "EVICTED":
-			return View{Outage: fmt.Errorf("target %s is in state %s", strings.TrimSuffix(fields[0], "_UUID"), fields[1])}
-		}
-	}
-	return View{Unknown: fmt.Errorf("unknown state of a target: %.80q", text)}
 }
