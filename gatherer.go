@@ -52,9 +52,18 @@ type Baseline interface {
 	// It is not called for a Gather that panicked or was cancelled.
 	//
 	// exact is false if some growth has been missed for good, as in a reset.
-	// The source is then listed in [Summary.Incomplete].
+	// The source is then listed in [Summary.Incomplete]. See also [RecoveringBaseline].
 	Advance(usage *Usage) (exact bool)
 
 	// State returns what NewBaseline needs to carry on from here.
 	State() ([]byte, error)
+}
+
+// RecoveringBaseline is a [Baseline] whose totals can become exact again, as when
+// a few lost bytes cease to be a real share of them.
+type RecoveringBaseline interface {
+	Baseline
+	// MayRecover is asked after Advance. While it is true, only the latest Advance
+	// decides whether the source is listed in [Summary.Incomplete].
+	MayRecover() bool
 }

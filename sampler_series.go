@@ -78,6 +78,7 @@ type series struct {
 	tracks []*track // the whole step, then the tasks; only ever appended to
 	opened bool     // a node-scope baseline has been taken
 	lossy  bool     // some growth of a counter was missed for good
+	low    bool     // the latest totals were too low, perhaps not for good
 	stale  bool     // the latest reading failed
 }
 
@@ -118,9 +119,12 @@ func (se *series) advance(reading Usage, totals *Usage, why occasion) {
 	} else {
 		exact = se.subtraction.advance(reading, totals)
 	}
+	recovering, canTell := se.baseline.(RecoveringBaseline)
+	mayRecover := canTell && recovering.MayRecover()
 	se.mu.Lock()
 	opening, whole := !se.opened, se.tracks[0]
-	se.opened, se.lossy = true, se.lossy || !exact
+	se.opened, se.low = true, !exact
+	se.lossy = se.lossy || (!exact && !mayRecover)
 	se.mu.Unlock()
 	se.record(whole, *totals, why, opening)
 }
@@ -196,7 +200,7 @@ func (se *series) summarize(summary *Summary, byTask map[int]*Usage) {
 			summary.Stats[m.Name] = stat
 		}
 	}
-	mayBeTooLow := se.lossy || se.stale
+	mayBeTooLow := se.lossy || se.low || se.stale
 	if mayBeTooLow && !slices.Contains(summary.Incomplete, se.name) {
 		summary.Incomplete = append(summary.Incomplete, se.name)
 	}

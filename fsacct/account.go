@@ -1,19 +1,16 @@
 package fsacct
 
-import (
-	"runtime"
-	"time"
-)
+import "time"
 
 // account is the part of a [ledger] for one mount. Its exported fields are saved.
 type account struct {
 	ID       string        `json:"id"`
 	Name     string        `json:"name"`
 	HasLast  bool          `json:"has_last"` // false until the mount gets its baseline
-	Last     Counters      `json:"last"`
+	Last     amounts       `json:"last"`
 	Epoch    uint64        `json:"epoch,omitempty"`
 	Age      time.Duration `json:"age_nanoseconds,omitempty"`
-	Total    Counters      `json:"total"`
+	Total    amounts       `json:"total"`
 	Gone     bool          `json:"gone,omitempty"`
 	Rebooted bool          `json:"rebooted,omitempty"` // it is of an earlier boot, so its ID means nothing now
 
@@ -21,16 +18,16 @@ type account struct {
 	// the mount can have been made, and that of its last reading.
 	MountedBy time.Duration `json:"mounted_by_nanoseconds,omitempty"`
 	SeenAt    time.Duration `json:"seen_at_nanoseconds,omitempty"`
-	// SkippedWrites is the mount's skippedWrites at its baseline or latest gap.
-	SkippedWrites uint64 `json:"skipped_writes,omitempty"`
+	traces
 	// Filtered is true if the mount was filtered at its last reading.
 	Filtered bool `json:"filtered,omitempty"`
 
 	// Of the latest reading.
-	listed   bool
-	gapCause gapCause
-	delta    Counters
-	err      error
+	listed     bool
+	gapCause   gapCause
+	delta      amounts
+	lossBefore loss
+	err        error
 }
 
 // gapCause says why some of a mount's traffic may have gone uncounted.
@@ -41,6 +38,7 @@ const (
 	wasReset     gapCause = "its counters were reset"
 	wasUnmounted gapCause = "it was unmounted"
 
+	bypassed    gapCause = "more crossed the network than was counted, as with mmap or Lustre's direct asynchronous I/O"
 	smallWrites gapCause = `Lustre leaves small writes out of its bytes; run "lctl set_param llite.*.tiny_write=0"`
 	wasFiltered gapCause = `stats_track_pid, stats_track_ppid or stats_track_gid narrows what Lustre counts; run "lctl set_param llite.*.stats_track_pid=0"`
 )
@@ -53,7 +51,7 @@ func (a *account) continuesAs(m *Mount) bool {
 	}
 	newEpoch := a.Epoch != 0 && m.Epoch != 0 && !sameEpoch
 	younger := m.Age != 0 && m.Age < a.Age
-	return m.Counters.covers(a.Last) && !newEpoch && !younger && !a.wasRemountedAs(m)
+	return m.amounts().covers(a.Last) && !newEpoch && !younger && !a.wasRemountedAs(m)
 }
 
 // wasRemountedAs reports whether m's age has grown by less than the time gone by,
@@ -69,17 +67,10 @@ func (a *account) wasRemountedAs(m *Mount) bool {
 	return earliest > a.MountedBy && latest >= a.SeenAt
 }
 
-// hasSkippedWrites allows for writes that end while the kernel prints the stats
-// file, which are in one of its lines and not yet in the other.
-func (a *account) hasSkippedWrites(m *Mount) bool {
-	inFlight := uint64(max(32, runtime.NumCPU()))
-	return m.skippedWrites > saturatingAdd(a.SkippedWrites, inFlight)
-}
-
 // keep makes m the reading from which the next growth is worked out.
 func (a *account) keep(m *Mount) {
 	a.HasLast, a.Gone = true, false
-	a.Last, a.Epoch, a.Age, a.Filtered = m.Counters, m.Epoch, m.Age, m.filtered
+	a.Last, a.Epoch, a.Age, a.Filtered = m.amounts(), m.Epoch, m.Age, m.filtered
 	if !m.hasClock() {
 		return
 	}

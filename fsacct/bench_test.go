@@ -1,6 +1,7 @@
 package fsacct_test
 
 import (
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -21,7 +22,9 @@ import (
 func BenchmarkLustre(b *testing.B) {
 	tree := fsaccttest.NewLustre(b, "2.17")
 	for _, name := range []string{"home", "scratch", "work"} {
-		tree.Mount(name).Add(fsacct.Counters{Reads: 449131, ReadBytes: 101262334767, Writes: 201770, WriteBytes: 236938468092})
+		m := tree.Mount(name)
+		m.Add(fsacct.Counters{Reads: 449131, ReadBytes: 101262334767, Writes: 201770, WriteBytes: 236938468092})
+		m.AddMetadata(fsacct.Metadata{Opens: 35955, Stats: 35955, Removes: 17977, NameChanges: 17987})
 	}
 	const want uint64 = 3 * 236938468092
 	llite := filepath.Join(tree.Root(), debugfsDir)
@@ -84,6 +87,24 @@ func BenchmarkLustre(b *testing.B) {
 		}
 		require.EqualValues(b, want, total.WriteBytes)
 	})
+}
+
+// BenchmarkTargets shows what each OST of a mount adds to a sample.
+func BenchmarkTargets(b *testing.B) {
+	const targets = 1000
+	root := b.TempDir()
+	stats, err := os.ReadFile("testdata/lustre-2.17/stats-of-an-ost")
+	require.NoError(b, err)
+	put(b, root, statsFile, header)
+	for i := range targets {
+		put(b, root, strings.Replace(ostStats, "OST0000", fmt.Sprintf("OST%04x", i), 1), string(stats))
+	}
+	g := openLustre(b, fsacct.Config{Root: root})
+	var usage jobstep.Usage
+	for b.Loop() {
+		require.NoError(b, g.Gather(b.Context(), jobstep.Target{}, &usage))
+	}
+	b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*targets), "ns/target")
 }
 
 // readPlainly is the obvious reader: ReadDir, ReadFile and Fields.

@@ -10,6 +10,7 @@ import (
 func FuzzLustreStats(f *testing.F) {
 	f.Add([]byte("snapshot_time 1.2 secs.usecs\nstart_time 1.1\nread_bytes 3 samples [bytes] 28 40 96 3168\nwrite_bytes 1 samples [bytes] 7 7 77\n"), 118)
 	f.Add([]byte("open 3 samples [regs]\nread_bytes 0 samples [bytes]"), 3)
+	f.Add([]byte("read_bytes 0 samples [bytes]\nwrite_bytes 0 samples [bytes]\nunlink 2 samples\ninode_permission 9 samples\nrmdir 1 samples\n"), 90)
 	f.Fuzz(func(t *testing.T, data []byte, cut int) {
 		whole, done, wholeErr := parseLustreStats(data, true)
 		require.True(t, done)

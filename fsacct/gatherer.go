@@ -37,14 +37,17 @@ func (cfg Config) path(name string) string { return filepath.Join(cmp.Or(cfg.Roo
 // [jobstep.NodeScope].
 type Metrics struct {
 	Reads, ReadBytes, Writes, WriteBytes jobstep.Metric
+	// These are the fields of [Metadata].
+	Opens, Stats, Removes, NameChanges jobstep.Metric
 	// Gaps counts the times that traffic may have gone uncounted: a mount was
-	// reset, went away or got its baseline late, the node rebooted, or Lustre
-	// left calls out.
+	// reset, went away or got its baseline late, the node rebooted, or the
+	// kernel left out what could be a real share of the bytes so far.
 	Gaps jobstep.Metric
 }
 
 // MetricsOf returns the metrics of a type of file system: for "lustre" they are
-// lustre_reads, lustre_read_bytes, lustre_writes, lustre_write_bytes and lustre_gaps.
+// lustre_reads, lustre_read_bytes, lustre_writes, lustre_write_bytes, lustre_opens,
+// lustre_stats, lustre_removes, lustre_name_changes and lustre_gaps.
 func MetricsOf(fsType string) Metrics {
 	metric := func(suffix string, unit jobstep.Unit) jobstep.Metric {
 		return jobstep.Metric{Name: fsType + suffix, Unit: unit, Kind: jobstep.Counter, Scope: jobstep.NodeScope}
@@ -52,6 +55,8 @@ func MetricsOf(fsType string) Metrics {
 	return Metrics{
 		Reads: metric("_reads", jobstep.Count), ReadBytes: metric("_read_bytes", jobstep.Bytes),
 		Writes: metric("_writes", jobstep.Count), WriteBytes: metric("_write_bytes", jobstep.Bytes),
+		Opens: metric("_opens", jobstep.Count), Stats: metric("_stats", jobstep.Count),
+		Removes: metric("_removes", jobstep.Count), NameChanges: metric("_name_changes", jobstep.Count),
 		Gaps: metric("_gaps", jobstep.Count),
 	}
 }
@@ -62,10 +67,11 @@ type Gatherer struct {
 	// readerMu is held for a whole reading, and guards reader and spare. mu guards
 	// the fields below it and every Meter's ledger. It is taken second, and is
 	// never held during I/O.
-	fsType  string
-	metrics Metrics
-	bootID  string // "" if unknown
-	logger  *slog.Logger
+	fsType      string
+	metrics     Metrics
+	hasMetadata bool
+	bootID      string // "" if unknown
+	logger      *slog.Logger
 
 	readerMu syncx.Mutex
 	reader   Reader  // nil for the plugin "none"
@@ -126,7 +132,8 @@ func newGatherer(fsType string, reader Reader, cfg Config) *Gatherer {
 		logger: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
 		latest: reading{err: errNotRead}, lifetime: ledger{fromZero: true}, warned: map[gapCause]bool{},
 	}
-	g.lifetime.onGap = g.logGap
+	_, g.hasMetadata = reader.(metadataReader)
+	g.lifetime.HasMetadata, g.lifetime.onGap = g.hasMetadata, g.logGap
 	lifespan, end := context.WithCancel(context.Background())
 	g.lifespan = lifespan
 	g.close = sync.OnceValue(func() error {
@@ -154,13 +161,17 @@ func (g *Gatherer) logGap(mount string, cause gapCause, opening bool) {
 }
 
 // Metrics lists the metrics that [MetricsOf] gives for the file system's type,
-// or nothing for the plugin "none".
+// or nothing for the plugin "none". Only Lustre and NFS have those of [Metadata].
 func (g *Gatherer) Metrics() []jobstep.Metric {
 	if g.reader == nil {
 		return nil
 	}
 	m := g.metrics
-	return []jobstep.Metric{m.Reads, m.ReadBytes, m.Writes, m.WriteBytes, m.Gaps}
+	all := []jobstep.Metric{m.Reads, m.ReadBytes, m.Writes, m.WriteBytes, m.Gaps}
+	if g.hasMetadata {
+		all = append(all, m.Opens, m.Stats, m.Removes, m.NameChanges)
+	}
+	return all
 }
 
 // Gather sets the node's traffic since its mounts were made, summed over them,
@@ -264,5 +275,11 @@ func (g *Gatherer) setTotals(l *ledger, usage *jobstep.Usage) {
 	}
 	if l.known || l.Gaps > 0 { // a gap may be why nothing is known
 		usage.Set(g.metrics.Gaps, l.Gaps)
+	}
+	if l.known && l.HasMetadata {
+		usage.Set(g.metrics.Opens, l.Total.Opens)
+		usage.Set(g.metrics.Stats, l.Total.Stats)
+		usage.Set(g.metrics.Removes, l.Total.Removes)
+		usage.Set(g.metrics.NameChanges, l.Total.NameChanges)
 	}
 }

@@ -14,6 +14,36 @@ import (
 	"github.com/jobstep/jobstep/fsacct"
 )
 
+// This comes first, because the next takes the lab's mounts away.
+func TestKernelNFSMetadataAndMmap(t *testing.T) {
+	if os.Getenv("KERNEL_LAB_NFS") == "" {
+		t.Skip("needs kernel-lab --nfs")
+	}
+	g := open(t, fsacct.OpenNFS, fsacct.Config{})
+	for _, dir := range []string{"/mnt/v3/dir3", "/mnt/v4/dir4"} {
+		meter := start(t, g)
+		require.NoError(t, errors.Join(
+			os.Mkdir(dir, 0o755), os.WriteFile(dir+"/new", nil, 0o644), os.Rename(dir+"/new", dir+"/file"),
+			os.Link(dir+"/file", dir+"/link"), os.Symlink("file", dir+"/symlink"), unix.Unlink(dir+"/link"), unix.Unlink(dir+"/symlink"),
+		))
+		before := read(t, meter).Metadata.Stats
+		require.NoError(t, unix.Statx(unix.AT_FDCWD, dir+"/file", unix.AT_STATX_FORCE_SYNC, unix.STATX_SIZE, new(unix.Statx_t)))
+		report := read(t, meter)
+		assert.Greater(t, report.Metadata.Stats, before)
+		assert.Equal(t, fsacct.Metadata{Opens: 1, Stats: report.Metadata.Stats, Removes: 2, NameChanges: 4}, report.Metadata, dir)
+
+		require.NoError(t, os.WriteFile(dir+"/file", make([]byte, mib), 0o644))
+		assert.False(t, read(t, meter).Incomplete, dir)
+		file, err := os.OpenFile(dir+"/file", os.O_RDWR, 0)
+		require.NoError(t, err)
+		memory, err := unix.Mmap(int(file.Fd()), 0, mib, unix.PROT_WRITE, unix.MAP_SHARED)
+		require.NoError(t, err)
+		clear(memory)
+		require.NoError(t, errors.Join(unix.Munmap(memory), file.Close()))
+		assert.True(t, read(t, meter).Incomplete, dir)
+	}
+}
+
 func TestKernelNFS(t *testing.T) {
 	if os.Getenv("KERNEL_LAB_NFS") == "" {
 		t.Skip("needs kernel-lab --nfs")

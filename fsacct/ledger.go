@@ -15,20 +15,24 @@ type ledger struct {
 	Started  bool       `json:"started"`  // it has seen a reading
 	Listed   bool       `json:"listed"`   // it has seen a list of mounts, so any other is new
 	Measured bool       `json:"measured"` // some mount's growth has been worked out
-	Total    Counters   `json:"total"`
+	Total    amounts    `json:"total"`
 	Gaps     uint64     `json:"gaps"`
-	Accounts []*account `json:"mounts"` // oldest first
+	LossGaps uint64     `json:"loss_gaps,omitempty"` // of Gaps, those for a loss whose size is estimated
+	Accounts []*account `json:"mounts"`              // oldest first
 
 	// HasSkippedWrites is false in the state of a release that took the number of
 	// writes from write_bytes alone.
 	HasSkippedWrites bool `json:"has_skipped_writes,omitempty"`
+	// HasMetadata is false for a Reader that counts none, and in the state of a
+	// release that took no baseline for them.
+	HasMetadata bool `json:"has_metadata,omitempty"`
 
 	fromZero bool                                             // the first mounts count from zero, not from a baseline
 	onGap    func(mount string, cause gapCause, opening bool) // may be nil
 	opening  bool                                             // the reading being entered is the baseline
 
 	known bool                // Total says something, as of the latest reading
-	delta Counters            // of the latest reading
+	delta amounts             // of the latest reading
 	byID  map[string]*account // the newest account of each ID
 }
 
@@ -38,9 +42,10 @@ func (l *ledger) advance(r reading) {
 	// so for it every reading is the first until some mount could be read.
 	awaitsFirstMount := l.fromZero && !l.Measured
 	l.opening = !l.Started || awaitsFirstMount
-	l.Started, l.known, l.delta = true, l.Measured, Counters{}
+	l.Started, l.known, l.delta = true, l.Measured, amounts{}
 	for _, a := range l.Accounts {
-		a.listed, a.gapCause, a.delta, a.err = false, "", Counters{}, nil
+		a.listed, a.gapCause, a.delta, a.err = false, "", amounts{}, nil
+		a.lossBefore = a.loss(a.Total.Counters)
 	}
 	if r.err != nil {
 		// Known mounts keep their baselines: if they are only out of sight,
@@ -58,6 +63,7 @@ func (l *ledger) advance(r reading) {
 	}
 	l.Listed, l.HasSkippedWrites = true, true
 	l.known = l.known || l.Measured
+	l.noteLosses()
 	l.closeUnlisted()
 }
 
@@ -68,8 +74,10 @@ func (l *ledger) enter(m *Mount) {
 	case a == nil:
 		a = l.open(m)
 		a.HasLast = l.Listed && !l.opening // a new mount counts from zero
+		a.HasNetwork = a.HasLast || l.fromZero
 		if shared := l.byID[m.splitFrom]; shared != nil {
 			a.Last = shared.Last.minus(shared.delta) // the past is counted already
+			a.HasNetwork = false
 		}
 	case a.listed:
 		return // a bind mount
@@ -83,10 +91,7 @@ func (l *ledger) enter(m *Mount) {
 	}
 
 	a = l.creditGrowth(a, m)
-	if a.hasSkippedWrites(m) {
-		a.SkippedWrites = m.skippedWrites
-		l.noteGap(a, smallWrites)
-	}
+	a.advance(m)
 	if m.filtered || a.Filtered {
 		l.noteGap(a, wasFiltered)
 	}
@@ -98,7 +103,7 @@ func (l *ledger) enter(m *Mount) {
 func (l *ledger) creditGrowth(a *account, m *Mount) *account {
 	switch {
 	case !a.HasLast && l.opening && l.fromZero:
-		l.credit(a, m.Counters)
+		l.credit(a, m.amounts())
 	case !a.HasLast && l.opening:
 		a.SkippedWrites = m.skippedWrites
 		l.known = true // zero, at this moment
@@ -106,7 +111,7 @@ func (l *ledger) creditGrowth(a *account, m *Mount) *account {
 		a.SkippedWrites = m.skippedWrites
 		l.noteGap(a, lateBaseline)
 	case a.continuesAs(m):
-		l.credit(a, m.Counters.minus(a.Last))
+		l.credit(a, m.amounts().minus(a.Last))
 	default:
 		if !a.Gone {
 			l.noteGap(a, wasReset)
@@ -117,7 +122,7 @@ func (l *ledger) creditGrowth(a *account, m *Mount) *account {
 			a.listed = true
 		}
 		a.SkippedWrites, a.SeenAt = 0, 0
-		l.credit(a, m.Counters)
+		l.credit(a, m.amounts())
 	}
 	return a
 }
@@ -131,7 +136,7 @@ func (l *ledger) open(m *Mount) *account {
 	return a
 }
 
-func (l *ledger) credit(a *account, growth Counters) {
+func (l *ledger) credit(a *account, growth amounts) {
 	a.delta, a.Total = growth, a.Total.plus(growth)
 	total := l.Total.plus(growth)
 	l.delta, l.Total, l.Measured = l.delta.plus(total.minus(l.Total)), total, true

@@ -19,10 +19,7 @@ const (
 	lustreProcDir    = "proc/fs/lustre/llite"          // up to 2.11
 	lustreSysfsDir   = "sys/fs/lustre/llite"           // lists the mounts, but has no counters
 
-	// The kernel formats only as many lines as a read has room for, and those
-	// that we need come first.
-	firstStatsRead = 768
-	maxStatsSize   = 1 << 20
+	maxStatsSize = 1 << 20
 
 	// Open files pin Lustre's kernel module, so a node that runs no step lets
 	// go of them.
@@ -35,11 +32,12 @@ const (
 // [ErrNoFileSystem], [ErrNoDebugfs] or [fs.ErrPermission].
 func OpenLustre(cfg Config) (*Gatherer, error) {
 	reader := &lustreReader{
-		cfg:     cfg,
-		dirs:    [2]lustreDir{{path: newCPath(cfg.path(lustreDebugfsDir))}, {path: newCPath(cfg.path(lustreProcDir))}},
-		known:   map[string]*lustreMount{},
-		dirents: make([]byte, 4096),
-		text:    make([]byte, 4096),
+		cfg:        cfg,
+		dirs:       [2]lustreDir{{path: newCPath(cfg.path(lustreDebugfsDir))}, {path: newCPath(cfg.path(lustreProcDir))}},
+		targetDirs: [2]lustreDir{{path: newCPath(cfg.path(targetsDebugfsDir))}, {path: newCPath(cfg.path(targetsProcDir))}},
+		known:      map[string]*lustreMount{},
+		dirents:    make([]byte, 4096),
+		text:       make([]byte, 4096),
 	}
 	return OpenGatherer(context.Background(), "lustre", reader, cfg)
 }
@@ -54,13 +52,15 @@ type lustreReader struct {
 	mu            sync.Mutex
 	idle          *time.Timer // releases the descriptors
 	dirs          [2]lustreDir
+	targetDirs    [2]lustreDir
 	known         map[string]*lustreMount // by directory name
 	filters       filterWatch
 	round         uint64 // counts the readings
 	dirents, text []byte
+	name          []byte // room to put a name or a path together
 }
 
-// lustreDir is one of the places where mounts are listed.
+// lustreDir is one of the places where mounts or targets are listed.
 type lustreDir struct {
 	path cPath
 	file heldFile
@@ -68,13 +68,14 @@ type lustreDir struct {
 
 // lustreMount keeps what a reading of a mount needs, so that it allocates nothing.
 type lustreMount struct {
-	id, fsName string
-	statsPath  cPath // relative to the llite directory
-	stats      heldFile
-	filter     mountFilter
-	parent     fileID // the directory in which stats was last looked for
-	round      uint64 // in which it was last listed
-	position   int    // in that round's list
+	id, fsName   string
+	statsPath    cPath // relative to the llite directory
+	stats        heldFile
+	filter       mountFilter
+	parent       fileID // the directory in which stats was last looked for
+	round        uint64 // in which it was last listed
+	position     int    // in that round's list
+	targetFailed uint64 // the latest round in which one of its targets could not be read
 }
 
 func (r *lustreReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, error) {
@@ -107,6 +108,7 @@ func (r *lustreReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, e
 	}
 	for i := range listed {
 		if !errors.Is(listed[i].Err, fs.ErrNotExist) {
+			r.addNetworkBytes(mounts)
 			return mounts, nil // there is a stats file
 		}
 	}
@@ -116,6 +118,8 @@ func (r *lustreReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, e
 	}
 	return mounts, nil
 }
+
+func (*lustreReader) readsMetadata() {}
 
 func (r *lustreReader) forgetUnlisted() {
 	for name, m := range r.known {
@@ -156,6 +160,7 @@ func (r *lustreReader) release() {
 	r.filters.close()
 	for i := range r.dirs {
 		r.dirs[i].file.close()
+		r.targetDirs[i].file.close()
 	}
 	for _, m := range r.known {
 		m.stats.close()
@@ -208,7 +213,7 @@ func (r *lustreReader) readMount(d *lustreDir, dir int, inode uint64, m *lustreM
 		into.Err = r.advise(&fs.PathError{Op: "read", Path: d.path.String() + "/" + m.statsPath.String(), Err: err})
 		return
 	}
-	into.Counters, into.Epoch = stats.counters, stats.epoch
+	into.Counters, into.metadata, into.Epoch = stats.counters, stats.metadata, stats.epoch
 	if stats.timedWrites > stats.counters.Writes {
 		into.Counters.Writes = stats.timedWrites
 		into.skippedWrites = stats.timedWrites - stats.counters.Writes
@@ -233,15 +238,19 @@ func (r *lustreReader) mountNamed(name []byte) *lustreMount {
 	return m
 }
 
-// readStats reads until it has the lines that it needs, or to the end. The size that
-// the kernel gives for the file means nothing.
 func (r *lustreReader) readStats(dir int, m *lustreMount, sameParent bool) (lustreStats, error) {
 	fd, err := m.stats.open(dir, m.statsPath, 0, sameParent)
 	if err != nil {
 		return lustreStats{}, err
 	}
-	for size, room := 0, firstStatsRead; size <= maxStatsSize; room = len(r.text) {
-		n, err := unix.Pread(fd, r.text[size:room], int64(size))
+	return r.readOpenStats(fd)
+}
+
+// readOpenStats reads until it has the lines that it needs, or to the end. The size
+// that the kernel gives for the file means nothing.
+func (r *lustreReader) readOpenStats(fd int) (lustreStats, error) {
+	for size := 0; size <= maxStatsSize; {
+		n, err := unix.Pread(fd, r.text[size:], int64(size))
 		if errors.Is(err, unix.EINTR) {
 			continue
 		}

@@ -7,13 +7,15 @@ import (
 	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
-// lustreStats is what an llite stats file says. The file has had these forms,
+// lustreStats is what an llite or osc stats file says. The file has had these forms,
 // and vendors backport, so nothing here goes by version:
 //
 //	snapshot_time  1420750934.57342 secs.usecs       always, in secs.nsecs from 2.10
 //	start_time     1748858812.971617845 secs.nsecs   from 2.15, unless turned off
 //	read_bytes     3 samples [bytes] 28 40 96 3168   count, min, max, sum; from 2.14 sum of squares
 //	write          5 samples [usecs] 8 14 52 570     from 2.14, after the lines of bytes and before "open"
+//	open           9 samples [usecs] 8 14 52 570     or "[regs]"; the other metadata calls follow
+//	inode_permission ...                             after all the lines that are of use
 //
 // A counter at zero has no line. Names are matched whole: osc_read, readdir,
 // read (microseconds) and lockless_, hybrid_ and cached_read_bytes only look alike.
@@ -22,6 +24,7 @@ type lustreStats struct {
 	// timedWrites is the count of the "write" line. It includes the small writes
 	// that write_bytes leaves out.
 	timedWrites uint64
+	metadata    Metadata
 	epoch       uint64
 }
 
@@ -30,10 +33,10 @@ type statsParser struct {
 	lustreStats
 	recognized            bool // some line has shown that this is a stats file
 	haveReads, haveWrites bool
-	pastTimedWrites       bool // the "write" line has come, or can no longer come
+	pastMetadata          bool
 }
 
-func (p *statsParser) hasAll() bool { return p.haveReads && p.haveWrites && p.pastTimedWrites }
+func (p *statsParser) hasAll() bool { return p.haveReads && p.haveWrites && p.pastMetadata }
 
 // parseLustreStats reads the start of a stats file, or all of it if atEOF. done
 // is false if the rest is needed.
@@ -63,9 +66,6 @@ func badLine(number int, line []byte) error {
 
 // take reads one line, and reports whether it was sound.
 func (p *statsParser) take(line []byte) (sound bool) {
-	if p.recognized && !mayMatter(line) {
-		return true
-	}
 	name, values := cutField(line)
 	switch string(name) {
 	case "read_bytes":
@@ -79,7 +79,7 @@ func (p *statsParser) take(line []byte) (sound bool) {
 		p.counters.Writes, p.counters.WriteBytes, sound = parseByteCounter(values)
 		return sound && !repeated
 	case "write":
-		p.pastTimedWrites, p.recognized = true, true
+		p.recognized = true
 		p.timedWrites, _, sound = cutSampleCount(values)
 		return sound
 	case "start_time":
@@ -88,7 +88,15 @@ func (p *statsParser) take(line []byte) (sound bool) {
 	case "snapshot_time":
 		p.recognized = true
 	case "open":
-		p.pastTimedWrites = p.pastTimedWrites || p.haveWrites
+		return p.addCalls(&p.metadata.Opens, values)
+	case "getattr":
+		return p.addCalls(&p.metadata.Stats, values)
+	case "unlink", "rmdir":
+		return p.addCalls(&p.metadata.Removes, values)
+	case "mkdir", "rename", "link", "symlink": // "mknod" counts new files, which "open" has too
+		return p.addCalls(&p.metadata.NameChanges, values)
+	case "inode_permission":
+		p.pastMetadata = p.haveWrites
 	}
 	if !p.recognized {
 		_, _, p.recognized = cutSampleCount(values)
@@ -96,17 +104,10 @@ func (p *statsParser) take(line []byte) (sound bool) {
 	return true
 }
 
-// mayMatter passes over most lines by their first letter, which is quicker than
-// finding the end of their names.
-func mayMatter(line []byte) bool {
-	if len(line) == 0 {
-		return false
-	}
-	switch line[0] {
-	case 'r', 'w', 's', 'o', ' ':
-		return true
-	}
-	return false
+func (p *statsParser) addCalls(to *uint64, values []byte) (sound bool) {
+	count, _, sound := cutSampleCount(values)
+	*to, p.recognized = saturatingAdd(*to, count), true
+	return sound
 }
 
 // cutSampleCount splits off "3 samples".

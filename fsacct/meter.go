@@ -32,10 +32,18 @@ type Report struct {
 	Total    Counters // since the baseline; it never falls
 	Delta    Counters // since the previous Read
 
+	// Metadata is since the baseline too. It is unknown without HasMetadata, as for
+	// a [Reader] of your own or a Meter that an earlier release began.
+	Metadata    Metadata
+	HasMetadata bool
+
 	// Gap is true if traffic may have gone uncounted since the previous Read,
 	// and Gaps counts such events since the baseline. See [Metrics].
 	Gap  bool
 	Gaps uint64
+	// Incomplete is true while Total may be too low by a real share. A gap of
+	// unknown size makes it so for good. One of known size can be outgrown.
+	Incomplete bool
 
 	// Mounts has the mounts in order of appearance, and the last 1,024 that are gone.
 	Mounts []MountReport
@@ -50,14 +58,19 @@ type MountReport struct {
 	Err          error // why it could not be read this time; Total is from before
 	// GapCause says why there is a Gap, and gives the remedy if there is one.
 	GapCause string
+	Metadata Metadata // since the baseline; see [Report.HasMetadata]
 }
 
 // Start takes a baseline. The Meter is usable even if there is an error: a mount
 // that could not be read gets its baseline when it first can be.
 func (g *Gatherer) Start(ctx context.Context) (*Meter, error) {
-	m := &Meter{gatherer: g}
+	m := g.newMeter()
 	_, err := m.Read(ctx)
 	return m, err
+}
+
+func (g *Gatherer) newMeter() *Meter {
+	return &Meter{gatherer: g, ledger: ledger{HasMetadata: g.hasMetadata}}
 }
 
 // Read takes a reading. With an error, the Report still holds all that is known.
@@ -83,12 +96,22 @@ func (m *Meter) Read(ctx context.Context) (Report, error) {
 func (m *Meter) report() Report {
 	l := &m.ledger
 	report := Report{
-		Measured: l.known, Total: l.Total, Delta: l.delta, Gap: l.Gaps > m.gaps, Gaps: l.Gaps,
+		Measured: l.known, Total: l.Total.Counters, Delta: l.delta.Counters,
+		Gap: l.Gaps > m.gaps, Gaps: l.Gaps, Incomplete: l.isIncomplete(),
 		Mounts: make([]MountReport, len(l.Accounts)),
+	}
+	if l.known && l.HasMetadata {
+		report.Metadata, report.HasMetadata = l.Total.Metadata, true
 	}
 	m.gaps = l.Gaps
 	for i, a := range l.Accounts {
-		report.Mounts[i] = MountReport{a.ID, a.Name, a.Total, a.delta, a.gapCause != "", a.Gone, a.err, string(a.gapCause)}
+		report.Mounts[i] = MountReport{
+			ID: a.ID, Name: a.Name, Total: a.Total.Counters, Delta: a.delta.Counters,
+			Gap: a.gapCause != "", GapCause: string(a.gapCause), Gone: a.Gone, Err: a.err,
+		}
+		if report.HasMetadata {
+			report.Mounts[i].Metadata = a.Total.Metadata
+		}
 	}
 	return report
 }
@@ -142,7 +165,7 @@ func (g *Gatherer) Restore(state []byte) (*Meter, error) {
 // gives each step a Meter and feeds them all from one reading.
 func (g *Gatherer) NewBaseline(state []byte) (jobstep.Baseline, error) {
 	if state == nil {
-		return sharedMeter{&Meter{gatherer: g}}, nil
+		return sharedMeter{g.newMeter()}, nil
 	}
 	m, err := g.Restore(state)
 	if err != nil {
@@ -160,5 +183,12 @@ func (m sharedMeter) Advance(usage *jobstep.Usage) (exact bool) {
 	defer g.mu.Unlock()
 	m.ledger.advance(g.latest)
 	g.setTotals(&m.ledger, usage)
-	return m.ledger.Gaps == 0
+	return !m.ledger.isIncomplete()
+}
+
+// MayRecover implements [jobstep.RecoveringBaseline].
+func (m sharedMeter) MayRecover() bool {
+	m.gatherer.mu.Lock()
+	defer m.gatherer.mu.Unlock()
+	return !m.ledger.hasLastingGap()
 }

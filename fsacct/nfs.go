@@ -55,6 +55,8 @@ func (r *nfsReader) ReadMounts(_ context.Context, mounts []Mount) ([]Mount, erro
 	return mounts, nil
 }
 
+func (*nfsReader) readsMetadata() {}
+
 // uptime is the clock beside which the mounts' ages are judged. It is the tree's
 // own, or 0, because the ages in a hand-made tree do not follow ours.
 func (r *nfsReader) uptime() time.Duration {

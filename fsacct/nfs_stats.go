@@ -16,11 +16,13 @@ import (
 //
 //	device server:/home mounted on /home with fstype nfs4 statvers=1.1
 //		age:	13968
-//		bytes:	NORMAL_READ NORMAL_WRITTEN DIRECT_READ DIRECT_WRITTEN and four more
+//		events:	four numbers, OPENS, and more
+//		bytes:	NORMAL_READ NORMAL_WRITTEN DIRECT_READ DIRECT_WRITTEN SERVER_READ SERVER_WRITTEN and two more
 //		        READ: OPERATIONS and seven or eight more
 type nfsBlock struct {
 	Mount
 	mountPoint                        string
+	isVersion4                        bool
 	bytesLines, readLines, writeLines int
 }
 
@@ -45,7 +47,9 @@ func parseMountstats(data []byte) ([]nfsBlock, error) {
 		anyMount = true
 		inNFS = string(fsType) == "nfs" || string(fsType) == "nfs4"
 		if inNFS {
-			blocks = append(blocks, nfsBlock{Mount: Mount{Name: unescapeMount(export)}, mountPoint: unescapeMount(mountPoint)})
+			blocks = append(blocks, nfsBlock{
+				Mount: Mount{Name: unescapeMount(export)}, mountPoint: unescapeMount(mountPoint), isVersion4: string(fsType) == "nfs4",
+			})
 		}
 	}
 	if !anyMount {
@@ -102,6 +106,24 @@ func (b *nfsBlock) take(number int, line []byte) {
 	case "WRITE:":
 		b.writeLines++
 		sound = addOperations(&b.Counters.Writes, cleanEnd(values))
+	case "events:":
+		// These are the opens that no request stands for: all of NFS 3's, and those of directories.
+		for range 4 {
+			_, values = cutField(values)
+		}
+		sound = addOperations(&b.metadata.Opens, cleanEnd(values))
+	case "OPEN:", "OPEN_NOATTR:":
+		sound = addOperations(&b.metadata.Opens, cleanEnd(values))
+	case "GETATTR:":
+		sound = addOperations(&b.metadata.Stats, cleanEnd(values))
+	case "REMOVE:", "RMDIR:":
+		sound = addOperations(&b.metadata.Removes, cleanEnd(values))
+	case "MKDIR:", "RENAME:", "LINK:", "SYMLINK:":
+		sound = addOperations(&b.metadata.NameChanges, cleanEnd(values))
+	case "CREATE:":
+		if b.isVersion4 { // it makes a directory there, and in NFS 3 a file
+			sound = addOperations(&b.metadata.NameChanges, cleanEnd(values))
+		}
 	}
 	if !sound && b.Err == nil {
 		b.Err = badLine(number, line)
@@ -117,6 +139,7 @@ func (b *nfsBlock) takeBytes(values []byte) (sound bool) {
 		}
 	}
 	b.Counters.ReadBytes, b.Counters.WriteBytes = saturatingAdd(n[0], n[2]), saturatingAdd(n[1], n[3])
+	b.network, b.hasNetwork = byteCounts{n[4], n[5]}, true
 	return true
 }
 

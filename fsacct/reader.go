@@ -29,6 +29,15 @@ type Counters struct {
 	WriteBytes uint64 `json:"write_bytes"`
 }
 
+// Metadata is a number of operations on files and their names.
+type Metadata struct {
+	Opens   uint64 `json:"opens,omitempty"` // creating a file is one
+	Stats   uint64 `json:"stats,omitempty"`
+	Removes uint64 `json:"removes,omitempty"` // of files and directories
+	// NameChanges are renames, and new directories and links.
+	NameChanges uint64 `json:"name_changes,omitempty"`
+}
+
 // Mount is one reading of one set of kernel counters.
 type Mount struct {
 	// ID is required, and stays the same for as long as the counters exist.
@@ -50,6 +59,9 @@ type Mount struct {
 	Err error
 
 	// What only this package's readers know.
+	metadata      Metadata
+	network       byteCounts // what has gone to and from the servers
+	hasNetwork    bool
 	skippedWrites uint64 // of Counters.Writes, those whose bytes were not counted
 	filtered      bool   // only some processes are being counted
 	splitFrom     string // the ID that the mount shared until this reading
@@ -73,21 +85,5 @@ var (
 	ErrMalformed = errors.New("malformed statistics")
 )
 
-func (c Counters) plus(d Counters) Counters {
-	return Counters{
-		saturatingAdd(c.Reads, d.Reads), saturatingAdd(c.ReadBytes, d.ReadBytes),
-		saturatingAdd(c.Writes, d.Writes), saturatingAdd(c.WriteBytes, d.WriteBytes),
-	}
-}
-
-// minus needs c to cover d.
-func (c Counters) minus(d Counters) Counters {
-	return Counters{c.Reads - d.Reads, c.ReadBytes - d.ReadBytes, c.Writes - d.Writes, c.WriteBytes - d.WriteBytes}
-}
-
-func (c Counters) covers(d Counters) bool {
-	return c.Reads >= d.Reads && c.ReadBytes >= d.ReadBytes && c.Writes >= d.Writes && c.WriteBytes >= d.WriteBytes
-}
-
-// saturatingAdd stops at the largest value, because a total must never fall.
-func saturatingAdd(a, b uint64) uint64 { return a + min(b, ^a) }
+// metadataReader is a Reader that sets Mount.metadata.
+type metadataReader interface{ readsMetadata() }

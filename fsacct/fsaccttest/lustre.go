@@ -120,9 +120,19 @@ func (v lustreFormat) stats(m *Mount) string {
 		sums("read", "usecs", c.Reads, 31*c.Reads)
 		sums("write", "usecs", c.Writes, 17*c.Writes)
 	}
+	d := m.metadata
+	calls := map[string]uint64{
+		"open": d.Opens, "getattr": d.Stats,
+		"unlink": d.Removes - d.Removes/4, "rmdir": d.Removes / 4,
+		"mkdir": d.NameChanges / 4, "rename": d.NameChanges - d.NameChanges/4,
+	}
 	for i, name := range strings.Fields(`ioctl open close seek fsync readdir setattr truncate getattr unlink mkdir rmdir
 		mknod rename setxattr getxattr inode_permission opencount`) {
-		if count := uint64(40 + i); v < 214 {
+		count, isMetadata := calls[name]
+		if !isMetadata {
+			count = uint64(40 + i)
+		}
+		if v < 214 && count > 0 {
 			line(name, "%d samples [regs]", count)
 		} else {
 			sums(name, "usecs", count, 403*count)

@@ -35,7 +35,8 @@ func (f *nfsFormat) publish(t *Tree, _ *Mount) {
 		if m.corrupt {
 			byteCounts = "many"
 		}
-		fmt.Fprintf(&stats, nfsBlock, export, m.serial, m.age, byteCounts, c.Reads, c.Writes)
+		fmt.Fprintf(&stats, nfsBlock, export, m.serial, m.age, byteCounts, c.Reads, c.Writes,
+			m.metadata.Opens, m.metadata.Stats, m.metadata.Removes, m.metadata.NameChanges)
 	}
 	if info.String() == f.mountinfo {
 		t.write("proc/self/mountstats", stats.String())
@@ -62,6 +63,10 @@ const nfsBlock = `device %s mounted on /mnt/%d with fstype nfs4 statvers=1.1
 	        NULL: 1 1 0 44 24 0 0 0 0
 	        READ: %[5]d %[5]d 0 0 0 0 0 0 0
 	       WRITE: %[6]d %[6]d 0 0 0 0 0 0 0
+	        OPEN: %[7]d %[7]d 0 0 0 0 0 0 0
+	     GETATTR: %[8]d %[8]d 0 0 0 0 0 0 0
+	      REMOVE: %[9]d %[9]d 0 0 0 0 0 0 0
+	      RENAME: %[10]d %[10]d 0 0 0 0 0 0 0
 	     READDIR: 9 9 0 1800 5400 0 3 3 0
 	    READLINK: 2 2 0 360 260 0 1 1 0
 

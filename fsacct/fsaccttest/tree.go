@@ -45,6 +45,7 @@ type superblock struct {
 	epoch    int
 	age      int // in seconds; it grows with every change
 	counters fsacct.Counters
+	metadata fsacct.Metadata
 	corrupt  bool
 }
 
@@ -91,10 +92,22 @@ func (m *Mount) Add(traffic fsacct.Counters) {
 	})
 }
 
+// AddMetadata adds operations to the mount's counters.
+func (m *Mount) AddMetadata(calls fsacct.Metadata) {
+	m.change(func() {
+		m.metadata.Opens += calls.Opens
+		m.metadata.Stats += calls.Stats
+		m.metadata.Removes += calls.Removes
+		m.metadata.NameChanges += calls.NameChanges
+	})
+}
+
 // Clear sets the counters to zero, as "lctl set_param llite.*.stats=clear" does.
 // For NFS it is a remount that gets the same device number.
 func (m *Mount) Clear() {
-	m.change(func() { m.counters, m.epoch, m.age = fsacct.Counters{}, m.tree.next(), -1 })
+	m.change(func() {
+		m.counters, m.metadata, m.epoch, m.age = fsacct.Counters{}, fsacct.Metadata{}, m.tree.next(), -1
+	})
 }
 
 // SetMalformed garbles the mount's statistics, or mends them. Traffic that is

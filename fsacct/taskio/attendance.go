@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/fsacct"
 	"github.com/jobstep/jobstep/fsacct/taskio/internal/probes"
 	"github.com/jobstep/jobstep/internal/statefile"
 )
@@ -21,14 +20,16 @@ const (
 
 	beganLate probes.Cause = "counting began after the step"
 	stateLost probes.Cause = "the saved list of gaps cannot be read"
+	// usedMmap is one task's own, and is kept with its totals, not in findings.
+	usedMmap probes.Cause = "a file was mapped, and what moves through mmap is not counted"
 )
 
 // findings is the saved state: the causes of gaps, for each type of file system
 // whose client has been loaded. The totals themselves stay in the kernel.
 type findings map[string][]probes.Cause
 
-// attendance is a [Gatherer]'s part in one step. mu guards findings, and is
-// never held during a call to the kernel.
+// attendance is a [Gatherer]'s part in one step. mu guards the fields below it, and
+// is never held during a call to the kernel.
 type attendance struct {
 	gatherer *Gatherer
 	id       jobstep.StepID
@@ -39,8 +40,9 @@ type attendance struct {
 	failure error          // why there is no counter
 	general []probes.Cause // of gaps in every type
 
-	mu       sync.Mutex
-	findings findings
+	mu           sync.Mutex
+	findings     findings
+	warnedOfMmap [probes.TypeCount]bool
 }
 
 func newAttendance(g *Gatherer, step jobstep.AttendedStep) *attendance {
@@ -106,10 +108,14 @@ func (a *attendance) record(t probes.Type, causes []probes.Cause) {
 	for _, cause := range slices.Concat(a.general, causes) {
 		if !slices.Contains(known, cause) {
 			known = append(known, cause)
-			a.gatherer.logger.Warn("the step's traffic may have gone uncounted", "step", a.id, "type", t.String(), "cause", cause)
+			a.warn(t, cause)
 		}
 	}
 	a.findings[t.String()] = known
+}
+
+func (a *attendance) warn(t probes.Type, cause probes.Cause) {
+	a.gatherer.logger.Warn("the step's traffic may have gone uncounted", "step", a.id, "type", t.String(), "cause", cause)
 }
 
 func (a *attendance) gather(ctx context.Context, task int, usage *jobstep.Usage) error {
@@ -121,33 +127,54 @@ func (a *attendance) gather(ctx context.Context, task int, usage *jobstep.Usage)
 		err = a.check(ctx, false)
 	}
 	a.total(traffic, usage)
-	return errors.Join(err, a.gaps())
+	return errors.Join(err, a.gaps(traffic))
+}
+
+func sumByType(traffic []probes.Traffic) (sums [probes.TypeCount]probes.Traffic) {
+	for _, part := range traffic {
+		add(&sums[part.Type], part)
+	}
+	return sums
+}
+
+// causes says why a sum may be too low. It runs with a.mu held.
+func (a *attendance) causes(t probes.Type, sum probes.Traffic) []probes.Cause {
+	causes := a.findings[t.String()]
+	if !sum.Mapped {
+		return causes
+	}
+	if !a.warnedOfMmap[t] {
+		a.warnedOfMmap[t] = true
+		a.warn(t, usedMmap)
+	}
+	return append(slices.Clip(causes), usedMmap)
 }
 
 // total sets the sums of traffic, and zeros for the other types that are present.
 func (a *attendance) total(traffic []probes.Traffic, usage *jobstep.Usage) {
-	var sums [probes.TypeCount]fsacct.Counters
-	for _, part := range traffic {
-		add(&sums[part.Type], part.Counters)
-	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for t, sum := range sums {
-		fsType := probes.Type(t).String()
-		causes, present := a.findings[fsType]
-		if present || sum != (fsacct.Counters{}) {
-			setUsage(usage, MetricsOf(fsType), sum, len(causes))
+	for i, sum := range sumByType(traffic) {
+		t := probes.Type(i)
+		_, present := a.findings[t.String()]
+		if !present && sum == (probes.Traffic{}) {
+			continue
+		}
+		setCounters(usage, t.String(), sum.Counters, len(a.causes(t, sum)))
+		if !a.counter.HasOnlyCounters() {
+			setMetadataAndWait(usage, t.String(), sum)
 		}
 	}
 }
 
-// gaps returns an error for each type that has one.
-func (a *attendance) gaps() error {
+// gaps returns an error for each type in which traffic has one.
+func (a *attendance) gaps(traffic []probes.Traffic) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	var err error
-	for t := range probes.Type(probes.TypeCount) {
-		if causes := a.findings[t.String()]; len(causes) > 0 {
+	for i, sum := range sumByType(traffic) {
+		t := probes.Type(i)
+		if causes := a.causes(t, sum); len(causes) > 0 {
 			err = errors.Join(err, fmt.Errorf("%s %w: %q", t, ErrIncomplete, causes))
 		}
 	}
@@ -157,6 +184,7 @@ func (a *attendance) gaps() error {
 // Summarize implements [jobstep.Summarizer]. A gap is no error here.
 func (a *attendance) Summarize(ctx context.Context) (jobstep.Summary, error) {
 	summary := jobstep.Summary{Step: a.id, Start: a.start}
+	var gaps error
 	err := a.use(func() error {
 		// Gaps come first: a request that completes between the two is then counted.
 		checkErr := a.check(ctx, true)
@@ -165,6 +193,7 @@ func (a *attendance) Summarize(ctx context.Context) (jobstep.Summary, error) {
 			return errors.Join(checkErr, err)
 		}
 		a.total(traffic, &summary.Usage)
+		gaps = a.gaps(traffic)
 		byTask := map[int][]probes.Traffic{}
 		for _, part := range traffic {
 			byTask[part.Task] = append(byTask[part.Task], part)
@@ -176,7 +205,7 @@ func (a *attendance) Summarize(ctx context.Context) (jobstep.Summary, error) {
 		}
 		return checkErr
 	})
-	if err != nil || a.gaps() != nil {
+	if err != nil || gaps != nil {
 		summary.Incomplete = []string{name}
 	}
 	return summary, err

@@ -1,6 +1,8 @@
 package taskio_test
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,40 +13,34 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// BenchmarkRead times a cached read of one byte. Under kernel-lab --icount its
+// BenchmarkCall times calls that the cache answers. Under kernel-lab --icount its
 // nanoseconds are the guest's instructions.
-func BenchmarkRead(b *testing.B) {
+func BenchmarkCall(b *testing.B) {
 	needLab(b)
 	block, err := unix.Mmap(-1, 0, 1, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	require.NoError(b, err)
 	requests, err := newAIOContext()
 	require.NoError(b, err)
-	submit := func(fd int, block []byte, offset int64) (int, error) { return requests.do(0, fd, block, offset) }
+	calls := []struct {
+		name string
+		call func(fd int, path string) error
+	}{
+		{"pread", func(fd int, _ string) error { return movedOneByte(unix.Pread(fd, block, 0)) }},
+		{"aio", func(fd int, _ string) error { return movedOneByte(requests.do(0, fd, block, 0)) }},
+		{"stat", func(fd int, _ string) error { return unix.Fstat(fd, new(unix.Stat_t)) }},
+		{"open", func(_ int, path string) error { return openAndClose(path, unix.O_RDONLY) }},
+	}
+	shell(b, "umount /mnt/v3; mount.nfs 127.0.0.1:/export /mnt/v3 -o vers=3,nolock,nocto")
 	measure := func(state string) {
-		for _, c := range []struct {
-			name, dir string
-			read      transfer
-		}{{"nfs", "/mnt/v3", unix.Pread}, {"tmpfs", "/tmp", unix.Pread}, {"nfs-aio", "/mnt/v3", submit}, {"tmpfs-aio", "/tmp", submit}} {
-			b.Run(state+"/"+c.name, func(b *testing.B) {
-				file, err := os.Create(filepath.Join(c.dir, "cost"))
-				require.NoError(b, err)
-				defer file.Close()
-				_, err = file.Write(block)
-				require.NoError(b, err)
-				fd := int(file.Fd())
-				var times []time.Duration
-				for b.Loop() {
-					began := time.Now()
-					n, err := c.read(fd, block, 0)
-					times = append(times, time.Since(began))
-					if n != 1 {
-						b.Fatal(n, err)
-					}
-				}
-				// The median leaves out interrupts and the Go runtime's own threads.
-				slices.Sort(times)
-				b.ReportMetric(float64(times[len(times)/2]), "ns/op")
-			})
+		for _, dir := range []string{"/mnt/v3", "/tmp"} {
+			path := filepath.Join(dir, "cost")
+			require.NoError(b, os.WriteFile(path, block, 0o644))
+			fd, err := unix.Open(path, unix.O_RDONLY, 0)
+			require.NoError(b, err)
+			for _, c := range calls {
+				b.Run(state+dir+"/"+c.name, func(b *testing.B) { reportMedian(b, func() error { return c.call(fd, path) }) })
+			}
+			require.NoError(b, unix.Close(fd))
 		}
 	}
 
@@ -58,4 +54,26 @@ func BenchmarkRead(b *testing.B) {
 	measure("jobstep")
 	require.NotZero(b, gatherNFS(b, g, step.ID, 0).Reads)
 	require.NoError(b, a.End(b.Context()))
+}
+
+func movedOneByte(n int, err error) error {
+	if n != 1 {
+		return errors.Join(fmt.Errorf("moved %d bytes", n), err)
+	}
+	return nil
+}
+
+// reportMedian leaves out interrupts and the Go runtime's own threads.
+func reportMedian(b *testing.B, call func() error) {
+	var times []time.Duration
+	for b.Loop() {
+		began := time.Now()
+		err := call()
+		times = append(times, time.Since(began))
+		if err != nil {
+			b.Fatal(err)
+		}
+	}
+	slices.Sort(times)
+	b.ReportMetric(float64(times[len(times)/2]), "ns/op")
 }

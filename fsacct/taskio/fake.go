@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
@@ -33,11 +34,30 @@ func (f *Fake) Open(cfg Config) *Gatherer { return newGatherer(fakeKernel{f}, cf
 // Add plays traffic by a task. Like the kernel, it ignores a step that is not
 // being counted.
 func (f *Fake) Add(task jobstep.Target, fsType string, traffic fsacct.Counters) {
-	t := typeNamed(fsType)
+	f.play(task, fsType, probes.Traffic{Counters: traffic})
+}
+
+// AddMetadata plays a task's metadata calls.
+func (f *Fake) AddMetadata(task jobstep.Target, fsType string, calls fsacct.Metadata) {
+	f.play(task, fsType, probes.Traffic{Metadata: calls})
+}
+
+// AddWait plays time that a task spends waiting.
+func (f *Fake) AddWait(task jobstep.Target, fsType string, wait time.Duration) {
+	f.play(task, fsType, probes.Traffic{Wait: wait})
+}
+
+// Mmap plays a task's mapping of a file, which is a gap for it and its step.
+func (f *Fake) Mmap(task jobstep.Target, fsType string) {
+	f.play(task, fsType, probes.Traffic{Mapped: true})
+}
+
+func (f *Fake) play(task jobstep.Target, fsType string, part probes.Traffic) {
+	part.Task, part.Type, part.Device = task.Task, typeNamed(fsType), "0:0"
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if step := f.steps[task.Step]; step != nil {
-		step.traffic = append(step.traffic, probes.Traffic{Task: task.Task, Type: t, Device: "0:0", Counters: traffic})
+		step.traffic = append(step.traffic, part)
 	}
 }
 
@@ -85,6 +105,8 @@ func (s *fakeStep) Traffic(task int) ([]probes.Traffic, error) {
 		return task != jobstep.WholeStep && part.Task != task
 	}), nil
 }
+
+func (*fakeStep) HasOnlyCounters() bool { return false }
 
 func (s *fakeStep) Check(context.Context, bool) (all [probes.TypeCount]probes.Status, _ error) {
 	s.fake.mu.Lock()

@@ -6,11 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/fsacct"
+	"github.com/jobstep/jobstep/fsacct/taskio/internal/probes"
 )
 
 // FileSystem is the traffic of a task or a step on one file system. Mounts that
@@ -22,6 +24,10 @@ type FileSystem struct {
 	// "server:/home". It is empty if that is no longer mounted.
 	Source string
 	Total  fsacct.Counters
+	// Metadata and Wait are zero for a step that a release without them began to
+	// count. [Gatherer.Gather] then leaves their metrics out.
+	Metadata fsacct.Metadata
+	Wait     time.Duration // see [WaitOf]
 }
 
 // FileSystems splits the figures of [Gatherer.Gather] by file system, in order of
@@ -37,17 +43,19 @@ func (g *Gatherer) FileSystems(target jobstep.Target) ([]FileSystem, error) {
 		if err != nil {
 			return errors.Join(checkErr, err)
 		}
+		sums := map[FileSystem]probes.Traffic{}
 		for _, part := range traffic {
-			fsType := part.Type.String()
-			i := slices.IndexFunc(list, func(f FileSystem) bool { return f.Type == fsType && f.Device == part.Device })
-			if i < 0 {
-				i = len(list)
-				list = append(list, FileSystem{Type: fsType, Device: part.Device})
-			}
-			add(&list[i].Total, part.Counters)
+			which := FileSystem{Type: part.Type.String(), Device: part.Device}
+			sum := sums[which]
+			add(&sum, part)
+			sums[which] = sum
+		}
+		for f, sum := range sums {
+			f.Total, f.Metadata, f.Wait = sum.Counters, sum.Metadata, sum.Wait
+			list = append(list, f)
 		}
 		slices.SortFunc(list, func(a, b FileSystem) int { return cmp.Or(cmp.Compare(a.Type, b.Type), cmp.Compare(a.Device, b.Device)) })
-		return errors.Join(checkErr, findSources(list), a.gaps())
+		return errors.Join(checkErr, findSources(list), a.gaps(traffic))
 	})
 	return list, err
 }

@@ -41,6 +41,7 @@ type kernel interface {
 // counter counts one step. See [probes.Step].
 type counter interface {
 	Traffic(task int) ([]probes.Traffic, error)
+	HasOnlyCounters() bool
 	Check(ctx context.Context, ended bool) ([probes.TypeCount]probes.Status, error)
 	Release(ctx context.Context) error
 }
@@ -98,7 +99,7 @@ func Sweep(ctx context.Context) error {
 // Name returns "taskio", which is also the name to give its [jobstep.Source].
 func (*Gatherer) Name() string { return name }
 
-// Metrics lists those of [MetricsOf] for both types, or none for the plugin "none".
+// Metrics lists those of [MetricsOf] and [WaitOf] for both types, or none for the plugin "none".
 func (g *Gatherer) Metrics() []jobstep.Metric {
 	if g.kernel == nil {
 		return nil
@@ -106,7 +107,7 @@ func (g *Gatherer) Metrics() []jobstep.Metric {
 	var all []jobstep.Metric
 	for t := range probes.Type(probes.TypeCount) {
 		m := MetricsOf(t.String())
-		all = append(all, m.Reads, m.ReadBytes, m.Writes, m.WriteBytes, m.Gaps)
+		all = append(all, m.Reads, m.ReadBytes, m.Writes, m.WriteBytes, m.Gaps, m.Opens, m.Stats, m.Removes, m.NameChanges, WaitOf(t.String()))
 	}
 	return all
 }
@@ -132,7 +133,7 @@ func (g *Gatherer) Attend(ctx context.Context, step jobstep.AttendedStep) (jobst
 // Gather sets the traffic of a task or a step that is being attended, for each
 // type of file system whose client is loaded. After a gap it also returns
 // [ErrIncomplete]. Gaps are looked for when the whole step is read, and hold for
-// all its tasks.
+// all its tasks. A mapped file is a gap only for its own task and the step.
 func (g *Gatherer) Gather(ctx context.Context, target jobstep.Target, usage *jobstep.Usage) error {
 	return g.withStep(target, func(a *attendance) error { return a.gather(ctx, target.Task, usage) })
 }

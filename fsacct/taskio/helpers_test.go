@@ -19,15 +19,29 @@ import (
 	"github.com/jobstep/jobstep/fsacct/taskio"
 )
 
+func valueIn(t testing.TB, usage jobstep.Usage, m jobstep.Metric) uint64 {
+	t.Helper()
+	value, ok := usage.Get(m)
+	require.True(t, ok, "%s is not in {%v}", m.Name, usage)
+	return value
+}
+
 func countersIn(t testing.TB, usage jobstep.Usage, fsType string) fsacct.Counters {
 	t.Helper()
-	get := func(m jobstep.Metric) uint64 {
-		value, ok := usage.Get(m)
-		require.True(t, ok, "%s is not in {%v}", m.Name, usage)
-		return value
-	}
 	m := taskio.MetricsOf(fsType)
-	return fsacct.Counters{Reads: get(m.Reads), ReadBytes: get(m.ReadBytes), Writes: get(m.Writes), WriteBytes: get(m.WriteBytes)}
+	return fsacct.Counters{
+		Reads: valueIn(t, usage, m.Reads), ReadBytes: valueIn(t, usage, m.ReadBytes),
+		Writes: valueIn(t, usage, m.Writes), WriteBytes: valueIn(t, usage, m.WriteBytes),
+	}
+}
+
+func metadataIn(t testing.TB, usage jobstep.Usage, fsType string) fsacct.Metadata {
+	t.Helper()
+	m := taskio.MetricsOf(fsType)
+	return fsacct.Metadata{
+		Opens: valueIn(t, usage, m.Opens), Stats: valueIn(t, usage, m.Stats),
+		Removes: valueIn(t, usage, m.Removes), NameChanges: valueIn(t, usage, m.NameChanges),
+	}
 }
 
 func attend(t testing.TB, g *taskio.Gatherer, step jobstep.AttendedStep) jobstep.Attendance {

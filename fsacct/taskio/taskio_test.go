@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -82,6 +83,34 @@ func TestGapIsMarkedAndLoggedOnce(t *testing.T) {
 	}
 	assert.Equal(t, []string{"taskio"}, summarize(t, a).Incomplete)
 	assert.Equal(t, 1, strings.Count(log.String(), "missed a probe"))
+}
+
+func TestMetadataWaitsAndMappingsAreEachTasksOwn(t *testing.T) {
+	var kernel taskio.Fake
+	var log bytes.Buffer
+	g := kernel.Open(taskio.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	a := attend(t, g, fakeStep)
+	calls := fsacct.Metadata{Opens: 1, Stats: 2, Removes: 3, NameChanges: 4}
+	kernel.AddMetadata(task(4), "lustre", calls)
+	kernel.AddWait(task(4), "lustre", time.Second)
+	kernel.AddWait(task(5), "lustre", 2*time.Second)
+	kernel.Mmap(task(5), "nfs")
+
+	split, err := g.FileSystems(task(4))
+	require.NoError(t, err)
+	assert.Equal(t, []taskio.FileSystem{{Type: "lustre", Device: "0:0", Metadata: calls, Wait: time.Second}}, split)
+	require.NoError(t, g.Gather(t.Context(), task(4), &jobstep.Usage{}))
+	require.ErrorIs(t, g.Gather(t.Context(), task(5), &jobstep.Usage{}), taskio.ErrIncomplete)
+
+	summary := summarize(t, a)
+	assert.Equal(t, []string{"taskio"}, summary.Incomplete)
+	assert.Subset(t, strings.Fields(summary.Usage.String()), []string{
+		"lustre_task_opens=1", "lustre_task_stats=2", "lustre_task_removes=3", "lustre_task_name_changes=4",
+		"lustre_task_wait_nanoseconds=3000000000", "lustre_task_gaps=0", "nfs_task_gaps=1",
+	})
+	assert.Contains(t, summary.Tasks[0].Usage.String(), "nfs_task_gaps=0")
+	assert.Zero(t, metadataIn(t, summary.Tasks[1].Usage, "lustre"))
+	assert.Equal(t, 1, strings.Count(log.String(), "mmap"))
 }
 
 func TestFileSystemsFindsAGapByItself(t *testing.T) {

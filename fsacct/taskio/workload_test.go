@@ -69,7 +69,11 @@ func obey() error {
 		var workers sync.WaitGroup
 		for i := range threads {
 			path := filepath.Join(dir, fmt.Sprint(os.Getpid(), "-", i))
-			workers.Go(func() { errs[i] = workloads[kind].runOn(path, size) })
+			run, isChore := chores[kind]
+			if !isChore {
+				run = workloads[kind].runOn
+			}
+			workers.Go(func() { errs[i] = run(path, size) })
 		}
 		workers.Wait()
 		if err := errors.Join(errs...); err != nil {

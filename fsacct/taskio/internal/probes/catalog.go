@@ -3,6 +3,7 @@ package probes
 import (
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -36,23 +37,91 @@ func (t Type) isBuiltIn() bool {
 	return err != nil && t.moduleID() != 0
 }
 
-// function is a kernel function through which a file system reads or writes.
+// activity is what a call of a function is counted as.
+type activity uint8
+
+const (
+	reading activity = iota
+	writing
+	flushing // waiting for earlier writes to reach the server
+
+	// The others are only counted. Timing them would take a return probe, which
+	// more than doubles the cost.
+	opening
+	statting
+	removing
+	changingName
+	mapping
+)
+
+func (a activity) movesData() bool { return a == reading || a == writing }
+func (a activity) isTimed() bool   { return a.movesData() || a == flushing }
+
+// subject is the argument that leads from a call to its file system.
+type subject uint8
+
+const (
+	kiocbFirst subject = iota
+	fileFirst
+	inodeFirst
+	inodeSecond
+	pathSecond
+	areaFirst // a struct vm_area_desc
+)
+
+// function is a kernel function through which a file system serves a call.
 type function struct {
-	symbol    string
-	fsType    Type
-	writes    bool
-	takesFile bool // its first argument is a file, not a kiocb
-	optional  bool // some kernels do without it
+	symbol   string
+	fsType   Type
+	activity activity
+	subject  subject
+	optional bool   // some kernels do without it
+	onlyNFS4 bool   // calls for other versions are passed over
+	renamed  string // the function that later kernels have in its place
 }
 
 // functions are the file systems' own methods. Those of the VFS would miss
 // asynchronous I/O, sendfile and splice, and would slow every file system.
 var functions = []function{
-	{symbol: "ll_file_read_iter", fsType: Lustre},
-	{symbol: "ll_file_write_iter", fsType: Lustre, writes: true},
-	{symbol: "nfs_file_read", fsType: NFS},
-	{symbol: "nfs_file_write", fsType: NFS, writes: true},
-	{symbol: "nfs_file_splice_read", fsType: NFS, takesFile: true, optional: true},
+	{symbol: "ll_file_read_iter", fsType: Lustre, activity: reading, subject: kiocbFirst},
+	{symbol: "ll_file_write_iter", fsType: Lustre, activity: writing, subject: kiocbFirst},
+	{symbol: "ll_fsync", fsType: Lustre, activity: flushing, subject: fileFirst},
+	{symbol: "ll_file_open", fsType: Lustre, activity: opening, subject: inodeFirst},
+	{symbol: "ll_getattr", fsType: Lustre, activity: statting, subject: pathSecond},
+	{symbol: "ll_unlink", fsType: Lustre, activity: removing, subject: inodeFirst},
+	{symbol: "ll_rmdir", fsType: Lustre, activity: removing, subject: inodeFirst},
+	{symbol: "ll_mkdir", fsType: Lustre, activity: changingName, subject: inodeSecond},
+	{symbol: "ll_rename", fsType: Lustre, activity: changingName, subject: inodeSecond},
+	{symbol: "ll_link", fsType: Lustre, activity: changingName, subject: inodeSecond},
+	{symbol: "ll_symlink", fsType: Lustre, activity: changingName, subject: inodeSecond},
+	{symbol: "ll_file_mmap", fsType: Lustre, activity: mapping, subject: fileFirst},
+
+	{symbol: "nfs_file_read", fsType: NFS, activity: reading, subject: kiocbFirst},
+	{symbol: "nfs_file_write", fsType: NFS, activity: writing, subject: kiocbFirst},
+	{symbol: "nfs_file_splice_read", fsType: NFS, activity: reading, subject: fileFirst, optional: true},
+	{symbol: "nfs_file_fsync", fsType: NFS, activity: flushing, subject: fileFirst},
+	// Buffered writes wait here when their file is closed.
+	{symbol: "nfs_wb_all", fsType: NFS, activity: flushing, subject: inodeFirst},
+	{symbol: "nfs_file_open", fsType: NFS, activity: opening, subject: inodeFirst},
+	// NFS 4's two open methods both end here, and one open can pass through both.
+	// NFS 3 comes here too, unless the compiler has inlined the call.
+	{symbol: "nfs_file_set_open_context", fsType: NFS, activity: opening, subject: fileFirst, onlyNFS4: true},
+	{symbol: "nfs_getattr", fsType: NFS, activity: statting, subject: pathSecond},
+	{symbol: "nfs_unlink", fsType: NFS, activity: removing, subject: inodeFirst},
+	{symbol: "nfs_rmdir", fsType: NFS, activity: removing, subject: inodeFirst},
+	{symbol: "nfs_mkdir", fsType: NFS, activity: changingName, subject: inodeSecond},
+	{symbol: "nfs_rename", fsType: NFS, activity: changingName, subject: inodeSecond},
+	{symbol: "nfs_link", fsType: NFS, activity: changingName, subject: inodeSecond},
+	{symbol: "nfs_symlink", fsType: NFS, activity: changingName, subject: inodeSecond},
+	{symbol: "nfs_file_mmap", fsType: NFS, activity: mapping, subject: fileFirst, renamed: "nfs_file_mmap_prepare"},
+	{symbol: "nfs_file_mmap_prepare", fsType: NFS, activity: mapping, subject: areaFirst, optional: true},
+}
+
+// functionsOf returns the functions of one type that a set's format has probes for.
+func (f format) functionsOf(t Type) []function {
+	return slices.DeleteFunc(slices.Clone(functions), func(fn function) bool {
+		return fn.fsType != t || (f == trafficOnlyFormat && !fn.activity.movesData())
+	})
 }
 
 // spliceFunctions matter on a kernel with filemap_splice_read, which serves
@@ -75,17 +144,25 @@ const (
 type probe struct {
 	role role
 	function
-	number int // of the function
 }
 
-func allProbes() []probe {
-	var all []probe
-	for i, f := range functions {
+// probesOf returns the entry and return probes of one type.
+func (f format) probesOf(t Type) []probe {
+	var probes []probe
+	for _, fn := range f.functionsOf(t) {
 		// The return probe comes first, so that no entry is left without its return.
-		all = append(all, probe{onReturn, f, i}, probe{onEntry, f, i})
+		if fn.activity.isTimed() {
+			probes = append(probes, probe{onReturn, fn})
+		}
+		probes = append(probes, probe{onEntry, fn})
 	}
+	return probes
+}
+
+func (f format) allProbes() []probe {
+	all := slices.Concat(f.probesOf(Lustre), f.probesOf(NFS))
 	for _, symbol := range []string{"aio_complete_rw", "io_complete_rw"} {
-		all = append(all, probe{role: onCompletion, function: function{symbol: symbol, optional: true}})
+		all = append(all, probe{onCompletion, function{symbol: symbol, optional: true}})
 	}
 	return all
 }
@@ -99,12 +176,4 @@ func (p probe) target() string {
 		return p.symbol
 	}
 	return p.fsType.String() + ":" + p.symbol
-}
-
-// runTally is the tally that counts the runs of an entry or return program.
-func (p probe) runTally() tally {
-	if p.role == onReturn {
-		return firstRunTally + tally(2*p.number+1)
-	}
-	return firstRunTally + tally(2*p.number)
 }

@@ -4,13 +4,15 @@
 // cgroup hierarchy. All managers of a node share it, so that a call costs the
 // same however many there are. It is pinned, and so counts while none runs:
 //
-//	/sys/fs/bpf/jobstep_taskio/format1_v2_depth4/
+//	/sys/fs/bpf/jobstep_taskio/format2_v2_depth4/
 //		steps, totals, calls, requests, tallies   the maps
 //		enter_nfs_file_read, ...                  the link of each probe
 //		step_ID -> DIR                            each step's cgroup
 //
 // The names and the layouts of the maps are a stored format. A release that
-// changes them must use another number, and go on reading this one.
+// changes them must use another number, and go on reading the earlier ones. A
+// step stays in the set that it began in. Format 1 counted only reads and writes:
+// it has fewer probes, and its rows and notes are the first bytes of today's.
 //
 // Two locks order the managers. An exclusive flock on tracefs's kprobe_events,
 // the node lock, is held for every change to pins, events and registered steps.

@@ -32,21 +32,9 @@ type health struct {
 	Skipped int64
 }
 
-// probesOf returns the entry and return probes of one type.
-func probesOf(t Type) []probe {
-	var probes []probe
-	for _, p := range allProbes() {
-		// A missed completion leaves a note, which tells whose it was.
-		if p.role != onCompletion && p.fsType == t {
-			probes = append(probes, p)
-		}
-	}
-	return probes
-}
-
 func (s *set) runs(t Type) (total int64) {
-	for _, p := range probesOf(t) {
-		total += int64(s.maps.tallies.sum(p.runTally()))
+	for _, which := range runTallies[t] {
+		total += int64(s.maps.tallies.sum(which))
 	}
 	return total
 }
@@ -59,7 +47,8 @@ func (s *set) readHealth() (all [TypeCount]health, err error) {
 	}
 	for t := range Type(TypeCount) {
 		h := health{Module: t.moduleID(), Missed: s.maps.tallies.sum(orphanTally(t))}
-		for _, p := range probesOf(t) {
+		// A missed completion is not among these. It leaves a note, which tells whose it was.
+		for _, p := range s.place.format.probesOf(t) {
 			skips, err := reportedSkips(s.path(p.name() + programSuffix))
 			if err != nil {
 				return all, err
@@ -133,8 +122,9 @@ func kprobesAreOff() bool {
 
 // lacksProbe reports whether a loaded file system has calls that no probe sees.
 func (s *set) lacksProbe(t Type) bool {
-	for _, p := range probesOf(t) {
-		if !p.optional && !s.isPinned(p) {
+	for _, p := range s.place.format.probesOf(t) {
+		successor := probe{p.role, function{symbol: p.renamed}}
+		if !p.optional && !s.isPinned(p) && !s.isPinned(successor) {
 			return true
 		}
 	}
@@ -150,15 +140,16 @@ func (s *set) examineModule(ctx context.Context, t Type, kernel *kernelLayout) (
 		return nil, err
 	}
 	defer lock.unlock()
-	for _, f := range functions {
-		if f.fsType != t || f.optional {
-			continue
-		}
-		if err := s.tryProbe(lock, f); errors.Is(err, errNoFunction) {
+	// Each trial takes the kernel milliseconds, so one step makes them for all.
+	examined, module := s.maps.tallies.cell(0, examinedTally(t)), t.moduleID()
+	if examined.Load() != module {
+		err := s.tryFunctions(lock, t)
+		if errors.Is(err, errNoFunction) {
 			return []Cause{ProbeAbsent}, nil
 		} else if err != nil {
 			return nil, err
 		}
+		examined.Store(module)
 	}
 	symbol := spliceFunctions[t]
 	if symbol == "" || !kernel.splicesFromCache {
@@ -169,6 +160,22 @@ func (s *set) examineModule(ctx context.Context, t Type, kernel *kernelLayout) (
 		return []Cause{SpliceUnseen}, nil
 	}
 	return nil, err
+}
+
+func (s *set) tryFunctions(lock nodeLock, t Type) error {
+	for _, f := range s.place.format.functionsOf(t) {
+		if f.optional {
+			continue
+		}
+		err := s.tryProbe(lock, f)
+		if errors.Is(err, errNoFunction) && f.renamed != "" {
+			err = s.tryProbe(lock, function{symbol: f.renamed, fsType: t})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // tryProbe makes a kprobe and deletes it again.

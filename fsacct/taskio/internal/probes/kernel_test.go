@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 
@@ -37,8 +38,8 @@ func TestKernelNoticesEveryLoss(t *testing.T) {
 	}
 	node, err := Open(t.Context())
 	require.NoError(t, err)
-	entry, leave := probe{onEntry, functions[3], 3}, probe{onReturn, functions[3], 3}
-	require.Equal(t, "nfs_file_write", entry.symbol)
+	write := &functions[slices.IndexFunc(functions, func(f function) bool { return f.symbol == "nfs_file_write" })]
+	entry, leave := probe{onEntry, *write}, probe{onReturn, *write}
 
 	// replace puts another kprobe or program in the place of a probe's own.
 	replace := func(t *testing.T, s *set, p probe, definition string, spec *ebpf.ProgramSpec) {
@@ -123,12 +124,19 @@ func TestKernelNoticesEveryLoss(t *testing.T) {
 	}
 
 	t.Run("a module lacks the functions", func(t *testing.T) {
-		functions[3].symbol = "nfs_no_such_function"
-		defer func() { functions[3].symbol = entry.symbol }()
+		write.symbol = "nfs_no_such_function"
+		defer func() { write.symbol = entry.symbol }()
 		for _, s := range node.sets {
+			s.maps.tallies.cell(0, examinedTally(NFS)).Store(0) // as if it had just been loaded
 			causes, err := s.examineModule(t.Context(), NFS, node.kernel)
 			require.NoError(t, err)
 			assert.Equal(t, []Cause{ProbeAbsent}, causes)
+
+			write.renamed = entry.symbol
+			causes, err = s.examineModule(t.Context(), NFS, node.kernel)
+			write.renamed = ""
+			require.NoError(t, err)
+			assert.Empty(t, causes, "it has the function under its later name")
 		}
 	})
 

@@ -20,6 +20,12 @@ type kernelLayout struct {
 
 	kiocbFile, kiocbComplete           int16
 	fileInode, inodeSuper, superDevice int16
+	fileFlags, filePath, pathDentry    int16
+	dentrySuper, dentryName            int16
+	superType, typeName                int16
+
+	hasAreas bool // it has struct vm_area_desc
+	areaFile int16
 
 	splicesFromCache bool // it has filemap_splice_read; see spliceFunctions
 }
@@ -67,14 +73,29 @@ func loadKernelLayout() (*kernelLayout, error) {
 		fileInode:     types.offset("file", "f_inode"),
 		inodeSuper:    types.offset("inode", "i_sb"),
 		superDevice:   types.offset("super_block", "s_dev"),
+		superType:     types.offset("super_block", "s_type"),
+		typeName:      types.offset("file_system_type", "name"),
+		fileFlags:     types.offset("file", "f_flags"),
+		filePath:      types.offset("file", "f_path"),
+		pathDentry:    types.offset("path", "dentry"),
+		dentrySuper:   types.offset("dentry", "d_sb"),
+		dentryName:    types.offset("dentry", "d_name") + types.offset("qstr", "name"),
+
+		hasAreas: types.structNamed("vm_area_desc") != nil,
 
 		splicesFromCache: types.has("filemap_splice_read"),
+	}
+	if layout.hasAreas {
+		layout.areaFile = types.offset("vm_area_desc", "file")
 	}
 	if len(types.missing) > 0 {
 		return nil, fmt.Errorf("the kernel's BTF lacks %v: %w", types.missing, errors.ErrUnsupported)
 	}
 	return layout, nil
 }
+
+// canFollow is false of an argument whose type this kernel lacks.
+func (k *kernelLayout) canFollow(s subject) bool { return s != areaFirst || k.hasAreas }
 
 // kernelTypes looks things up in BTF, and lists those that it could not find.
 type kernelTypes struct {

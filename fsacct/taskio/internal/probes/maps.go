@@ -9,6 +9,8 @@ import (
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/fsacct"
 )
 
 // The maps are plain hashes of a fixed size. An LRU map would drop totals in
@@ -32,13 +34,19 @@ type rowKey struct {
 	Task   uint64 // cgroup id; that of the step for a process outside its tasks
 	Device uint32 // the kernel's dev_t
 	Type   Type
-	Writes uint16 // 1, or 0 for reads
+	Writes uint16 // 1 for the row of its own that format 1 has for writes, and else 0
 }
 
 type row struct {
-	Calls, Bytes uint64
+	Calls, Bytes uint64 // of reads, unless the key says otherwise
 	// Name is that of the task's cgroup, which may be gone when the row is read.
 	Name [16]byte
+
+	// Format 1 ends here.
+	Writes, WriteBytes uint64
+	Wait               uint64 // nanoseconds, of the calls that have ended
+	Metadata           fsacct.Metadata
+	Mappings           uint64 // of files other than programs and libraries
 }
 
 // note describes a call or an asynchronous request that is under way.
@@ -47,22 +55,36 @@ type note struct {
 	Name    uint64 // address of the name of the task's cgroup, which the thread keeps alive
 	File    uint64 // address of the struct file
 	Request uint64 // address of the kiocb if it is asynchronous, or else 0
+
+	// Format 1 ends here.
+	Began    uint64 // on CLOCK_MONOTONIC
+	Function uint32 // its index in functions
+	Activity uint32
+}
+
+// valueSizes says how much of a row and of a note the format's maps hold.
+func (f format) valueSizes() (rowSize, noteSize uintptr) {
+	if f == trafficOnlyFormat {
+		return unsafe.Offsetof(row{}.Writes), unsafe.Offsetof(note{}.Began)
+	}
+	return unsafe.Sizeof(row{}), unsafe.Sizeof(note{})
 }
 
 // sharedMaps are the maps of a set.
 type sharedMaps struct {
 	steps    table[uint64, stepEntry]
 	totals   table[rowKey, row]
-	calls    table[uint64, note] // by thread and function
+	calls    table[uint64, note] // by thread and [callClass]
 	requests table[uint64, note] // by kiocb
 	tallies  tallies
 }
 
 // open opens the maps that are pinned in dir, and makes those that are not.
-func (m *sharedMaps) open(dir string) error {
+func (m *sharedMaps) open(dir string, f format) error {
+	rowSize, noteSize := f.valueSizes()
 	return errors.Join(
-		m.steps.open(dir, "steps", maxSteps), m.totals.open(dir, "totals", maxRows),
-		m.calls.open(dir, "calls", maxNotes), m.requests.open(dir, "requests", maxNotes),
+		m.steps.open(dir, "steps", maxSteps, unsafe.Sizeof(stepEntry{})), m.totals.open(dir, "totals", maxRows, rowSize),
+		m.calls.open(dir, "calls", maxNotes, noteSize), m.requests.open(dir, "requests", maxNotes, noteSize),
 		m.tallies.open(dir),
 	)
 }
@@ -104,9 +126,10 @@ type accessorContext[K, V any] struct {
 	Value     V
 }
 
-func (t *table[K, V]) open(dir, name string, capacity uint32) (err error) {
-	var ctx accessorContext[K, V]
-	keySize, valueSize := unsafe.Sizeof(ctx.Key), unsafe.Sizeof(ctx.Value)
+// open takes the size of the map's values. If a V is longer, its end reads as zero.
+func (t *table[K, V]) open(dir, name string, capacity uint32, valueSize uintptr) (err error) {
+	var key K
+	keySize := unsafe.Sizeof(key)
 	t.Map, err = openPinnedMap(dir, ebpf.MapSpec{
 		Name: name, Type: ebpf.Hash, KeySize: uint32(keySize), ValueSize: uint32(valueSize), MaxEntries: capacity,
 	})
@@ -196,12 +219,19 @@ type tally int
 const (
 	rowChangesTally      tally = iota
 	firstOrphanTally           // for each Type: gaps whose step is unknown
-	firstRunTally        = firstOrphanTally + TypeCount
 	talliesForEachCPU    = 16
 	tallyBytesForEachCPU = 8 * talliesForEachCPU
 )
 
 func orphanTally(t Type) tally { return firstOrphanTally + tally(t) }
+
+// examinedTally holds, on the first CPU, the id of the module that was last found
+// to have all the functions. Format 1 leaves it unused.
+func examinedTally(t Type) tally { return 13 + tally(t) }
+
+// runTallies add up to the runs of each type's entry and return programs. Format 1
+// has one for each program, and format 2 uses the first for all.
+var runTallies = [TypeCount][]tally{Lustre: {3, 4, 5, 6}, NFS: {7, 8, 9, 10, 11, 12}}
 
 // tallies is an array with an element for each CPU, so that they do not contend
 // for it. It is mapped into memory.

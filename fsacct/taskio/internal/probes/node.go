@@ -80,6 +80,12 @@ func (n *Node) Count(ctx context.Context, cgroupDir string, resume bool) (step *
 		return nil, false, err
 	}
 	defer lock.unlock()
+	if resume {
+		step, err := n.resumeInOldSet(lock, at, id)
+		if step != nil || err != nil {
+			return step, step != nil, err
+		}
+	}
 	s, err := n.setAt(lock, at)
 	if err != nil {
 		return nil, false, err
@@ -107,6 +113,23 @@ func (n *Node) Count(ctx context.Context, cgroupDir string, resume bool) (step *
 		return nil, false, err
 	}
 	return n.newStep(s, id, before), false, nil
+}
+
+// resumeInOldSet returns nil unless an earlier release began to count the step.
+func (n *Node) resumeInOldSet(lock nodeLock, at place, id uint64) (*Step, error) {
+	at.format = trafficOnlyFormat
+	if _, err := os.Lstat(filepath.Join(pinDir, at.setName(), stepLinkName(id))); err != nil {
+		return nil, ignoreAbsent(err)
+	}
+	s, err := n.setAt(lock, at)
+	if err != nil {
+		return nil, err
+	}
+	entry, err := s.maps.steps.get(id)
+	if err != nil {
+		return nil, ignoreAbsent(err)
+	}
+	return n.newStep(s, id, entry.Before), nil
 }
 
 func (n *Node) setAt(lock nodeLock, at place) (*set, error) {

@@ -9,23 +9,35 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// place is where in the cgroup tree the steps of a set are.
+// format is the version of a set's names and layouts.
+type format int
+
+const (
+	trafficOnlyFormat format = 1
+	currentFormat     format = 2
+)
+
+// place tells the sets apart: by where in the cgroup tree their steps are, and
+// by their format.
 type place struct {
+	format  format
 	version int // 1 for the memory hierarchy, 2 for the unified one
 	depth   int // the root's is 0
 }
 
-const setNameFormat = "format1_v%d_depth%d"
+const setNameFormat = "format%d_v%d_depth%d"
 
-func (p place) setName() string { return fmt.Sprintf(setNameFormat, p.version, p.depth) }
+func (p place) setName() string { return fmt.Sprintf(setNameFormat, p.format, p.version, p.depth) }
 
 func parseSetName(name string) (p place, ok bool) {
-	_, err := fmt.Sscanf(name, setNameFormat, &p.version, &p.depth)
-	return p, err == nil && name == p.setName()
+	_, err := fmt.Sscanf(name, setNameFormat, &p.format, &p.version, &p.depth)
+	known := p.format == trafficOnlyFormat || p.format == currentFormat
+	return p, err == nil && known && name == p.setName()
 }
 
 // locate returns the place and the id of a cgroup. dir has no symbolic links.
 func locate(dir string) (at place, id uint64, err error) {
+	at.format = currentFormat
 	switch fileSystemMagic(dir) {
 	case unix.CGROUP2_SUPER_MAGIC:
 		at.version = 2
@@ -67,7 +79,7 @@ func cgroupIsGone(dir string, at place, id uint64) bool {
 		root = filepath.Dir(root)
 	}
 	seen, _, err := locate(root)
-	return err == nil && seen == place{version: at.version}
+	return err == nil && seen.version == at.version && seen.depth == 0
 }
 
 // fileSystemMagic returns 0 for a path that cannot be reached.

@@ -13,12 +13,16 @@ import (
 
 // Pinned maps outlive a manager, so a change here needs a new setNameFormat.
 func TestStoredLayout(t *testing.T) {
-	sizes := []uintptr{unsafe.Sizeof(stepEntry{}), unsafe.Sizeof(rowKey{}), unsafe.Sizeof(row{}), unsafe.Sizeof(note{})}
-	assert.Equal(t, []uintptr{64, 24, 32, 48}, sizes)
-	assert.Equal(t, "format1_v2_depth4", place{2, 4}.setName())
-	for _, p := range allProbes() {
-		assert.Less(t, int(p.runTally()), talliesForEachCPU)
+	assert.Equal(t, []uintptr{64, 24}, []uintptr{unsafe.Sizeof(stepEntry{}), unsafe.Sizeof(rowKey{})})
+	for name, want := range map[string][]uintptr{"format1_v2_depth4": {32, 48}, "format2_v2_depth4": {96, 64}} {
+		at, known := parseSetName(name)
+		require.True(t, known, name)
+		rowSize, noteSize := at.format.valueSizes()
+		assert.Equal(t, want, []uintptr{rowSize, noteSize}, name)
 	}
+	_, known := parseSetName("format3_v2_depth4")
+	assert.False(t, known, "a later release's set is left alone")
+	assert.Len(t, trafficOnlyFormat.allProbes(), 12)
 }
 
 func TestOtherArchitecturesAreDeclined(t *testing.T) {

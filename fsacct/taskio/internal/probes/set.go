@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -24,7 +25,7 @@ const (
 )
 
 // set is one process's hold on a set. Methods that take a nodeLock change what
-// the managers share. mu guards the index of rows, and no other lock is taken
+// the managers share. mu guards the indexes of rows and calls, and no other lock is taken
 // under it.
 type set struct {
 	place       place
@@ -32,9 +33,11 @@ type set struct {
 	eventPrefix string
 	maps        sharedMaps
 
-	mu         sync.Mutex
-	rowKeys    map[uint64][]rowKey // by step
-	rowChanges uint64              // when rowKeys was listed
+	mu          sync.Mutex
+	rowKeys     map[uint64][]rowKey // by step
+	rowChanges  uint64              // when rowKeys was listed
+	callKeys    map[rowKey][]uint64 // of the calls that were under way at callsListed
+	callsListed time.Time
 }
 
 // makePinDir refuses another user's directory: anybody may write to a bpffs
@@ -73,7 +76,7 @@ func openSet(lock nodeLock, at place) (*set, error) {
 	}
 	s := &set{place: at, dir: dir}
 	var stat unix.Stat_t
-	err = errors.Join(unix.Fstat(int(dir.Fd()), &stat), unix.Flock(int(dir.Fd()), unix.LOCK_SH|unix.LOCK_NB), s.maps.open(path))
+	err = errors.Join(unix.Fstat(int(dir.Fd()), &stat), unix.Flock(int(dir.Fd()), unix.LOCK_SH|unix.LOCK_NB), s.maps.open(path, at.format))
 	if err != nil {
 		return nil, errors.Join(err, s.close())
 	}
@@ -99,8 +102,8 @@ func (s *set) isPinned(p probe) bool {
 // attachProbes adds the probes that the set lacks. A file system without the
 // functions that we know is left out, and its steps get a gap.
 func (s *set) attachProbes(ctx context.Context, lock nodeLock, kernel *kernelLayout) error {
-	for _, p := range allProbes() {
-		if s.isPinned(p) {
+	for _, p := range s.place.format.allProbes() {
+		if s.isPinned(p) || !kernel.canFollow(p.subject) {
 			continue
 		}
 		err := s.attach(ctx, lock, p, kernel)
@@ -136,7 +139,9 @@ func (s *set) attach(ctx context.Context, lock nodeLock, p probe, kernel *kernel
 	return attachAndPin(s.event(p), program, s.path(p.name()))
 }
 
-func (s *set) stepLink(id uint64) string { return s.path(stepLinkPrefix + strconv.FormatUint(id, 10)) }
+func stepLinkName(id uint64) string { return stepLinkPrefix + strconv.FormatUint(id, 10) }
+
+func (s *set) stepLink(id uint64) string { return s.path(stepLinkName(id)) }
 
 // register makes the programs count a step. The link comes first and goes last,
 // so that a sweep finds whatever a dying manager leaves.
@@ -210,7 +215,7 @@ func (s *set) sweep(ctx context.Context, lock nodeLock) error {
 	if err := os.RemoveAll(s.dir.Name()); err != nil {
 		return err
 	}
-	for _, p := range allProbes() {
+	for _, p := range s.place.format.allProbes() {
 		err = errors.Join(err, lock.deleteDetachedEvent(ctx, s.event(p)))
 	}
 	return err

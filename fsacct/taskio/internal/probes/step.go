@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,6 +24,10 @@ type Traffic struct {
 	Type     Type
 	Device   string // "MAJOR:MINOR"
 	Counters fsacct.Counters
+	Metadata fsacct.Metadata
+	Wait     time.Duration
+	// Mapped is true if the task has mapped a file, and so may have moved more.
+	Mapped bool
 }
 
 // Cause is a reason why traffic may have gone uncounted.
@@ -47,7 +53,8 @@ type Status struct {
 }
 
 // Step is a step that is being counted. It is safe for concurrent use. checking
-// guards before and examined, and is taken before the node lock. mu guards tasks.
+// guards before and examined, and is taken before the node lock. mu guards tasks
+// and waits.
 type Step struct {
 	set    *set
 	kernel *kernelLayout
@@ -58,12 +65,20 @@ type Step struct {
 	examined [TypeCount]uint64 // the module whose functions have been looked for
 
 	mu    sync.Mutex
-	tasks map[uint64]int // task numbers by cgroup id
+	tasks map[uint64]int           // task numbers by cgroup id
+	waits map[rowKey]time.Duration // the longest that have been reported
+
+	// hasGap means that a note may be left from a call that has long ended.
+	hasGap atomic.Bool
 }
 
 func (n *Node) newStep(s *set, id uint64, before [TypeCount]health) *Step {
-	return &Step{set: s, kernel: n.kernel, id: id, before: before, tasks: map[uint64]int{}}
+	return &Step{set: s, kernel: n.kernel, id: id, before: before, tasks: map[uint64]int{}, waits: map[rowKey]time.Duration{}}
 }
+
+// HasOnlyCounters is true of a step that an earlier release began to count. Its
+// metadata calls, waits and mappings are unknown.
+func (st *Step) HasOnlyCounters() bool { return st.set.place.format == trafficOnlyFormat }
 
 // Traffic returns the totals of one task or, for jobstep.WholeStep, of all.
 func (st *Step) Traffic(task int) ([]Traffic, error) {
@@ -85,11 +100,31 @@ func (st *Step) Traffic(task int) ([]Traffic, error) {
 		}
 		number := taskNumber(unix.ByteSliceToString(r.Name[:]))
 		st.tasks[key.Task] = number
-		if wanted(number) {
-			traffic = append(traffic, trafficOf(number, key, r))
+		if !wanted(number) {
+			continue
 		}
+		part := trafficOf(number, key, r)
+		if part.Wait, err = st.waitOf(key, r); err != nil {
+			return nil, err
+		}
+		traffic = append(traffic, part)
 	}
 	return traffic, nil
+}
+
+// waitOf returns a row's wait with that of its calls under way. It never falls,
+// though a call that is just ending is in neither.
+func (st *Step) waitOf(key rowKey, r row) (time.Duration, error) {
+	wait := time.Duration(r.Wait)
+	if !st.HasOnlyCounters() && !st.hasGap.Load() {
+		underWay, err := st.set.waitUnderWay(key)
+		if err != nil {
+			return 0, err
+		}
+		wait += underWay
+	}
+	st.waits[key] = max(st.waits[key], wait)
+	return st.waits[key], nil
 }
 
 // taskNumber reads "task_N". It does not use cgroupfs, which links D-Bus.
@@ -105,10 +140,13 @@ func taskNumber(cgroupName string) int {
 func trafficOf(task int, key rowKey, r row) Traffic {
 	const minorBits = 20
 	device := fmt.Sprintf("%d:%d", key.Device>>minorBits, key.Device&(1<<minorBits-1))
+	part := Traffic{Task: task, Type: key.Type, Device: device, Metadata: r.Metadata, Mapped: r.Mappings > 0}
 	if key.Writes == 1 {
-		return Traffic{task, key.Type, device, fsacct.Counters{Writes: r.Calls, WriteBytes: r.Bytes}}
+		part.Counters = fsacct.Counters{Writes: r.Calls, WriteBytes: r.Bytes}
+	} else {
+		part.Counters = fsacct.Counters{Reads: r.Calls, ReadBytes: r.Bytes, Writes: r.Writes, WriteBytes: r.WriteBytes}
 	}
-	return Traffic{task, key.Type, device, fsacct.Counters{Reads: r.Calls, ReadBytes: r.Bytes}}
+	return part
 }
 
 // Check looks for gaps. ended says that the step has no process left, so that a
@@ -139,6 +177,9 @@ func (st *Step) Check(ctx context.Context, ended bool) (all [TypeCount]Status, e
 		}
 		if entry.Gaps[t] > 0 {
 			all[t].Causes = append(all[t].Causes, CallDropped)
+		}
+		if len(all[t].Causes) > 0 {
+			st.hasGap.Store(true)
 		}
 	}
 	if !ended {
