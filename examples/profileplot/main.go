@@ -1,5 +1,5 @@
-// Command profileplot draws a JSON Lines profile: each task's memory, CPU and
-// I/O over time.
+// Command profileplot draws a JSON Lines profile: each task's memory, CPU, I/O,
+// metadata calls and wait for storage over time.
 //
 //	profileplot [-step JOB.STEP] <profile.jsonl >profile.svg
 package main
@@ -53,6 +53,12 @@ func (p *profile) draw(w io.Writer) error {
 		lines lines
 	}
 	panels := []panel{{"memory, MiB", p.memory}, {"CPU, cores", p.cpu}, {"network I/O, MiB/s", p.traffic}}
+	if len(p.wait) > 0 {
+		panels = append(panels, panel{"storage wait, s/s", p.wait})
+	}
+	if len(p.metadata) > 0 {
+		panels = append(panels, panel{"metadata calls/s", p.metadata})
+	}
 	if p.usesBlock {
 		panels = append(panels, panel{"disk I/O, MiB/s", p.block})
 	}

@@ -37,13 +37,14 @@ type profile struct {
 	start                       time.Time
 	seconds                     float64
 	memory, cpu, traffic, block lines
+	wait, metadata              lines
 	usesBlock                   bool
 	torn                        int // lines, such as a crash leaves
 }
 
 // readProfile reads the given step, or for the zero id the only one.
 func readProfile(r io.Reader, step jobstep.StepID) (*profile, error) {
-	p := &profile{step: step, memory: lines{}, cpu: lines{}, traffic: lines{}, block: lines{}}
+	p := &profile{step: step, memory: lines{}, cpu: lines{}, traffic: lines{}, block: lines{}, wait: lines{}, metadata: lines{}}
 	scanner, count := bufio.NewScanner(r), 0
 	for scanner.Scan() {
 		var sample jobstep.Sample
@@ -89,6 +90,12 @@ func (p *profile) add(sample jobstep.Sample) {
 	}
 	if nanoseconds, ok := growth(sample, cgroupacct.CPUUser.Name, cgroupacct.CPUSystem.Name); ok {
 		p.cpu[task] = append(p.cpu[task], plotter.XY{X: x, Y: nanoseconds / float64(sample.Elapsed)})
+	}
+	if nanoseconds, ok := growth(sample, "_task_wait_nanoseconds"); ok {
+		p.wait[task] = append(p.wait[task], plotter.XY{X: x, Y: nanoseconds / float64(sample.Elapsed)})
+	}
+	if calls, ok := growth(sample, "_opens", "_stats", "_removes", "_name_changes"); ok {
+		p.metadata[task] = append(p.metadata[task], plotter.XY{X: x, Y: calls / sample.Elapsed.Seconds()})
 	}
 	bytes, ok := growth(sample, "_read_bytes", "_write_bytes")
 	rate := plotter.XY{X: x, Y: bytes / mib / sample.Elapsed.Seconds()}
