@@ -2,6 +2,8 @@ package cgroupacct
 
 import (
 	"cmp"
+	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/jobstep/jobstep"
@@ -24,14 +26,18 @@ type Allocation struct {
 
 // Enforced returns the limits that this node sets when it is given limits, which
 // the site's cgroup.conf may add to; see [Allocation]. A Swap of 4 EiB less one
-// byte stands for no limit on swap.
+// byte stands for no limit on swap. Where the host counts huge pages as memory, a
+// memory limit denies them; see [FeatureHugePages].
 func (n *Node) Enforced(limits Limits) Limits {
 	s, granted := n.site, limits.Allocation
 	allocated := cmp.Or(granted.Memory, limits.Memory)
 	constrainsMemory := s.constrainRAM == yes || s.constrainSwap != unanswered
-	if constrainsMemory && allocated > 0 {
+	if constrainsMemory && (allocated > 0 || s.maxRAM > 0) {
 		limits.Allocation.Memory = allocated
 		limits.Memory, limits.Swap = s.memoryLimits(allocated, limits.Memory, limits.Swap)
+	}
+	if driver, onCgroups := n.driver.(cgroupDriver); onCgroups && limits.Memory > 0 {
+		limits.HugePages = denying(driver.hierarchy.ChargedHugePages(), limits.HugePages)
 	}
 	if s.constrainCores == yes && len(limits.CPUs) == 0 {
 		limits.CPUs = granted.CPUs
@@ -42,19 +48,37 @@ func (n *Node) Enforced(limits Limits) Limits {
 	return limits
 }
 
+// denying returns limits on huge pages with 0 for each of sizes that they lack.
+func denying(sizes []jobstep.Size, limits map[jobstep.Size]jobstep.Size) map[jobstep.Size]jobstep.Size {
+	if len(sizes) == 0 {
+		return limits
+	}
+	all := map[jobstep.Size]jobstep.Size{}
+	for _, size := range sizes {
+		all[size] = 0
+	}
+	maps.Copy(all, limits)
+	return all
+}
+
 // memoryLimits combines the site's limits for an allocation with those that were
-// set outright, where 0 is not set.
+// set outright. For each, 0 is not set.
 func (s site) memoryLimits(allocated, memory, swap jobstep.Size) (jobstep.Size, jobstep.Size) {
-	share := func(percent float64) jobstep.Size {
-		return min(jobstep.Size(min(float64(allocated)*percent/100, maxMemoryLimit)), maxMemoryLimit)
+	share := func(percent float64) jobstep.Size { return percentOf(allocated, percent) }
+	bounded := func(size jobstep.Size) jobstep.Size {
+		// As in Slurm, a step without an allocation gets the most that any may have.
+		if s.maxRAM > 0 && (size > s.maxRAM || allocated == 0) {
+			size = s.maxRAM
+		}
+		return max(size, s.minRAM, minMemoryLimit)
 	}
 	var ram, total jobstep.Size // total is of memory and swap together
 	switch {
 	case s.constrainRAM == yes:
-		ram = max(share(s.ramPercent), minMemoryLimit)
-		total = ram + share(s.swapPercent)
+		ram = bounded(share(s.ramPercent))
+		total = max(ram, share(s.ramPercent)+share(s.swapPercent))
 	case s.constrainSwap == yes:
-		ram = max(share(100+s.swapPercent), minMemoryLimit)
+		ram = bounded(share(100 + s.swapPercent))
 		total = ram
 	}
 	// An outright limit stands unless the site's is lower.
@@ -71,10 +95,22 @@ func (s site) memoryLimits(allocated, memory, swap jobstep.Size) (jobstep.Size, 
 	return memory, swap
 }
 
-// enforcedOn is [Node.Enforced] for a StepConfig whose limits have been merged. They
-// are checked only now, because the site may supply the Memory that a Swap needs.
+// enforceable is [Node.Enforced] for limits that may be wrong. Most are checked only
+// afterwards, because the site may supply the Memory that a Swap needs.
+func (n *Node) enforceable(asked Limits) (Limits, error) {
+	if granted := asked.Allocation.Memory; granted > 0 && granted < minMemoryLimit {
+		return asked, fmt.Errorf("an allocation of %s is below the least, 1 MiB; is a unit missing?", granted)
+	}
+	limits, err := n.Enforced(asked).checked()
+	if driver, onCgroups := n.driver.(cgroupDriver); onCgroups && err == nil {
+		err = driver.hierarchy.CheckHugePages(limits.forHierarchy())
+	}
+	return limits, err
+}
+
+// enforcedOn is enforceable for a StepConfig whose limits have been merged.
 func (n *Node) enforcedOn(cfg StepConfig) (StepConfig, error) {
-	l, err := n.Enforced(cfg.Limits).checked()
+	l, err := n.enforceable(cfg.Limits)
 	cfg.Limits = l
 	cfg.MemoryLimit, cfg.SwapLimit, cfg.CPUs, cfg.MemoryNodes = l.Memory, l.Swap, l.CPUs, l.MemoryNodes
 	return cfg, err

@@ -96,12 +96,12 @@ func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: check: %w", err)
 	}
-	return Findings{
+	findings := Findings{
 		s.layout(), s.delegation(), s.memoryAccounting(), s.peak(), s.swap(), s.oomKills(),
 		s.cpuTime(), s.cpusets(), s.freezing(), s.killing(), s.clone3(),
-		s.limit(FeatureCPUQuota, "cpu"), s.limit(FeaturePids, "pids"), s.limit(FeatureHugePages, "hugetlb"), s.limit(FeatureDevices, "devices"),
-		cfg.site.settings(conf, s.Mounts.V1(s.Sys, "memory") != nil),
-	}, nil
+		s.limit(FeatureCPUQuota, "cpu"), s.limit(FeaturePids, "pids"), s.hugePages(), s.limit(FeatureDevices, "devices"),
+	}
+	return append(findings, cfg.site.limitsOn(findings, s.refusesMemoryLimits()), cfg.site.settings(conf, s.Mounts.V1(s.Sys, "memory") != nil)), nil
 }
 
 // survey draws findings from what was seen of the host.
@@ -141,6 +141,14 @@ func (s survey) layout() Finding {
 func oneLine(text string) string { return strings.ReplaceAll(text, "\n", ", ") }
 
 func (s survey) delegation() Finding {
+	finding := s.rightToPrefix()
+	if blkio, isUnsteady := s.Right.Unsteady["blkio"]; isUnsteady && finding.Supported {
+		finding.Detail += "; disk I/O is not measured: " + blkio.Error()
+	}
+	return finding
+}
+
+func (s survey) rightToPrefix() Finding {
 	if m, ok := errors.AsType[failure.Mendable](s.Refusal); ok {
 		return lacking(FeatureDelegation, oneLine(m.Problem), m.Remedy)
 	}
@@ -245,6 +253,27 @@ func (s survey) clone3() Finding {
 	}
 	return lacking(FeatureClone3, "on cgroup v2, tasks start under ptrace, which is slower",
 		"use Linux 5.7 or later, and let any seccomp filter pass clone3")
+}
+
+func (s survey) chargesHugePages() bool {
+	return s.Memory != nil && hierarchy.ChargesHugePages(s.Memory.Hierarchy)
+}
+
+// refusesMemoryLimits reports whether the host has huge pages that a step with a
+// memory limit must be denied, and cannot be.
+func (s survey) refusesMemoryLimits() bool {
+	return s.chargesHugePages() && len(hierarchy.HugePagesOnOffer(s.Sys)) > 0 && s.Controllers["hugetlb"].Problem != nil
+}
+
+func (s survey) hugePages() Finding {
+	spin := hierarchy.ErrHugePagesSpin
+	switch {
+	case s.refusesMemoryLimits():
+		return lacking(FeatureHugePages, "memory limits are refused, since huge pages cannot be denied: "+spin.Problem, spin.Remedy)
+	case s.chargesHugePages():
+		return lacking(FeatureHugePages, "a step with a memory limit gets none: "+spin.Problem, spin.Remedy)
+	}
+	return s.limit(FeatureHugePages, "hugetlb")
 }
 
 // limit is for a limit that takes one further controller.

@@ -9,6 +9,10 @@ import (
 	"github.com/jobstep/jobstep"
 )
 
+// FeatureSiteLimits is supported unless a Constrain key of cgroup.conf asks for what
+// the host lacks, so that a step with an [Allocation] would be refused.
+const FeatureSiteLimits Feature = "site_limits"
+
 // FeatureSettings is supported if the Conf has no key that would change a limit
 // or a figure in Slurm and is ignored here. Otherwise its Detail names each.
 const FeatureSettings Feature = "settings"
@@ -16,10 +20,10 @@ const FeatureSettings Feature = "settings"
 // ignoredKeys are the keys of Slurm that bear on a step's containment or its
 // figures, and that jobstep does not act on.
 var ignoredKeys = strings.Fields(`
-	MaxRAMPercent MaxSwapPercent MinRAMSpace ConstrainKmemSpace AllowedKmemSpace MaxKmemPercent MinKmemSpace
+	MaxSwapPercent ConstrainKmemSpace AllowedKmemSpace MaxKmemPercent MinKmemSpace
 	AllowedDevicesFile TaskAffinity SignalChildrenProcesses CgroupPlugin CgroupAutomount CgroupReleaseAgentDir
 	CgroupSlice CgroupJobIdPaths EnableControllers EnableExtraControllers IgnoreSystemd IgnoreSystemdOnFailure SystemdTimeout
-	ProctrackType TaskPlugin TaskPluginParam JobContainerType MemLimitEnforce VSizeFactor KillWait KillOnBadExit OverTimeLimit
+	ProctrackType TaskPluginParam JobContainerType NamespaceType MemLimitEnforce VSizeFactor KillWait KillOnBadExit OverTimeLimit
 	UnkillableStepProgram PropagateResourceLimits PropagateResourceLimitsExcept PropagatePrioProcess
 	DefMemPerCPU DefMemPerGPU DefMemPerNode MaxMemPerCPU MaxMemPerNode
 	AcctGatherEnergyType AcctGatherInterconnectType AcctGatherNodeFreq ProfileHDF5Dir ProfileHDF5Default`)
@@ -44,9 +48,26 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 		setting, _ := conf.Lookup(key)
 		name(setting, note)
 	}
+	nameWords := func(key string, honoured ...string) {
+		setting, _ := conf.Lookup(key)
+		for _, word := range wordsOf(setting.Value) {
+			if !slices.Contains(honoured, strings.ToLower(word)) {
+				name(setting, fmt.Sprintf("=%.40q", word))
+			}
+		}
+	}
 
+	for _, setting := range overruledKeys(conf) {
+		name(setting, " without task/cgroup in TaskPlugin")
+	}
 	if s.constrainRAM != yes {
 		nameKey("AllowedRAMSpace", " without ConstrainRAMSpace=yes")
+	} else if s.ramPercent > 100 && !memoryIsV1 {
+		nameKey("AllowedRAMSpace", "'s throttling between the allocation and the limit")
+	}
+	if s.constrainRAM != yes && s.constrainSwap != yes {
+		nameKey("MaxRAMPercent", " without ConstrainRAMSpace=yes")
+		nameKey("MinRAMSpace", " without ConstrainRAMSpace=yes")
 	}
 	if s.constrainSwap != yes {
 		nameKey("AllowedSwapSpace", " without ConstrainSwapSpace=yes")
@@ -54,12 +75,8 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 	} else if !memoryIsV1 {
 		nameKey("MemorySwappiness", " on cgroup v2")
 	}
-	params, _ := conf.Lookup("JobAcctGatherParams")
-	for _, word := range wordsOf(params.Value) {
-		if !slices.Contains([]string{"usepss", "noshared", "noshare"}, strings.ToLower(word)) {
-			name(params, fmt.Sprintf("=%.40q", word))
-		}
-	}
+	nameWords("JobAcctGatherParams", "usepss", "noshared", "noshare")
+	nameWords("TaskPlugin", "task/cgroup", "cgroup", "task/none", "none")
 	if mount := conf.Get("CgroupMountpoint"); filepath.Clean(mount) != "/sys/fs/cgroup" {
 		nameKey("CgroupMountpoint", " except by the release agent")
 	}
@@ -75,9 +92,10 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 			}
 		}
 	}
-	// Every key of cgroup.conf bears on us, also a misspelt one or one of a later Slurm.
-	for _, setting := range conf.Unread() {
-		if filepath.Base(setting.File) == "cgroup.conf" && !isKeyOfOtherPackage(setting.Key) {
+	for _, setting := range unknownKeys(conf) {
+		if likely := likelyKey(setting.Key); likely != "" {
+			name(setting, ", perhaps for "+likely)
+		} else {
 			name(setting, "")
 		}
 	}
@@ -88,8 +106,30 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 	return lacking(FeatureSettings, "ignored: "+strings.Join(ignored, ", "), "have the manager do what these keys ask, where the site relies on them")
 }
 
-// isKeyOfOtherPackage is for a site that keeps jobstep's other keys in cgroup.conf.
-func isKeyOfOtherPackage(key string) bool {
-	return slices.ContainsFunc([]string{"jobacctgather", "acctgather", "profile"},
-		func(prefix string) bool { return strings.HasPrefix(strings.ToLower(key), prefix) })
+// limitsOn says whether a host with those findings can do what the Constrain keys ask.
+func (s site) limitsOn(host Findings, refusesMemoryLimits bool) Finding {
+	var unmet []string
+	need := func(key string, a answer, feature Feature) {
+		if !host.Supports(FeatureDelegation) {
+			feature = FeatureDelegation
+		}
+		if a == yes && !host.Supports(feature) {
+			unmet = append(unmet, fmt.Sprintf("%s needs %s", key, feature))
+		}
+	}
+	memory := FeatureMemory
+	if refusesMemoryLimits {
+		memory = FeatureHugePages
+	}
+	need("ConstrainRAMSpace", s.constrainRAM, memory)
+	need("ConstrainSwapSpace", s.constrainSwap, memory)
+	need("ConstrainCores", s.constrainCores, FeatureCpuset)
+	need("ConstrainDevices", s.constrainDevices, FeatureDevices)
+	switch {
+	case len(unmet) > 0:
+		return lacking(FeatureSiteLimits, "steps are refused: "+strings.Join(unmet, ", "), "mend those findings, or set those keys to no")
+	case s.constrains():
+		return supported(FeatureSiteLimits, "cgroups enforce the Constrain keys, and measure the steps whatever JobAcctGatherType says")
+	}
+	return supported(FeatureSiteLimits, "no Constrain key is in force")
 }

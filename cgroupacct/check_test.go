@@ -26,7 +26,7 @@ func (w *world) check() cgroupacct.Findings {
 	findings, err := cgroupacct.Check(w.Context(), w.cfg, nil)
 	require.NoError(w, err)
 	assert.Equal(w, before, w.handedDown(), "cgroups or controllers were left changed")
-	require.Len(w, findings, 16)
+	require.Len(w, findings, 17)
 	for _, f := range findings {
 		assert.NotEmpty(w, f.Detail, f.Feature)
 		assert.Equal(w, f.Supported, f.Remedy == "", "%s", f)
@@ -133,7 +133,7 @@ func TestCheckWithoutCgroups(t *testing.T) {
 	tree.Fail(cgrouptest.OpRead, "mountinfo", syscall.ENOENT)
 	findings, err := cgroupacct.Check(t.Context(), tree.Config(), nil)
 	require.NoError(t, err)
-	assert.Len(t, lacks(findings), len(findings)-2, "all but clone3 and settings:\n%s", findings)
+	assert.Len(t, lacks(findings), len(findings)-3, "all but clone3 and the two on the site:\n%s", findings)
 	assert.Contains(t, findings[0].Remedy, "mount -t cgroup2")
 }
 

@@ -55,7 +55,7 @@ type Config struct {
 
 	// FS is a fake tree from package cgrouptest; nil means the host's.
 	FS fs.FS
-	// Logger is told of fallbacks; nil means silent.
+	// Logger is told of fallbacks and of misspelt keys; nil means silent.
 	Logger *slog.Logger
 
 	site site // what a plugin found in its Conf

@@ -32,7 +32,7 @@ type Job struct {
 	job  *hierarchy.Job
 
 	mu       syncx.Mutex // held for the length of any call that uses job
-	asked    Limits      // by this holder
+	limits   knownLimits // of this holder
 	latest   jobstep.Usage
 	released bool
 }
@@ -60,7 +60,7 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 	if cfg.UID == math.MaxUint32 {
 		return nil, fmt.Errorf("UID %d means no user", cfg.UID)
 	}
-	limits, err := n.Enforced(cfg.Limits).checked()
+	limits, err := n.enforceable(cfg.Limits)
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +74,7 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 	if err != nil {
 		return nil, err
 	}
-	return n.adoptJob(job, Limits{}.with(cfg.Limits)), nil
+	return n.adoptJob(job, newKnownLimits(cfg.Limits, limits)), nil
 }
 
 // RecoverJobs is [Node.Recover] for the jobs that an earlier manager did not
@@ -89,7 +89,7 @@ func (n *Node) RecoverJobs(ctx context.Context) ([]*Job, error) {
 	found, err := driver.RecoverJobs(ctx)
 	var jobs []*Job
 	for _, job := range found {
-		jobs = append(jobs, n.adoptJob(job, Limits{}))
+		jobs = append(jobs, n.adoptJob(job, knownLimits{}))
 	}
 	slices.SortFunc(jobs, func(a, b *Job) int { return cmp.Compare(a.ID(), b.ID()) })
 	if err != nil {
@@ -126,8 +126,8 @@ func (n *Node) stepsOf(ctx context.Context, uid uint32) hierarchy.Joiner {
 	}
 }
 
-func (n *Node) adoptJob(held *hierarchy.Job, asked Limits) *Job {
-	job := &Job{node: n, job: held, asked: asked}
+func (n *Node) adoptJob(held *hierarchy.Job, limits knownLimits) *Job {
+	job := &Job{node: n, job: held, limits: limits}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.jobs == nil {
@@ -166,15 +166,14 @@ func (j *Job) SetLimits(ctx context.Context, change Limits) error {
 		if j.released {
 			return errJobReleased
 		}
-		asked := j.asked.with(change)
-		write, err := j.node.toWrite(asked, change)
+		next, write, err := j.node.planChange(j.limits, change)
 		if err != nil {
 			return err
 		}
 		if err := j.job.SetLimits(ctx, write, j.node.stepsOf(ctx, j.UID())); err != nil {
 			return err
 		}
-		j.asked = asked
+		j.limits = next
 		return nil
 	})
 }

@@ -34,30 +34,43 @@ type Lift struct {
 // After any error a part of the change may be in force. Repeating it is safe.
 func (s *Step) SetLimits(ctx context.Context, change Limits) error {
 	return s.wrap("set the limits of", s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error {
-		asked := s.askedLimits().with(change)
-		write, err := s.node.toWrite(asked, change)
+		next, write, err := s.node.planChange(s.knownLimits(), change)
 		if err != nil {
-			return err
+			return typed(err)
 		}
 		if err := group.SetLimits(ctx, write); err != nil {
-			return err
+			return typed(err)
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.asked = asked
+		s.limits = next
 		return nil
 	}))
 }
 
 // Limits returns the limits that are enforced on the step, after every change. A
 // recovered step has them from [Step.Restore].
-func (s *Step) Limits() Limits { return s.node.Enforced(s.askedLimits()) }
+func (s *Step) Limits() Limits { return Limits{}.with(s.knownLimits().Enforced) }
 
-// askedLimits returns a copy of s.asked.
-func (s *Step) askedLimits() Limits {
+func (s *Step) knownLimits() knownLimits {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return Limits{}.with(s.asked)
+	return s.limits
+}
+
+// knownLimits is what a manager remembers of a step's or a job's limits, since the
+// kernel does not tell. Its lists are never changed in place.
+type knownLimits struct {
+	Asked    Limits `json:"asked,omitzero"`
+	Enforced Limits `json:"enforced,omitzero"` // what the site made of them, at the time
+}
+
+func newKnownLimits(asked, enforced Limits) knownLimits {
+	return knownLimits{}.with(knownLimits{asked, enforced})
+}
+
+func (k knownLimits) with(newer knownLimits) knownLimits {
+	return knownLimits{k.Asked.with(newer.Asked), k.Enforced.with(newer.Enforced)}
 }
 
 // with returns l after a change. The result shares no memory with either.
@@ -119,30 +132,35 @@ func (l Limits) without(lift Lift) Limits {
 	return l
 }
 
-// absent names the limits on which l sets nothing.
-func (l Limits) absent() Lift {
+// untouched names the limits that l, as a change, neither sets nor lifts.
+func (l Limits) untouched() Lift {
+	memory := !l.Lift.Memory && l.Memory == 0 && l.Swap == 0 && l.Allocation.Memory == 0
 	return Lift{
-		Memory:      l.Memory == 0 && l.Swap == 0 && l.Allocation.Memory == 0,
-		CPUs:        len(l.CPUs)+len(l.Allocation.CPUs) == 0,
-		MemoryNodes: len(l.MemoryNodes) == 0,
-		CPUQuota:    l.CPUQuota == 0,
-		Pids:        l.Pids == 0,
-		HugePages:   len(l.HugePages) == 0,
-		Devices:     len(l.AllowDevices)+len(l.DenyDevices)+len(l.Allocation.WithheldDevices) == 0,
+		Memory:      memory,
+		CPUs:        !l.Lift.CPUs && len(l.CPUs)+len(l.Allocation.CPUs) == 0,
+		MemoryNodes: !l.Lift.MemoryNodes && len(l.MemoryNodes) == 0,
+		CPUQuota:    !l.Lift.CPUQuota && l.CPUQuota == 0,
+		Pids:        !l.Lift.Pids && l.Pids == 0,
+		HugePages:   !l.Lift.HugePages && len(l.HugePages) == 0 && memory, // a memory limit may deny them
+		Devices:     !l.Lift.Devices && len(l.AllowDevices)+len(l.DenyDevices)+len(l.Allocation.WithheldDevices) == 0,
 	}
 }
 
-// toWrite returns what the kernel must be told of a change, where asked is the
-// limits after it. Those that the change leaves alone are not written again: a job's
-// other holder, or a manager that died before it saved, may have set newer ones.
-func (n *Node) toWrite(asked, change Limits) (hierarchy.Limits, error) {
-	untouched := change.absent()
-	if untouched == (Limits{}).absent() && change.Lift == (Lift{}) {
-		return hierarchy.Limits{}, errors.New("the change names no limit; to take one away, set Limits.Lift")
+// planChange returns the limits after a change, and what the kernel must be told.
+// Those that the change leaves alone are not written again: a job's other holder, or
+// a manager that died before it saved, may have set newer ones.
+func (n *Node) planChange(known knownLimits, change Limits) (next knownLimits, write hierarchy.Limits, err error) {
+	if change.untouched() == (Limits{}).untouched() {
+		return known, write, errors.New("the change names no limit; to take one away, set Limits.Lift")
 	}
-	asked.HugePages = change.HugePages // each page size is a limit of its own
-	enforced, err := n.Enforced(asked.without(untouched)).checked()
-	write := enforced.forHierarchy()
-	write.Lift = hierarchy.Lift(change.Lift)
-	return write, err
+	next.Asked = known.Asked.with(change)
+	all, err := n.enforceable(next.Asked)
+	changed := all.without(change.untouched())
+	changed.Lift = change.Lift
+	// Memory and swap are written together.
+	changed.Lift.Memory = changed.Lift.Memory || changed.Memory > 0
+	next.Enforced = known.Enforced.with(changed)
+	write = changed.forHierarchy()
+	write.Lift = hierarchy.Lift(changed.Lift)
+	return next, write, err
 }

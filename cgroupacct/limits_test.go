@@ -372,6 +372,7 @@ func TestBadLimitsAreNamed(t *testing.T) {
 		"a CPU quota of 0.001":      {CPUQuota: 0.001},
 		"a CPU quota of NaN":        {CPUQuota: math.NaN()},
 		"a CPU quota of -1":         {CPUQuota: -1},
+		"an allocation of 3.9 KiB":  {Allocation: cgroupacct.Allocation{Memory: 4000}},
 		"a limit of -1 processes":   {Pids: -1},
 		"no huge page has 2 bytes":  {HugePages: sizes{2: 0}},
 		"a whole number of pages":   {HugePages: sizes{2 * mib: mib}},

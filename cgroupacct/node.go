@@ -63,7 +63,7 @@ func (n *Node) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 
 func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*Step, error) {
 	cfg, err := cfg.checked()
-	asked := Limits{}.with(cfg.Limits)
+	asked := cfg.Limits
 	if err == nil {
 		cfg, err = n.enforcedOn(cfg)
 	}
@@ -87,7 +87,7 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 		return nil, err
 	}
 	step := newStep(ctx, n, id, cfg.UID, group)
-	step.asked = asked
+	step.limits = newKnownLimits(asked, cfg.Limits)
 	return n.adopt(step), nil
 }
 

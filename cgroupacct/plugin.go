@@ -28,16 +28,31 @@ func CgroupPlugin(cfg Config) jobstep.Plugin {
 
 // LinuxPlugin is jobacct_gather/linux: [OpenLinux], the automatic choice where
 // the cgroup plugin declines. It honours UsePss and NoShared in JobAcctGatherParams.
+//
+// In Slurm the Constrain keys of cgroup.conf hold under any gatherer. Where one is in
+// force and the host has cgroups, this plugin and [NonePlugin] are [CgroupPlugin].
 func LinuxPlugin(cfg Config) jobstep.Plugin {
-	return newPlugin("linux", "/proc and rusage, without privilege", 50, cfg,
-		func(_ context.Context, cfg Config) (*Node, error) { return OpenLinux(cfg) })
+	return newPlugin("linux", "/proc and rusage, without privilege", 50, cfg, openWithoutCgroups(true))
 }
 
 // NonePlugin is jobacct_gather/none, which starts and kills tasks like
 // [LinuxPlugin] but measures nothing. It is never chosen automatically.
 func NonePlugin(cfg Config) jobstep.Plugin {
-	return newPlugin("none", "no accounting", -1, cfg,
-		func(_ context.Context, cfg Config) (*Node, error) { return openProcNode(cfg, false) })
+	return newPlugin("none", "no accounting", -1, cfg, openWithoutCgroups(false))
+}
+
+// openWithoutCgroups makes an exception for a site whose limits need them.
+func openWithoutCgroups(measures bool) func(context.Context, Config) (*Node, error) {
+	return func(ctx context.Context, cfg Config) (*Node, error) {
+		if cfg.site.constrains() {
+			node, err := OpenContext(ctx, cfg)
+			if !errors.Is(err, errors.ErrUnsupported) {
+				return node, err
+			}
+			cfg.warn(fmt.Errorf("steps that cgroup.conf limits will be refused: %w", err))
+		}
+		return openProcNode(cfg, measures)
+	}
 }
 
 func newPlugin(name, description string, priority int, cfg Config, open func(context.Context, Config) (*Node, error)) jobstep.Plugin {
@@ -51,8 +66,31 @@ func newPlugin(name, description string, priority int, cfg Config, open func(con
 		if errors.Is(err, errors.ErrUnsupported) {
 			err = jobstep.Decline(err)
 		}
+		if err == nil {
+			cfg.warnOfIdleKeys(conf)
+		}
 		return node, err
 	})
+}
+
+// warnOfIdleKeys is for the keys that would leave a job unlimited in silence.
+func (c Config) warnOfIdleKeys(conf *jobstep.Conf) {
+	for _, setting := range overruledKeys(conf) {
+		c.warn(setting.Wrap(errors.New("limits nothing, as in Slurm, since TaskPlugin lacks task/cgroup")))
+	}
+	for _, setting := range unknownKeys(conf) {
+		problem := "no such key"
+		if likely := likelyKey(setting.Key); likely != "" {
+			problem += "; is " + likely + " meant?"
+		}
+		c.warn(setting.Wrap(errors.New(problem)))
+	}
+}
+
+func (c Config) warn(problem error) {
+	if c.Logger != nil {
+		c.Logger.Warn("cgroupacct: " + problem.Error())
+	}
 }
 
 func (c Config) with(conf *jobstep.Conf) (Config, error) {

@@ -1,9 +1,12 @@
 package cgroupacct_test
 
 import (
+	"errors"
+	"log/slog"
 	"os/exec"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/jobstep/jobstep"
@@ -17,6 +20,9 @@ import (
 func TestEnforcedMemory(t *testing.T) {
 	t.Parallel()
 	const unlimited = 1<<62 - 1
+	var node syscall.Sysinfo_t
+	require.NoError(t, syscall.Sysinfo(&node))
+	half := jobstep.Size(node.Totalram) * jobstep.Size(node.Unit) / 2
 	type sizes struct{ memory, swap jobstep.Size }
 	for _, c := range []struct {
 		conf           string
@@ -32,7 +38,16 @@ func TestEnforcedMemory(t *testing.T) {
 		{"ConstrainRAMSpace=yes AllowedRAMSpace=101.5", 200 * mib, sizes{}, sizes{203 * mib, 0}},
 		{"ConstrainRAMSpace=yes AllowedRAMSpace=150", 0, sizes{100 * mib, 0}, sizes{100 * mib, 0}},
 		{"ConstrainRAMSpace=yes AllowedRAMSpace=50%", 0, sizes{100 * mib, 0}, sizes{50 * mib, 0}},
-		{"ConstrainRAMSpace=yes AllowedRAMSpace=0", 100 * mib, sizes{}, sizes{mib, 0}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=0 MinRAMSpace=0", 100 * mib, sizes{}, sizes{mib, 0}},
+		{"ConstrainRAMSpace=yes", 10 * mib, sizes{}, sizes{30 * mib, 0}},
+		{"ConstrainRAMSpace=yes", 0, sizes{10 * mib, 0}, sizes{10 * mib, 0}},
+		{"ConstrainRAMSpace=yes ConstrainSwapSpace=yes AllowedSwapSpace=50 MinRAMSpace=120", 100 * mib, sizes{}, sizes{120 * mib, 30 * mib}},
+		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 100 * mib, sizes{}, sizes{100 * mib, 0}},
+		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 1 << 50, sizes{}, sizes{half, 0}},
+		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 0, sizes{}, sizes{half, 0}},
+		{"ConstrainSwapSpace=no MaxRAMPercent=50", 0, sizes{}, sizes{}},
+		{"ConstrainRAMSpace=yes TaskPlugin=task/affinity", 100 * mib, sizes{}, sizes{}},
+		{"ConstrainRAMSpace=yes TaskPlugin=affinity,cgroup JobAcctGatherType=none", 100 * mib, sizes{}, sizes{100 * mib, 0}},
 		{"ConstrainRAMSpace=yes AllowedRAMSpace=1000000", 1 << 61, sizes{}, sizes{unlimited, 0}},
 		{"ConstrainRAMSpace=yes ConstrainSwapSpace=no", 100 * mib, sizes{}, sizes{100 * mib, unlimited}},
 		{"ConstrainRAMSpace=yes ConstrainSwapSpace=yes AllowedRAMSpace=150 AllowedSwapSpace=10", 100 * mib, sizes{}, sizes{150 * mib, 10 * mib}},
@@ -51,7 +66,7 @@ func TestEnforcedMemory(t *testing.T) {
 func TestBadSiteValues(t *testing.T) {
 	t.Parallel()
 	for _, line := range []string{
-		"ConstrainCores=maybe", "AllowedRAMSpace=-1", "AllowedRAMSpace=NaN", "AllowedSwapSpace=1G", "MemorySwappiness=101",
+		"ConstrainCores=maybe", "AllowedRAMSpace=-1", "AllowedRAMSpace=NaN", "AllowedSwapSpace=1G", "MemorySwappiness=-1", "MinRAMSpace=some", "MaxRAMPercent=98,5",
 		"JobAcctGatherParams=UsePss,NoShared",
 	} {
 		key, _, _ := strings.Cut(line, "=")
@@ -83,7 +98,11 @@ func TestCheckNamesIgnoredKeys(t *testing.T) {
 	assert.True(t, settings(cgrouptest.NewV1(t), "cgroup.conf", honoured).Supported)
 	for _, c := range []struct{ file, text, want string }{
 		{"cgroup.conf", honoured, "MemorySwappiness on cgroup v2 (cgroup.conf:1)"},
-		{"cgroup.conf", "maxrampercent=90\nConstrainRAM=yes", "maxrampercent (cgroup.conf:1), ConstrainRAM (cgroup.conf:2)"},
+		{"cgroup.conf", "maxswappercent=90\nConstrainRAM=yes", "maxswappercent (cgroup.conf:1), ConstrainRAM (cgroup.conf:2)"},
+		{"limits.conf", "SlurmdPort=1\nConstraintCores=yes", "ConstraintCores, perhaps for ConstrainCores (limits.conf:2)"},
+		{"slurm.conf", "TaskPlugin=task/none\nConstrainCores=yes", "ConstrainCores without task/cgroup in TaskPlugin (slurm.conf:2)"},
+		{"slurm.conf", "TaskPlugin=task/cgroup,task/affinity\nNamespaceType=namespace/tmpfs", `TaskPlugin="task/affinity" (slurm.conf:1), NamespaceType (slurm.conf:2)`},
+		{"cgroup.conf", "ConstrainRAMSpace=yes AllowedRAMSpace=150", "AllowedRAMSpace's throttling between the allocation and the limit (cgroup.conf:1)"},
 		{"cgroup.conf", "AllowedRAMSpace=90", "AllowedRAMSpace without ConstrainRAMSpace=yes (cgroup.conf:1)"},
 		{"slurm.conf", "SlurmdPort=1\nJobAcctGatherParams=UsePss,OverMemoryKill", `JobAcctGatherParams="OverMemoryKill" (slurm.conf:2)`},
 		{"slurm.conf", "NodeName=a MemSpecLimit=9\nNodeName=b MemSpecLimit=9", "MemSpecLimit (slurm.conf:1)"},
@@ -99,7 +118,7 @@ func TestKernelSiteLimitsBite(t *testing.T) { siteLimitsBite(kernelWorld(t)) }
 
 func siteLimitsBite(w *world) {
 	t := w.T
-	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes AllowedRAMSpace=400 ConstrainCores=yes ConstrainDevices=yes"))
+	node, _ := choose(t, w.cfg, confOf(t, "JobAcctGatherType=linux ConstrainRAMSpace=yes AllowedRAMSpace=400 ConstrainCores=yes ConstrainDevices=yes"))
 	granted := cgroupacct.Allocation{Memory: 16 * mib, CPUs: []int{1}, WithheldDevices: []string{"/dev/full"}}
 	step := create(t, node, stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{Allocation: granted}})
 	wait(t, step, 0, run(t, step, 0, "touch=32"))
@@ -123,7 +142,7 @@ func siteLimitsBite(w *world) {
 func TestSwapExtendsTheSitesMemoryLimit(t *testing.T) {
 	t.Parallel()
 	w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V2})
-	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes"))
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes MinRAMSpace=1"))
 	limits := cgroupacct.Limits{Swap: 2 * mib, Allocation: cgroupacct.Allocation{Memory: 16 * mib}}
 	create(t, node, stepID, cgroupacct.StepConfig{Limits: limits})
 	assert.Equal(t, strconv.Itoa(16*mib), w.read(w.find("step_0")[0], "memory.max"))
@@ -133,7 +152,7 @@ func TestSwapExtendsTheSitesMemoryLimit(t *testing.T) {
 func TestSiteLimitsReachJobsAndChanges(t *testing.T) {
 	t.Parallel()
 	w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V2})
-	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes AllowedRAMSpace=200 ConstrainSwapSpace=no"))
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes AllowedRAMSpace=200 MinRAMSpace=1 ConstrainSwapSpace=no"))
 	allocate := func(memory jobstep.Size) cgroupacct.Limits {
 		return cgroupacct.Limits{Allocation: cgroupacct.Allocation{Memory: memory}}
 	}
@@ -168,9 +187,9 @@ func swapIsKeptFromAStepThatHasNone(w *world) {
 	assert.Equal(t, "60", swappiness())
 	require.NoError(t, step.Remove(t.Context()))
 
-	node, _ := choose(t, w.cfg, confOf(t, "ConstrainSwapSpace=yes MemorySwappiness=7"))
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainSwapSpace=yes MemorySwappiness=700"))
 	run(t, create(t, node, stepID, cgroupacct.StepConfig{}), 0)
-	assert.Equal(t, "7", swappiness())
+	assert.Equal(t, "100", swappiness())
 }
 
 func TestChangeKeepsSwapAndWithheldDevices(t *testing.T) {
@@ -185,4 +204,34 @@ func TestChangeKeepsSwapAndWithheldDevices(t *testing.T) {
 		p.isRefused(demand{Device: gpu0}, demand{Device: gpu1})
 		assert.EqualValues(w, mib, step.Limits().Swap)
 	})
+}
+
+func TestKeysThatLimitNothingGetAWarning(t *testing.T) {
+	t.Parallel()
+	conf, err := jobstep.ParseConf("cgroup.conf", strings.NewReader("ConstraintRAMSpace=yes\nCgroupAutomount=yes\nConstrainCores=yes\nLimitAll=yes"))
+	require.NoError(t, err)
+	conf.Set("TaskPlugin", "task/affinity")
+	var log strings.Builder
+	cfg := cgrouptest.NewV2(t).Config()
+	cfg.Logger = slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	choose(t, cfg, conf)
+	assert.Contains(t, log.String(), "cgroup.conf:1: ConstraintRAMSpace: no such key; is ConstrainRAMSpace meant?")
+	assert.Contains(t, log.String(), "cgroup.conf:3: ConstrainCores: limits nothing")
+	assert.Contains(t, log.String(), "cgroup.conf:4: LimitAll: no such key")
+	assert.Equal(t, 3, strings.Count(log.String(), "\n"))
+}
+
+func TestCheckFailsWhereTheSitesLimitsAreRefused(t *testing.T) {
+	t.Parallel()
+	for _, readOnly := range []bool{false, true} {
+		cfg := cgrouptest.New(t, cgrouptest.Config{ReadOnly: readOnly}).Config()
+		conf := confOf(t, "JobAcctGatherType=linux ConstrainRAMSpace=yes")
+		findings, err := cgroupacct.Check(t.Context(), cfg, conf)
+		require.NoError(t, err)
+		assert.Equal(t, !readOnly, findings.Supports(cgroupacct.FeatureSiteLimits), "%s", findings)
+
+		node, _ := choose(t, cfg, conf)
+		_, err = node.Create(t.Context(), stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{Allocation: cgroupacct.Allocation{Memory: 64 * mib}}})
+		assert.Equal(t, readOnly, errors.Is(err, errors.ErrUnsupported), "%v", err)
+	}
 }

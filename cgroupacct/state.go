@@ -16,15 +16,15 @@ const (
 )
 
 type savedStep struct {
-	Instance string `json:"instance"`
-	Finished bool   `json:"finished"`
-	Report   Report `json:"report"`
-	Limits   Limits `json:"limits,omitzero"` // as they were asked for
+	Instance string      `json:"instance"`
+	Finished bool        `json:"finished"`
+	Report   Report      `json:"report"`
+	Limits   knownLimits `json:"limits,omitzero"`
 	// Processes is for a step that has a keeper and no cgroups.
 	Processes *proctree.State `json:"processes,omitempty"`
 }
 
-// State returns what the kernel would not keep across a restart: the limits as given, exit
+// State returns what the kernel would not keep across a restart: the limits, exit
 // statuses, sampled peaks, OOM kills in cgroups that have gone, and the last
 // reading once there is one. It is one line of JSON, as of the latest samples.
 // Save it when it suits, and after [Step.Finish] above all.
@@ -32,7 +32,7 @@ func (s *Step) State() ([]byte, error) {
 	s.mu.RLock()
 	finished := s.finished
 	s.mu.RUnlock()
-	saved := savedStep{Instance: s.instance(), Finished: finished, Report: s.report(), Limits: s.askedLimits()}
+	saved := savedStep{Instance: s.instance(), Finished: finished, Report: s.report(), Limits: s.knownLimits()}
 	if group, onProc := s.group.(proctree.Group); onProc && s.hasKeeper && !finished {
 		saved.Processes = group.State()
 	}
@@ -59,7 +59,7 @@ func (s *Step) Restore(data []byte) error {
 		hasAllTasks = group.Restore(saved.Processes)
 	}
 	s.mu.Lock()
-	s.asked = saved.Limits.with(s.asked)
+	s.limits = saved.Limits.with(s.limits)
 	s.mu.Unlock()
 	s.whole.restore(saved.Report.Usage, UnknownStatus, saved.Finished)
 	for _, task := range saved.Report.Tasks {

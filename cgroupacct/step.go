@@ -47,8 +47,8 @@ type Step struct {
 
 	mu       sync.RWMutex
 	tasks    map[int]*account
-	asked    Limits // as they were given and changed, before the site has its say
-	joining  int    // Start and Attach calls under way
+	limits   knownLimits
+	joining  int // Start and Attach calls under way
 	killed   bool
 	finished bool
 	released bool // the group is closed

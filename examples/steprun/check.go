@@ -22,7 +22,7 @@ func checkHost(ctx context.Context, o *options) int {
 		log.Printf("a step would be refused: %v", err)
 		return 1
 	}
-	if !findings.Supports(cgroupacct.FeatureDelegation) {
+	if !findings.Supports(cgroupacct.FeatureDelegation) || !findings.Supports(cgroupacct.FeatureSiteLimits) {
 		return 1
 	}
 	return 0

@@ -120,3 +120,13 @@ func TestKernelLimitFlags(t *testing.T) {
 	assert.Equal(t, jobstep.StepOutOfMemory, p.report().State)
 	assert.Equal(t, 137, p.report().Tasks[0].Status)
 }
+
+func TestKernelSitesLimitsHoldUnderAnyGatherer(t *testing.T) {
+	inKernelLab(t)
+	site := []string{"-set", "JobAcctGatherType=none", "-set", "ConstrainRAMSpace=yes", "-alloc-mem", "256M"}
+	checkResume(t, site...)
+	steprun(t, append(site, "-check")...).exits(0)
+	for _, refused := range [][]string{{"-cpus", "999"}, {"-set", "JobAcctGatherType=cgruop"}, {"-set", "JobAcctGatherType=linux", "-mem", "1G"}} {
+		steprun(t, append(refused, "-check")...).exits(1)
+	}
+}

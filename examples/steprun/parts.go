@@ -74,9 +74,14 @@ func (p *parts) openNode(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	log.Printf("accounting with %s", choice)
-	p.Node, p.opened = node, append(p.opened, node)
 	p.gatherer = choice.Plugin.Name
+	if p.gatherer != "cgroup" && len(node.Dirs()) > 0 {
+		p.gatherer = "cgroup"
+		log.Printf("accounting with jobacct_gather/cgroup in place of %s, since cgroup.conf sets limits", choice.Plugin)
+	} else {
+		log.Printf("accounting with %s", choice)
+	}
+	p.Node, p.opened = node, append(p.opened, node)
 	if err := p.watch.checkAccounting(p.gatherer); err != nil {
 		return err
 	}

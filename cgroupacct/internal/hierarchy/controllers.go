@@ -74,6 +74,9 @@ func (d *Driver) findControllers(mounts cgroupfs.Mounts) error {
 func (d *Driver) treesOf(controllers []string) ([]*tree, error) {
 	var trees []*tree
 	for _, name := range controllers {
+		if err := d.checkSteady(name); err != nil {
+			return nil, err
+		}
 		t := d.controllers[name]
 		if t == nil {
 			return nil, failure.Unsupported(fmt.Sprintf("the limits or the configuration need a %s controller that this process may write", name))
@@ -81,6 +84,14 @@ func (d *Driver) treesOf(controllers []string) ([]*tree, error) {
 		trees = append(trees, t)
 	}
 	return distinctTrees(trees...), nil
+}
+
+// checkSteady refuses a controller out of which systemd may pull the tasks.
+func (d *Driver) checkSteady(controller string) error {
+	if why, isUnsteady := d.unsteady[controllerName(controller, false)]; isUnsteady {
+		return why
+	}
+	return nil
 }
 
 // enable makes sure that c has those of the controllers that are in its tree. It

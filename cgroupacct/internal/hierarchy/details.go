@@ -38,7 +38,7 @@ var detailControllers = []string{pidsController, "io", hugetlbController}
 func (d *Driver) addDetailControllers() {
 	for _, name := range detailControllers {
 		t := d.controllers[name]
-		if t == nil || slices.Contains(d.cfg.Controllers, name) {
+		if t == nil || d.checkSteady(name) != nil || slices.Contains(d.cfg.Controllers, name) {
 			continue
 		}
 		if t.V2 {

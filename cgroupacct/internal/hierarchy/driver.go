@@ -33,7 +33,8 @@ type Driver struct {
 	trackers             []*tree // further ones that only keepers are in
 	optional             []*tree // further ones that a step is in only if its limits need them
 
-	controllers map[string]*tree // where each one is that a limit may need
+	controllers map[string]*tree            // where each one is that a limit may need
+	unsteady    map[string]failure.Mendable // why a new step may not have one, by its v1 name
 }
 
 // Open finds the hierarchies, and proves that the prefix can be made in them.
@@ -58,7 +59,9 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 	d := &Driver{sys: sys, cfg: cfg, claims: cgroupfs.NewClaims(sys), budget: budget, bootID: strings.TrimSpace(string(bootID))}
 	mounts, err := cgroupfs.ReadMounts(sys)
 	if err == nil {
-		err = systemd.Obtain(ctx, sys, mounts, cfg.forSystemd())
+		var right systemd.Delegation
+		right, err = systemd.Obtain(ctx, sys, mounts, cfg.forSystemd())
+		d.unsteady = right.Unsteady
 	}
 	if err == nil {
 		err = d.chooseTrees(ctx, mounts)

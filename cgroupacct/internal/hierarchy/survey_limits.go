@@ -26,6 +26,10 @@ func (s *Survey) tryControllers(ctx context.Context, d *Driver) {
 			s.Controllers[name] = Availability{Problem: fmt.Errorf("there is no %s controller that this process may write", name)}
 			continue
 		}
+		if err := d.checkSteady(name); err != nil {
+			s.Controllers[name] = Availability{Problem: err}
+			continue
+		}
 		err := t.lock.Do(ctx, func() error {
 			err := t.makePrefix()
 			if err == nil {
@@ -71,7 +75,10 @@ func (s *Survey) lookForControllers() {
 		if s.Right.Scope != nil {
 			c = s.Right.Scope.Parent(h)
 		}
+		why, isUnsteady := s.Right.Unsteady[name]
 		switch {
+		case isUnsteady:
+			found.Problem = why
 		case name == devicesController:
 			if s.Right.Scope != nil && !s.Sys.Writable(h.Top().File("cgroup.procs")) {
 				found.Problem = errors.New("device rules need root")

@@ -36,6 +36,8 @@ type Delegation struct {
 	Scope *Scope // to enter first
 	// Unmanaged is set where systemd runs, but the prefix is outside its units.
 	Unmanaged bool
+	// Unsteady has the v1 controllers that steps must do without, and why.
+	Unsteady map[string]failure.Mendable
 }
 
 // scopeTurn lets one Open at a time decide on a move, which takes the whole
@@ -48,22 +50,22 @@ func runsSystemd(sys cgroupfs.System) bool {
 }
 
 // Obtain refuses a prefix that is systemd's, or moves to a scope.
-func Obtain(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) error {
+func Obtain(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) (Delegation, error) {
 	if cfg.AllowScope && runsSystemd(sys) {
 		if err := scopeTurn.Lock(ctx); err != nil {
-			return err
+			return Delegation{}, err
 		}
 		defer scopeTurn.Unlock()
 	}
 	d, err := Find(ctx, sys, mounts, cfg)
 	if err != nil || d.Scope == nil {
-		return err
+		return d, err
 	}
 	if err := askSystemd(ctx, d.Scope.enter); err != nil {
-		return fmt.Errorf("ask systemd for a scope in %s: %w", d.Scope.slice, err)
+		return d, fmt.Errorf("ask systemd for a scope in %s: %w", d.Scope.slice, err)
 	}
 	cfg.Logger.Info("cgroupacct: moved to a delegated scope", "unit", d.Scope.name(), "slice", d.Scope.slice)
-	return nil
+	return d, nil
 }
 
 // askSystemd bounds a request. Any failure but the end of the caller's context
@@ -102,15 +104,11 @@ func Find(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg 
 		buses := newBuses(ctx, h.uid)
 		defer buses.close()
 		h.units = buses
-		if !filepath.IsAbs(cfg.Prefix) {
-			d, err = h.delegationOfCaller(cfg)
-			return err
+		d, err = h.delegation(cfg)
+		if err == nil {
+			d.Unsteady = h.unsteadyControllers()
 		}
-		d, err = h.delegationOfPrefix(cfg.Prefix)
-		if err != nil {
-			return err
-		}
-		return h.checkTasksStayPut(cfg.Prefix)
+		return err
 	})
 	return d, err
 }
@@ -123,6 +121,17 @@ type systemdHost struct {
 	tracker *cgroupfs.Hierarchy // in which every unit has a cgroup
 	units   *buses
 	uid     int
+}
+
+func (h systemdHost) delegation(cfg Config) (Delegation, error) {
+	if !filepath.IsAbs(cfg.Prefix) {
+		return h.delegationOfCaller(cfg)
+	}
+	d, err := h.delegationOfPrefix(cfg.Prefix)
+	if err != nil {
+		return d, err
+	}
+	return d, h.checkTasksStayPut(cfg.Prefix)
 }
 
 func (h systemdHost) delegationOfPrefix(prefix string) (Delegation, error) {
