@@ -6,7 +6,7 @@ shopt -s inherit_errexit
 # shellcheck source=.ci/lib.sh
 source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../../.ci/lib.sh"
 
-lab=${0##*/} layout=v2 limit=300 files=() command=() guest=''
+lab=${0##*/} arch=amd64 layout=v2 limit=300 files=() command=() guest=''
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/jobstep-labs
 mkdir -p "$cache"
 tmp=$(mktemp -d)
@@ -61,20 +61,20 @@ cached() {
 	} 9>"$entry.lock"
 }
 
-# use_suite SUITE sets apt to the options for fetching amd64 packages of that Debian
+# use_suite SUITE [ARCH] sets apt to the options for fetching packages of that Debian
 # release into ./apt, from the host's mirror. That needs no root.
 use_suite() {
-	local host mirror state=$PWD/apt
+	local host mirror state=$PWD/apt for=${2:-$arch}
 	host=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
 	# shellcheck disable=SC2016 # apt expands it
 	mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' "Release: $host" | sed -n 1p)
 	[[ $mirror ]] || die "apt has no source for Debian's $host"
 	mkdir -p "$state"/{lists,archives}/partial
-	echo "deb [arch=amd64 target=Packages signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main" >"$state/list"
+	echo "deb [arch=$for target=Packages signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main" >"$state/list"
 	: >"$state/status"
 	apt=(-o "Dir::State=$state" -o "Dir::State::status=$state/status" -o "Dir::Cache=$state"
 		-o "Dir::Etc::SourceList=$state/list" -o Dir::Etc::SourceParts=- -o Debug::NoLocking=1
-		-o APT::Architecture=amd64 -o "APT::Sandbox::User=$(id -un)")
+		-o "APT::Architecture=$for" -o "APT::Architectures=$for" -o "APT::Sandbox::User=$(id -un)")
 	apt-get "${apt[@]}" --error-on=any update
 }
 
@@ -91,20 +91,36 @@ unpack() {
 	done
 }
 
-# build_kernel SUITE keeps the suite's cloud kernel as vmlinux, a static busybox, and
-# the modules that guests may want as the trees base and nfs.
-build_kernel() {
-	use_suite "$1"
-	apt-get "${apt[@]}" download busybox-static "$(apt-cache "${apt[@]}" depends linux-image-cloud-amd64 |
-		awk '/Depends: linux-image-/ { print $2 }')"
+# build_busybox ARCH keeps Debian 12's, so that the same commands work on every kernel.
+build_busybox() {
+	use_suite bookworm "$1"
+	apt-get "${apt[@]}" download busybox-static
 	dpkg-deb -x busybox-static_*.deb busybox
 	cp "$(find busybox -type f -path '*/bin/busybox')" "$out/"
-	dpkg-deb -x linux-image-*.deb linux
-	decompress_kernel linux/boot/vmlinuz-* >"$out/vmlinux"
+}
+
+# build_kernel SUITE keeps the suite's kernel as vmlinux, and the modules that guests
+# may want as the trees base and nfs. Later releases split it into several packages.
+build_kernel() {
+	local deb packages flavour=cloud-amd64
+	[[ $arch == amd64 ]] || flavour=arm64-16k # so that one guest has pages of another size
+	use_suite "$1"
+	mapfile -t packages < <(apt-cache "${apt[@]}" depends --recurse --important "linux-image-$flavour" |
+		grep -E '^linux-(image|binary|modules)-[0-9]')
+	apt-get "${apt[@]}" download "${packages[@]}"
+	for deb in linux-*.deb; do dpkg-deb -x "$deb" linux; done
+	local image release
+	image=$(find linux -type f -name 'vmlinuz*' -print -quit)
+	release=$(find linux -type d -path '*/lib/modules/*' -printf %f -quit)
+	if [[ $arch == amd64 ]]; then
+		decompress_kernel "$image" >"$out/vmlinux"
+	else
+		cp "$image" "$out/vmlinux"
+	fi
 
 	local base='brd|loop|fuse' nfs='sunrpc|grace|lockd|nfs_acl|auth_rpcgss|netfs|fscache|dns_resolver|nfs|nfsv3|nfsv4|nfsd'
-	keep_modules "$out/base" "$base"
-	keep_modules "$out/nfs" "$base|$nfs"
+	keep_modules "$out/base" "$release" "$base"
+	keep_modules "$out/nfs" "$release" "$base|$nfs"
 }
 
 # decompress_kernel VMLINUZ prints the ELF image within, which QEMU boots directly.
@@ -114,35 +130,33 @@ decompress_kernel() {
 	sectors=$(od -An -tu1 -j $((0x1f1)) -N1 "$1")
 	read -r offset length < <(od -An -tu4 -j $((0x248)) -N8 "$1")
 	dd if="$1" of=payload iflag=skip_bytes,count_bytes bs=1M skip=$(((sectors + 1) * 512 + offset)) count=$((length - 4))
-	if grep -q '^CONFIG_KERNEL_LZ4=y' "${1/vmlinuz-/config-}"; then
-		lz4 -dc payload
-	else
-		zstd -dc payload
-	fi
+	zstd -dc payload 2>/dev/null || lz4 -dc payload
 }
 
-# keep_modules TREE NAMES copies the modules that match from ./linux, ready for modprobe.
+# keep_modules TREE RELEASE NAMES copies the modules that match from ./linux, ready for modprobe.
 keep_modules() {
-	local release directory
-	release=$(basename linux/boot/vmlinuz-*)
-	release=${release#vmlinuz-}
-	directory=$1/lib/modules/$release
+	local directory=$1/lib/modules/$2
 	mkdir -p "$directory"
-	find linux -regextype posix-extended -regex ".*/($2)\.ko(\.xz)?" -exec cp -t "$directory" {} +
-	find "$directory" -name '*.xz' -exec "$out/busybox" unxz {} +
-	"$out/busybox" depmod -b "$1" "$release"
+	find linux -regextype posix-extended -regex ".*/($3)\.ko(\.xz)?" -exec cp -t "$directory" {} +
+	find "$directory" -name '*.xz' -exec "$host_busybox" unxz {} +
+	"$host_busybox" depmod -b "$1" "$2"
 }
 
 # use_kernel SUITE sets linux to the directory that build_kernel has filled.
 use_kernel() {
-	need_packages qemu-system-x86 debian-archive-keyring lz4 zstd &>"$tmp/log" || die "cannot get QEMU: $(tail "$tmp/log")"
-	cached "linux-$1" build_kernel "$1"
-	linux=$cache/linux-$1
+	local qemu=qemu-system-x86
+	[[ $arch == amd64 ]] || qemu='qemu-system-arm'
+	need_packages "$qemu" debian-archive-keyring lz4 zstd &>"$tmp/log" || die "cannot get QEMU: $(tail "$tmp/log")"
+	cached busybox-amd64 build_busybox amd64
+	host_busybox=$cache/busybox-amd64/busybox
+	cached "linux-$1-$arch" build_kernel "$1"
+	# shellcheck disable=SC2034 # the labs read it
+	linux=$cache/linux-$1-$arch
 }
 
 # pack DIRECTORY prints it as an initramfs. Several may be joined.
 pack() {
-	(cd "$1" && find . | "$linux/busybox" cpio -o -H newc -R 0:0 2>"$tmp/pack-log") ||
+	(cd "$1" && find . | "$host_busybox" cpio -o -H newc -R 0:0 2>"$tmp/pack-log") ||
 		die "cannot pack $1: $(tail "$tmp/pack-log")"
 }
 
@@ -158,7 +172,7 @@ add_command() {
 	install /dev/stdin "$root/lab-run" <<-'END'
 		#!/bin/sh
 		# The kernel's messages use the first serial port, the command the second.
-		exec 3>/dev/ttyS1
+		if [ -c /dev/ttyAMA0 ]; then exec 3>/dev/ttyS0; else exec 3>/dev/ttyS1; fi
 		stty raw -echo 115200 <&3
 		sh -c "cd /lab && exec $(cat /command)" </dev/null >&3 2>&3 3>&-
 		status=$?
@@ -173,14 +187,22 @@ add_command() {
 boot() {
 	local result=0 status
 	# Under load the kernel's check of the timer fails, and it panics. The rest saves time.
-	local words='console=ttyS0 quiet panic=-1 no_timer_check mitigations=off init_on_alloc=0 cryptomgr.notests norandmaps'
-	# QEMU is slow at five-level paging, and at the bytewise copies that ERMS invites.
-	local cpu=max,la57=off,erms=off
+	local words='quiet panic=-1 no_timer_check mitigations=off init_on_alloc=0 cryptomgr.notests norandmaps'
+	local qemu
+	if [[ $arch == amd64 ]]; then
+		# QEMU is slow at five-level paging, and at the bytewise copies that ERMS invites.
+		qemu=(qemu-system-x86_64 -cpu 'max,la57=off,erms=off' -serial "file:$tmp/console" -serial stdio)
+		words+=' console=ttyS0'
+	else
+		# Likewise at pointer authentication and SVE. This board has one serial port of its own.
+		qemu=(qemu-system-aarch64 -M virt -cpu 'max,pauth=off,sve=off' -serial "file:$tmp/console"
+			-chardev 'stdio,id=output' -device 'pci-serial,chardev=output')
+		words+=' console=ttyAMA0'
+	fi
 	: >"$tmp/console"
 	# One thread for all CPUs: with more, QEMU 7.2 can keep a stale translation of code that
 	# the kernel patches, as it does for each v1 freeze, and a CPU then spins for ever.
-	timeout --foreground -k 5 "$limit" qemu-system-x86_64 -accel tcg,thread=single -cpu "$cpu" \
-		-nodefaults -nic none -display none -no-reboot -serial "file:$tmp/console" -serial stdio \
+	timeout --foreground -k 5 "$limit" "${qemu[@]}" -accel tcg,thread=single -nodefaults -nic none -display none -no-reboot \
 		-kernel "$1" -initrd "$tmp/initrd" -append "$words $2" "${@:3}" </dev/null 2>"$tmp/log" &
 	guest=$!
 	wait "$guest" || result=$?
