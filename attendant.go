@@ -31,12 +31,20 @@ type Attendant interface {
 	Attend(ctx context.Context, step AttendedStep) (Attendance, error)
 }
 
+// Timeouter is an [Attendant] that chooses how long each call to it or to its
+// [Attendance] may take. The default is 30 seconds, and 10 minutes for the Attend of
+// a new step. A call that takes longer, or panics, has failed, and the step goes on.
+type Timeouter interface {
+	Timeout() time.Duration
+}
+
 // Attendance is one [Attendant]'s part in one step. It may also be a
 // [TaskObserver], [OutputObserver], [RunObserver], [SuspendObserver], [StateSaver],
 // [Summarizer] or [Detacher], and must be safe for concurrent use.
 type Attendance interface {
 	// End undoes what Attend did, also after a failed launch. If the manager
-	// dies just then, the next one calls Attend and End once more.
+	// dies just then, the next one calls Attend and End once more. Its error
+	// reaches the manager, which may want to drain the node.
 	End(ctx context.Context) error
 }
 

@@ -36,8 +36,8 @@ func (n *Node) Enforced(limits Limits) Limits {
 		limits.Allocation.Memory = allocated
 		limits.Memory, limits.Swap = s.memoryLimits(allocated, limits.Memory, limits.Swap)
 	}
-	if driver, onCgroups := n.driver.(cgroupDriver); onCgroups && limits.Memory > 0 {
-		limits.HugePages = denying(driver.hierarchy.ChargedHugePages(), limits.HugePages)
+	if n.cgroups != nil && limits.Memory > 0 {
+		limits.HugePages = denying(n.cgroups.ChargedHugePages(), limits.HugePages)
 	}
 	if s.constrainCores == yes && len(limits.CPUs) == 0 {
 		limits.CPUs = granted.CPUs
@@ -102,8 +102,8 @@ func (n *Node) enforceable(asked Limits) (Limits, error) {
 		return asked, fmt.Errorf("an allocation of %s is below the least, 1 MiB; is a unit missing?", granted)
 	}
 	limits, err := n.Enforced(asked).checked()
-	if driver, onCgroups := n.driver.(cgroupDriver); onCgroups && err == nil {
-		err = driver.hierarchy.CheckHugePages(limits.forHierarchy())
+	if n.cgroups != nil && err == nil {
+		err = n.cgroups.CheckHugePages(limits.forHierarchy())
 	}
 	return limits, err
 }

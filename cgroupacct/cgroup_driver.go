@@ -7,6 +7,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // Open returns a Node that accounts with cgroups, in whichever layout the mount
@@ -28,7 +29,9 @@ func OpenContext(ctx context.Context, cfg Config) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: %w", typed(err))
 	}
-	return NewNode(cgroupDriver{driver}, cfg), nil
+	node := NewNode(cgroupDriver{driver}, cfg)
+	node.cgroups = driver
+	return node, nil
 }
 
 func (c Config) forHierarchy() hierarchy.Config {
@@ -38,6 +41,34 @@ func (c Config) forHierarchy() hierarchy.Config {
 		Details: c.Details, SoftLimits: c.site.constrainRAM == yes, Swappiness: c.site.swappinessInForce(),
 	}
 }
+
+// cgroupGroup is a [Group] with what only cgroups can do, by what each caller needs.
+type cgroupGroup interface {
+	Dir() (dir string, ok bool)
+	freezer
+	limiter
+	oomWatcher
+	hierarchy.JobMember
+}
+
+type freezer interface {
+	Suspend(ctx context.Context) error
+	Resume() error
+	Suspended() (bool, error)
+}
+
+type limiter interface {
+	SetLimits(ctx context.Context, limits hierarchy.Limits) error
+	ReadControl(name string) (string, error)
+	WriteControl(name, value string) error
+}
+
+type oomWatcher interface {
+	NotifyOOM(wake syncx.Wakeup) (stop func())
+	OOMKillsStep() bool
+}
+
+var _ cgroupGroup = (*hierarchy.Group)(nil)
 
 // cgroupDriver makes the job hierarchy a [Driver] and a [Recoverer].
 type cgroupDriver struct{ hierarchy *hierarchy.Driver }

@@ -10,6 +10,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 )
 
@@ -248,7 +249,7 @@ func (s survey) killing() Finding {
 }
 
 func (s survey) clone3() Finding {
-	if s.Sys.CanCloneInto() {
+	if kernel.ProcessesOf(s.Sys).CanCloneInto() {
 		return supported(FeatureClone3, "CLONE_INTO_CGROUP")
 	}
 	return lacking(FeatureClone3, "on cgroup v2, tasks start under ptrace, which is slower",

@@ -14,6 +14,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -189,6 +190,7 @@ func ExampleFindings() {
 type prunedMeanwhile struct {
 	fs.FS
 	cgroupfs.System
+	kernel.Processes
 	dir           string
 	remade, spent bool
 }
@@ -211,7 +213,7 @@ func TestPrefixThatIsPrunedMeanwhileCostsNoHierarchy(t *testing.T) {
 			w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V1})
 			own, err := w.mounts().V1(w.sys, controller).Own(w.sys)
 			require.NoError(t, err)
-			host := &prunedMeanwhile{FS: w.cfg.FS, System: w.sys, dir: own.Child("jobstep").Dir, remade: remade}
+			host := &prunedMeanwhile{FS: w.cfg.FS, System: w.sys, Processes: kernel.ProcessesOf(w.sys), dir: own.Child("jobstep").Dir, remade: remade}
 			require.NoError(t, w.sys.Mkdir(host.dir, 0o755))
 			findings, err := cgroupacct.Check(t.Context(), cgroupacct.Config{FS: host}, nil)
 			require.NoError(t, err)

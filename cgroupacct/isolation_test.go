@@ -15,8 +15,8 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/jobstep/jobstep/internal/testkit/testbed"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
@@ -225,7 +225,7 @@ func killAndSampleReachAnyDepth(b *testbed.Bed) {
 
 func startKeeper(b *testbed.Bed, step *cgroupacct.Step) (keeper *exec.Cmd, end func()) {
 	keeper = exec.Command("sleep", "3600")
-	require.NoError(b, step.Start(launch.ForKeeper(b.Context()), -7, keeper))
+	require.NoError(b, kept.Of(step).StartKeeper(b.Context(), keeper))
 	end = func() {
 		_ = keeper.Process.Kill()
 		_ = keeper.Wait()
@@ -275,11 +275,11 @@ func keepersPlaceGoesAtClose(b *testbed.Bed) {
 func failedKeeperLeavesNothing(b *testbed.Bed) {
 	step, _ := b.Step(b.Node(atMounts), "1.0", 0)
 	before := b.Cgroups()
-	ctx, cancel := context.WithCancel(launch.ForKeeper(b.Context()))
-	assert.ErrorIs(b, step.Start(ctx, 0, exec.Command("/absent")), fs.ErrNotExist)
+	ctx, cancel := context.WithCancel(b.Context())
+	assert.ErrorIs(b, kept.Of(step).StartKeeper(ctx, exec.Command("/absent")), fs.ErrNotExist)
 	cancel()
 	keeper := exec.Command("sleep", "3600")
-	assert.ErrorIs(b, step.Start(ctx, 0, keeper), context.Canceled)
+	assert.ErrorIs(b, kept.Of(step).StartKeeper(ctx, keeper), context.Canceled)
 	assert.NotNil(b, keeper.ProcessState, "it has been ended and reaped")
 	assert.ElementsMatch(b, before, b.Cgroups())
 }
@@ -303,7 +303,7 @@ func TestKeeperWithoutCgroupsJustStarts(t *testing.T) {
 	require.NoError(t, err)
 	step := create(t, closing(t, node), jobstep.MustStepID("1.0"), cgroupacct.StepConfig{})
 	keeper := exec.Command("sleep", "3600")
-	require.NoError(t, step.Start(launch.ForKeeper(t.Context()), 0, keeper))
+	require.NoError(t, kept.Of(step).StartKeeper(t.Context(), keeper))
 	assert.Empty(t, finish(t, step).Tasks)
 	require.NoError(t, keeper.Process.Signal(syscall.SIGUSR1))
 	assert.EqualError(t, keeper.Wait(), "signal: user defined signal 1")

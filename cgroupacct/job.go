@@ -101,24 +101,23 @@ func (n *Node) RecoverJobs(ctx context.Context) ([]*Job, error) {
 // openHierarchy returns the driver of a node that is open and has cgroups. The
 // caller read-holds n.life.
 func (n *Node) openHierarchy() (*hierarchy.Driver, error) {
-	driver, onCgroups := n.driver.(cgroupDriver)
 	switch {
 	case n.closed:
 		return nil, fs.ErrClosed
-	case !onCgroups:
+	case n.cgroups == nil:
 		return nil, n.lacksCgroups()
 	}
-	return driver.hierarchy, nil
+	return n.cgroups, nil
 }
 
 // stepsOf lets a job reach the running steps of this node.
 func (n *Node) stepsOf(ctx context.Context, uid uint32) hierarchy.Joiner {
-	return func(id jobstep.StepID, change func(*hierarchy.Group) error) (bool, error) {
+	return func(id jobstep.StepID, change func(hierarchy.JobMember) error) (bool, error) {
 		step, own := n.Step(id)
 		if !own || step.uid != uid {
 			return false, nil
 		}
-		err := step.change(ctx, func(_ context.Context, group *hierarchy.Group) error { return change(group) })
+		err := step.change(ctx, func(_ context.Context, group cgroupGroup) error { return change(group) })
 		if errors.Is(err, ErrKilled) || errors.Is(err, errRemoved) {
 			return true, nil // nothing is left to limit
 		}

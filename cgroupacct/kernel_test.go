@@ -17,8 +17,9 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -203,7 +204,7 @@ func (w *world) inService(uid uint32, cmds ...*exec.Cmd) {
 	var last *task
 	for _, cmd := range cmds {
 		last = launchTask(w.T, cmd, func(cmd *exec.Cmd) error {
-			_, err := w.sys.Start(launch.Local(cmd), in, 0)
+			_, err := kernel.ProcessesOf(w.sys).Start(cmd, in, 0)
 			return err
 		})
 	}
@@ -322,9 +323,9 @@ func TestKernelWithoutClone3(t *testing.T) {
 		kernelWorld(t).inService(0, child(t, "filtered"))
 		return
 	}
-	require.True(t, cgroupfs.Host{}.CanCloneInto())
+	require.True(t, spawn.CanCloneInto())
 	forbid(t, unix.SYS_CLONE3)
-	require.False(t, cgroupfs.Host{}.CanCloneInto())
+	require.False(t, spawn.CanCloneInto())
 	manageAStep(t, "/service/jobstep")
 }
 

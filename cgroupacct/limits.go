@@ -148,7 +148,7 @@ func (c StepConfig) needsCgroups() bool {
 // v2. If the step has no such file, the error matches [fs.ErrNotExist]; see
 // [Config.Controllers].
 func (s *Step) ReadControl(name string) (value string, err error) {
-	err = s.withCgroups(func(group *hierarchy.Group) error {
+	err = s.withCgroups(func(group cgroupGroup) error {
 		value, err = group.ReadControl(name)
 		return err
 	})
@@ -158,7 +158,7 @@ func (s *Step) ReadControl(name string) (value string, err error) {
 // WriteControl sets a file that [Step.ReadControl] could read, such as "io.max".
 // It refuses the cgroup.* and freezer.* files, which the step's methods manage.
 func (s *Step) WriteControl(name, value string) error {
-	return s.wrap("write a control file of", s.withCgroups(func(group *hierarchy.Group) error {
+	return s.wrap("write a control file of", s.withCgroups(func(group cgroupGroup) error {
 		return group.WriteControl(name, value)
 	}))
 }

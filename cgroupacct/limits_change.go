@@ -33,7 +33,7 @@ type Lift struct {
 // If the host cannot enforce a limit, the error matches [errors.ErrUnsupported].
 // After any error a part of the change may be in force. Repeating it is safe.
 func (s *Step) SetLimits(ctx context.Context, change Limits) error {
-	return s.wrap("set the limits of", s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error {
+	return s.wrap("set the limits of", s.change(ctx, func(ctx context.Context, group cgroupGroup) error {
 		next, write, err := s.node.planChange(s.knownLimits(), change)
 		if err != nil {
 			return typed(err)

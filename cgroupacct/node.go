@@ -13,6 +13,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
 )
 
 // Node holds the steps of one manager. It is safe for concurrent use, and is a
@@ -22,6 +23,7 @@ type Node struct {
 	// maps. life comes first, then a step's locks, then mu.
 
 	driver        Driver
+	cgroups       *hierarchy.Driver // what is behind it, or nil without cgroups
 	killTimeout   time.Duration
 	details       bool // Gather reads them
 	keepsFinished bool // at Close, since their records may not be stored yet
@@ -75,7 +77,7 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 	if n.closed {
 		return nil, fs.ErrClosed
 	}
-	if _, onCgroups := n.driver.(cgroupDriver); !onCgroups && cfg.needsCgroups() {
+	if n.cgroups == nil && cfg.needsCgroups() {
 		return nil, n.lacksCgroups()
 	}
 	if !n.reserve(id) {
@@ -86,7 +88,7 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 		n.forget(id)
 		return nil, err
 	}
-	step := newStep(ctx, n, id, cfg.UID, group)
+	step := newStep(n, id, cfg.UID, group)
 	step.limits = newKnownLimits(asked, cfg.Limits)
 	return n.adopt(step), nil
 }
@@ -109,7 +111,7 @@ func (n *Node) Recover(ctx context.Context) ([]*Step, error) {
 		return nil, fmt.Errorf("cgroupacct: recover: %s keeps nothing across a restart: %w", n.driver.Name(), errors.ErrUnsupported)
 	}
 	groups, err := recoverer.Recover(ctx)
-	return n.adoptRecovered(ctx, groups, err)
+	return n.adoptRecovered(groups, err)
 }
 
 // RecoverSteps is [Node.Recover] for some steps only, and leaves the others to
@@ -121,11 +123,15 @@ func (n *Node) RecoverSteps(ctx context.Context, ids []jobstep.StepID) ([]*Step,
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: recover: %w", err)
 	}
-	groups, err := cgroupDriver{driver}.recoverWhere(ctx, func(id jobstep.StepID) bool { return slices.Contains(ids, id) })
-	return n.adoptRecovered(ctx, groups, err)
+	wanted := map[jobstep.StepID]bool{}
+	for _, id := range ids {
+		wanted[id] = true
+	}
+	groups, err := cgroupDriver{driver}.recoverWhere(ctx, func(id jobstep.StepID) bool { return wanted[id] })
+	return n.adoptRecovered(groups, err)
 }
 
-func (n *Node) adoptRecovered(ctx context.Context, groups []RecoverableGroup, err error) ([]*Step, error) {
+func (n *Node) adoptRecovered(groups []RecoverableGroup, err error) ([]*Step, error) {
 	var steps []*Step
 	for _, group := range groups {
 		if !n.reserve(group.ID()) {
@@ -133,7 +139,7 @@ func (n *Node) adoptRecovered(ctx context.Context, groups []RecoverableGroup, er
 				fmt.Errorf("step %s of uid %d: remove the other step of that id and recover again: %w", group.ID(), group.UID(), failure.ErrStepExists))
 			continue
 		}
-		step := newStep(ctx, n, group.ID(), group.UID(), group)
+		step := newStep(n, group.ID(), group.UID(), group)
 		for _, task := range group.Tasks() {
 			step.addTask(task)
 		}
@@ -196,10 +202,10 @@ func (n *Node) Steps() []*Step {
 // of memory first, for a release agent to sweep or watch. They exist only while
 // they hold a step. Without cgroups there are none.
 func (n *Node) Dirs() []string {
-	if driver, ok := n.driver.(cgroupDriver); ok {
-		return driver.hierarchy.Dirs()
+	if n.cgroups == nil {
+		return nil
 	}
-	return nil
+	return n.cgroups.Dirs()
 }
 
 // Metrics implements [jobstep.Gatherer].

@@ -7,7 +7,6 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
-	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -26,16 +25,15 @@ type OOMKill struct {
 // otherwise when ctx ends or the node is closed. Without cgroups the error matches
 // [errors.ErrUnsupported].
 func (s *Step) WatchOOM(ctx context.Context, report func(OOMKill)) error {
-	group, onCgroups := s.group.(*hierarchy.Group)
-	if !onCgroups {
+	if s.cgroups == nil {
 		return s.wrap("watch", s.node.lacksCgroups())
 	}
-	return s.wrap("watch", s.watchOOM(ctx, group, report))
+	return s.wrap("watch", s.watchOOM(ctx, report))
 }
 
-func (s *Step) watchOOM(ctx context.Context, group *hierarchy.Group, report func(OOMKill)) error {
+func (s *Step) watchOOM(ctx context.Context, report func(OOMKill)) error {
 	wake := syncx.NewWakeup()
-	stop := group.NotifyOOM(wake)
+	stop := s.cgroups.NotifyOOM(wake)
 	defer stop()
 	reported := map[int]uint64{}
 	for {
@@ -57,7 +55,7 @@ func (s *Step) watchOOM(ctx context.Context, group *hierarchy.Group, report func
 		select {
 		case <-wake:
 		case <-retry:
-		case <-s.lifetime.Done():
+		case <-s.ended:
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -86,14 +84,13 @@ func (s *Step) reportOOMKills(reported map[int]uint64, report func(OOMKill)) err
 }
 
 // enforceOOMKillsStep starts the watch of a step that has the option. It ends with
-// the step's lifetime.
+// the step.
 func (s *Step) enforceOOMKillsStep() {
-	group, onCgroups := s.group.(*hierarchy.Group)
-	if !onCgroups || !group.OOMKillsStep() {
+	if s.cgroups == nil || !s.cgroups.OOMKillsStep() {
 		return
 	}
 	go func() {
 		// A process that outlives this kill is reported by Finish, which tries again.
-		_ = s.watchOOM(s.lifetime, group, func(OOMKill) { _ = s.Kill(s.lifetime) })
+		_ = s.watchOOM(context.Background(), func(OOMKill) { _ = s.Kill(context.Background()) })
 	}()
 }

@@ -3,7 +3,6 @@ package cgroupacct_test
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -22,7 +21,6 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -315,34 +313,6 @@ var _ = func() bool {
 func TestKernelMainThreadKeepsItsTasks(t *testing.T) {
 	kernelWorld(t)
 	passes(t, child(t, "main thread"))
-}
-
-func TestKernelAnotherProcessStartsTheTask(t *testing.T) {
-	if childRole() != "" {
-		var placement launch.Placement
-		require.NoError(t, json.NewDecoder(os.Stdin).Decode(&placement))
-		cmd := exec.Command("sleep", "600")
-		require.NoError(t, launch.Start(cmd, placement))
-		fmt.Println(cmd.Process.Pid)
-		require.EqualError(t, cmd.Wait(), "signal: killed")
-		return
-	}
-	w := kernelWorld(t)
-	node := w.open()
-	// The starter is in other cgroups than the manager, and those of the task.
-	starter := start(t, create(t, node, jobstep.MustStepID("8.0"), cgroupacct.StepConfig{}), 0, child(t, "starter"))
-	step := create(t, node, stepID, cgroupacct.StepConfig{})
-	var pid string
-	require.NoError(t, step.Start(launch.Through(t.Context(), func(p launch.Placement) (int, error) {
-		require.NoError(t, json.NewEncoder(starter.stdin).Encode(p))
-		pid = starter.line()
-		return strconv.Atoi(pid)
-	}), 0, nil))
-	for _, dir := range w.find("job_7/step_0/task_0") {
-		assert.Equal(t, pid, w.read(dir, "cgroup.procs"))
-	}
-	require.NoError(t, step.Kill(t.Context()))
-	assert.Equal(t, "PASS", starter.line())
 }
 
 func TestKernelStopsDuringStarts(t *testing.T) {

@@ -2,7 +2,6 @@ package cgroupacct_test
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io/fs"
 	"os"
@@ -17,7 +16,9 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -26,7 +27,7 @@ import (
 
 // startTests run on every driver: the fake trees, /proc and the kernel's cgroups.
 var startTests = map[string]func(*testing.T, *cgroupacct.Node){
-	"Through":                   startThrough,
+	"ByAnother":                 startByAnother,
 	"SlowProgram":               slowProgramStopsNobody,
 	"KillEndsAWaitForStorage":   killEndsAWaitForStorage,
 	"CallersThreadForks":        callersThreadForks,
@@ -56,34 +57,53 @@ func TestKernelStart(t *testing.T) {
 	}
 }
 
-func startThrough(t *testing.T, node *cgroupacct.Node) {
-	step := create(t, node, stepID, cgroupacct.StepConfig{})
-	dir, hasDir := step.Dir()
-	task := launchTask(t, workload.Command("trap", "daemon=print=ready+sleep", "print=ready", "sleep"), func(cmd *exec.Cmd) error {
-		return step.Start(launch.Through(t.Context(), func(p launch.Placement) (int, error) {
-			if hasDir {
-				assert.Equal(t, dir+"/task_3", p.Cgroups[0].Dir)
-			} else {
-				assert.Empty(t, p.Cgroups)
-			}
-			data, err := json.Marshal(p)
-			require.NoError(t, err)
-			var received launch.Placement
-			require.NoError(t, json.Unmarshal(data, &received))
-			return launch.Local(cmd)(received)
-		}), 3, nil)
+// startAsAKeeper starts cmd as a keeper would, and tells the step nothing.
+func startAsAKeeper(t *testing.T, step *cgroupacct.Step, number int, cmd *exec.Cmd) *task {
+	places, err := kept.Of(step).Place(t.Context(), []int{number})
+	require.NoError(t, err)
+	defer kept.Of(step).Launched()
+	return launchTask(t, cmd, func(cmd *exec.Cmd) error {
+		return spawn.Start(cmd, spawn.Placement{Cgroups: spawn.OfTask(places.Cgroups, number), Env: places.Env[number]})
 	})
+}
+
+func startByAnother(t *testing.T, node *cgroupacct.Node) {
+	step := create(t, node, stepID, cgroupacct.StepConfig{})
+	task := startAsAKeeper(t, step, 3, workload.Command("trap", "daemon=print=ready+sleep", "print=ready", "sleep"))
 	require.Equal(t, []string{"ready", "ready"}, []string{task.line(), task.line()})
-	again := launch.Through(t.Context(), func(launch.Placement) (int, error) { return task.Process.Pid, nil })
-	require.NoError(t, step.Start(again, 3, nil), "as after a takeover")
-	refused := launch.Through(t.Context(), func(launch.Placement) (int, error) { return 0, syscall.ENOEXEC })
-	require.ErrorIs(t, step.Start(refused, 4, nil), syscall.ENOEXEC)
+	assert.Empty(t, step.Tasks())
+	first, err := proc.Identify(task.Process.Pid)
+	require.NoError(t, err)
+	for range 2 { // as after a takeover
+		kept.Of(step).Tell(kept.Task{Number: 3, First: first})
+	}
 	assert.Equal(t, []int{3}, step.Tasks())
 
 	require.NoError(t, step.Signal(t.Context(), syscall.SIGUSR1))
 	assert.Equal(t, strconv.Itoa(int(syscall.SIGUSR1)), task.line())
 	require.NoError(t, step.Kill(t.Context()))
 	task.outputEnds()
+}
+
+// A keeper reaps at once, so a sample may have seen a task come and go before its news does.
+func TestProcCountsATaskOnceWhoseNewsComesLate(t *testing.T) {
+	t.Parallel()
+	step := create(t, procNode(t), stepID, cgroupacct.StepConfig{})
+	task := startAsAKeeper(t, step, 0, workload.Command("spin=200ms", "print=spun", "sleep"))
+	task.line()
+	first, err := proc.Identify(task.Process.Pid)
+	require.NoError(t, err)
+	pids, err := step.Pids(jobstep.WholeStep)
+	require.NoError(t, err)
+	require.Equal(t, []int{first.Pid}, pids)
+	require.NoError(t, task.Process.Kill())
+	require.Error(t, task.Wait())
+	require.NoError(t, step.WaitEmpty(t.Context()))
+
+	final := proc.Counters{User: time.Second, System: time.Second}
+	kept.Of(step).Tell(kept.Task{Number: 0, First: first, Rusage: &proc.Rusage{Counters: final}})
+	usage := finish(t, step).Usage
+	assert.EqualValues(t, 2*time.Second, value(t, usage, cgroupacct.CPUUser)+value(t, usage, cgroupacct.CPUSystem))
 }
 
 // ownDriver stands for a user's, whose groups do nothing.
@@ -96,13 +116,9 @@ func (d ownDriver) Create(context.Context, jobstep.StepID, cgroupacct.StepConfig
 	return d, nil
 }
 
-func TestAUsersDriverRefusesAStarter(t *testing.T) {
+func TestAUsersDriverHasNoKeeper(t *testing.T) {
 	step := create(t, cgroupacct.NewNode(ownDriver{}, cgroupacct.Config{}), stepID, cgroupacct.StepConfig{})
-	ctx := launch.Through(t.Context(), func(launch.Placement) (int, error) {
-		t.Error("the starter was called")
-		return 0, nil
-	})
-	require.ErrorIs(t, step.Start(ctx, 0, nil), errors.ErrUnsupported)
+	assert.Nil(t, kept.Of(step))
 	_, ok := step.Dir()
 	assert.False(t, ok)
 }
@@ -110,15 +126,17 @@ func TestAUsersDriverRefusesAStarter(t *testing.T) {
 func TestProcTakesOverARunningTaskWithItsOrphans(t *testing.T) {
 	t.Parallel()
 	earlier := procNode(t)
-	step, err := earlier.Create(launch.ForKeeper(t.Context()), stepID, cgroupacct.StepConfig{})
+	step, err := earlier.Create(t.Context(), stepID, cgroupacct.StepConfig{})
 	require.NoError(t, err)
+	require.NoError(t, kept.Of(step).KeepForRecovery())
 	state, err := step.State() // from before the task
 	require.NoError(t, err)
 	task := run(t, step, 0, "spin=100ms", "daemon=sleep")
 	require.NoError(t, earlier.Close())
 
-	step, err = procNode(t).Create(launch.ForKeeper(t.Context()), stepID, cgroupacct.StepConfig{})
+	step, err = procNode(t).Create(t.Context(), stepID, cgroupacct.StepConfig{})
 	require.NoError(t, err)
+	require.NoError(t, kept.Of(step).KeepForRecovery())
 	require.NoError(t, step.Restore(state))
 	usage := finish(t, step).Usage
 	assert.Greater(t, time.Duration(value(t, usage, cgroupacct.CPUUser)+value(t, usage, cgroupacct.CPUSystem)), 70*time.Millisecond)
@@ -248,20 +266,31 @@ func TestAHierarchyThatFailsIsDoneWithout(t *testing.T) {
 	require.ErrorIs(t, err, errors.ErrUnsupported)
 }
 
+// duringStart is a command's context, at which package exec looks just before it forks.
+type duringStart struct {
+	context.Context
+	work func()
+}
+
+func (d duringStart) Done() <-chan struct{} {
+	d.work()
+	return nil
+}
+
 func stopWaitsForAStart(w *world) {
 	t := w.T
 	step := create(t, w.open(), stepID, cgroupacct.StepConfig{})
-	launchTask(t, exec.Command("sleep", "600"), func(cmd *exec.Cmd) error {
-		return step.Start(launch.Through(t.Context(), func(p launch.Placement) (int, error) {
-			ended, cancel := context.WithCancel(t.Context())
-			cancel()
-			for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGTSTP} {
-				assert.ErrorContains(t, step.Signal(ended, signal), "a task that is being started")
-			}
-			assert.NoError(t, step.Signal(ended, syscall.SIGTERM), "no other signal waits")
-			return launch.Local(cmd)(p)
-		}), 0, nil)
-	})
+	wasDuringStart := false
+	start(t, step, 0, exec.CommandContext(duringStart{t.Context(), sync.OnceFunc(func() {
+		wasDuringStart = true
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGTSTP} {
+			assert.ErrorContains(t, step.Signal(ended, signal), "a task that is being started")
+		}
+		assert.NoError(t, step.Signal(ended, syscall.SIGTERM), "no other signal waits")
+	})}, "sleep", "600"))
+	require.True(t, wasDuringStart)
 	require.NoError(t, step.Signal(t.Context(), syscall.SIGSTOP))
 }
 

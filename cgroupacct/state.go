@@ -24,6 +24,12 @@ type savedStep struct {
 	Processes *proctree.State `json:"processes,omitempty"`
 }
 
+// processTable is a [Group] that knows its processes only as long as its manager lives.
+type processTable interface {
+	State() *proctree.State
+	Restore(state *proctree.State) (hasAllTasks bool)
+}
+
 // State returns what the kernel would not keep across a restart: the limits, exit
 // statuses, sampled peaks, OOM kills in cgroups that have gone, and the last
 // reading once there is one. It is one line of JSON, as of the latest samples.
@@ -33,7 +39,7 @@ func (s *Step) State() ([]byte, error) {
 	finished := s.finished
 	s.mu.RUnlock()
 	saved := savedStep{Instance: s.instance(), Finished: finished, Report: s.report(), Limits: s.knownLimits()}
-	if group, onProc := s.group.(proctree.Group); onProc && s.hasKeeper && !finished {
+	if group, has := s.group.(processTable); has && s.outlivesNode.Load() && !finished {
 		saved.Processes = group.State()
 	}
 	data, err := statefile.Encode(stateKind, stateVersion, saved)
@@ -55,7 +61,7 @@ func (s *Step) Restore(data []byte) error {
 		return s.wrap("restore", fmt.Errorf("it is the state of another run under this id: %w", jobstep.ErrStateCorrupt))
 	}
 	present, hasAllTasks := s.Tasks(), false
-	if group, onProc := s.group.(proctree.Group); onProc && s.hasKeeper && saved.Processes != nil {
+	if group, has := s.group.(processTable); has && s.outlivesNode.Load() && saved.Processes != nil {
 		hasAllTasks = group.Restore(saved.Processes)
 	}
 	s.mu.Lock()

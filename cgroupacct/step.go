@@ -9,13 +9,12 @@ import (
 	"os/exec"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
-	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
-	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -28,19 +27,15 @@ type Step struct {
 	// never held across a wait. changing and ending are, and come before mu; an
 	// account's own lock comes after it.
 
-	node  *Node
-	id    jobstep.StepID
-	uid   uint32
-	group Group
-	whole *account
+	node    *Node
+	id      jobstep.StepID
+	uid     uint32
+	group   Group
+	cgroups cgroupGroup // the same group, or nil if it is not on cgroups
+	whole   *account
 
-	hasKeeper bool // it outlives the node, whatever its state
-
-	alive     context.Context // ends when the step is first killed
-	endStarts context.CancelFunc
-
-	lifetime    context.Context // ends when the step is finished or released
-	endLifetime context.CancelFunc
+	sideDoor
+	outlivesNode atomic.Bool // whatever its state, since it has a keeper
 
 	changing syncx.Mutex // held for a change of limits or suspension; each join passes through
 	ending   syncx.Mutex // held for the length of a Finish, Remove or Close
@@ -48,21 +43,20 @@ type Step struct {
 	mu       sync.RWMutex
 	tasks    map[int]*account
 	limits   knownLimits
-	joining  int // Start and Attach calls under way
+	joining  int                                   // Start and Attach calls under way
+	starts   map[*exec.Cmd]context.CancelCauseFunc // end the waits of those that are a Start
 	killed   bool
 	finished bool
 	released bool // the group is closed
 	removed  bool
+	ended    chan struct{} // closed when it is finished or released
 }
 
-func newStep(ctx context.Context, node *Node, id jobstep.StepID, uid uint32, group Group) *Step {
-	alive, endStarts := context.WithCancel(context.Background())
-	lifetime, endLifetime := context.WithCancel(context.Background())
-	return &Step{
-		lifetime: lifetime, endLifetime: endLifetime,
-		node: node, id: id, uid: uid, group: group, hasKeeper: launch.IsForKeeper(ctx),
-		whole: newAccount(), alive: alive, endStarts: endStarts, tasks: map[int]*account{},
-	}
+func newStep(node *Node, id jobstep.StepID, uid uint32, group Group) *Step {
+	s := &Step{node: node, id: id, uid: uid, group: group, whole: newAccount(), tasks: map[int]*account{}, ended: make(chan struct{}), starts: map[*exec.Cmd]context.CancelCauseFunc{}}
+	s.cgroups, _ = group.(cgroupGroup)
+	s.sideDoor = newSideDoor(s)
+	return s
 }
 
 // ID returns the step's id.
@@ -81,10 +75,10 @@ func (s *Step) Tasks() []int {
 // Dir returns the step's directory in the memory hierarchy. ok is false without
 // cgroups, on a fake tree, and once the step is removed.
 func (s *Step) Dir() (dir string, ok bool) {
-	if group, isCgroup := s.group.(*hierarchy.Group); isCgroup {
-		return group.Dir()
+	if s.cgroups == nil {
+		return "", false
 	}
-	return "", false
+	return s.cgroups.Dir()
 }
 
 // Start is cmd.Start, with the command accounted to a task from its first
@@ -95,46 +89,25 @@ func (s *Step) Dir() (dir string, ok bool) {
 // from the OOM killer. What this host's way of starting cannot honour in cmd is
 // refused with an error that matches [errors.ErrUnsupported].
 func (s *Step) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
-	if launch.IsForKeeper(ctx) {
-		return s.wrap("start the keeper of", s.startKeeper(ctx, cmd))
-	}
 	err := s.join(ctx, task, func() error { return s.start(ctx, task, cmd) })
-	if err == nil && !launch.IsThrough(ctx) {
-		launch.SparePidfd(cmd)
+	if err == nil {
+		proc.SparePidfd(cmd)
 	}
 	return s.wrapTask("start", task, err)
 }
 
-// startKeeper serves a step that has been killed too, but not one that is gone.
-func (s *Step) startKeeper(ctx context.Context, cmd *exec.Cmd) error {
-	s.mu.RLock()
-	released := s.released
-	s.mu.RUnlock()
-	if released {
-		return errRemoved
-	}
-	group, isCgroup := s.group.(*hierarchy.Group)
-	if !isCgroup {
-		return launch.StartKeeper(cmd)
-	}
-	return group.StartKeeper(ctx, cmd)
-}
-
 func (s *Step) start(ctx context.Context, task int, cmd *exec.Cmd) error {
-	switch s.group.(type) {
-	case *hierarchy.Group, proctree.Group:
-	default:
-		if launch.IsThrough(ctx) {
-			return failure.Unsupported(s.node.driver.Name() + " cannot have another process start its tasks")
-		}
-		return s.group.Start(ctx, task, cmd)
-	}
 	// Kill waits for every start, so it must end one that is waiting for storage.
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(s.alive, cancel)()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	s.mu.Lock()
+	s.starts[cmd] = cancel
+	s.mu.Unlock()
 	err := s.group.Start(ctx, task, cmd)
-	if errors.Is(err, context.Canceled) && s.alive.Err() != nil {
+	s.mu.Lock()
+	delete(s.starts, cmd)
+	s.mu.Unlock()
+	if errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), ErrKilled) {
 		return ErrKilled
 	}
 	return err

@@ -8,7 +8,6 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
-	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -32,7 +31,7 @@ type TaskSignaller interface {
 // stopped. If ctx ends first, or [Config.KillTimeout] where it has no deadline,
 // the step is left running.
 func (s *Step) Suspend(ctx context.Context) error {
-	return s.wrap("suspend", s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error { return group.Suspend(ctx) }))
+	return s.wrap("suspend", s.change(ctx, func(ctx context.Context, group cgroupGroup) error { return group.Suspend(ctx) }))
 }
 
 // Resume lets a suspended step run again. For any other it changes nothing.
@@ -41,20 +40,19 @@ func (s *Step) Resume(ctx context.Context) error {
 		return s.wrap("resume", err)
 	}
 	defer s.changing.Unlock()
-	return s.wrap("resume", s.withCgroups((*hierarchy.Group).Resume))
+	return s.wrap("resume", s.withCgroups(cgroupGroup.Resume))
 }
 
 // Suspended reports whether the step is frozen. It asks the kernel, so it is right
 // after [Node.Recover]. A step without cgroups never is, nor one that was killed.
 func (s *Step) Suspended() (bool, error) {
-	group, onCgroups := s.group.(*hierarchy.Group)
 	s.mu.RLock()
 	ended := s.killed || s.released
 	s.mu.RUnlock()
-	if !onCgroups || ended {
+	if s.cgroups == nil || ended {
 		return false, nil
 	}
-	suspended, err := group.Suspended()
+	suspended, err := s.cgroups.Suspended()
 	return suspended, s.wrap("look at", err)
 }
 
@@ -103,15 +101,14 @@ func (s *Step) isReleased() bool {
 }
 
 // withCgroups runs work on a step that has cgroups, and is not yet removed.
-func (s *Step) withCgroups(work func(*hierarchy.Group) error) error {
-	group, onCgroups := s.group.(*hierarchy.Group)
-	if !onCgroups {
+func (s *Step) withCgroups(work func(cgroupGroup) error) error {
+	if s.cgroups == nil {
 		return s.node.lacksCgroups()
 	}
 	if s.isReleased() {
 		return errRemoved
 	}
-	return work(group)
+	return work(s.cgroups)
 }
 
 func (n *Node) lacksCgroups() error {
@@ -120,10 +117,10 @@ func (n *Node) lacksCgroups() error {
 
 // change runs work while no process joins the step. It counts as a join itself, so
 // that the step is not removed beneath it.
-func (s *Step) change(ctx context.Context, work func(context.Context, *hierarchy.Group) error) error {
+func (s *Step) change(ctx context.Context, work func(context.Context, cgroupGroup) error) error {
 	ctx, cancel := s.bounded(ctx)
 	defer cancel()
-	return s.withCgroups(func(group *hierarchy.Group) error {
+	return s.withCgroups(func(group cgroupGroup) error {
 		if err := s.changing.Lock(ctx); err != nil {
 			return err
 		}
@@ -173,9 +170,8 @@ func (s *Step) admit(ctx context.Context) error {
 
 // followJob puts the step under the limits that its job has got since [Node.Create].
 func (s *Step) followJob(ctx context.Context) error {
-	group, onCgroups := s.group.(*hierarchy.Group)
-	if !onCgroups || !group.MissesJobLimits() {
+	if s.cgroups == nil || !s.cgroups.MissesJobLimits() {
 		return nil
 	}
-	return s.change(ctx, func(ctx context.Context, group *hierarchy.Group) error { return group.FollowJob(ctx) })
+	return s.change(ctx, func(ctx context.Context, group cgroupGroup) error { return group.FollowJob(ctx) })
 }

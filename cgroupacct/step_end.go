@@ -62,11 +62,13 @@ func (s *Step) Kill(ctx context.Context) error {
 }
 
 func (s *Step) kill(ctx context.Context) error {
-	s.endStarts()
 	pause := syncx.Backoff{Max: 10 * time.Millisecond}
 	for {
 		s.mu.Lock()
 		s.killed = true
+		for _, cancel := range s.starts {
+			cancel(ErrKilled)
+		}
 		joining, released, removed := s.joining, s.released, s.removed
 		s.mu.Unlock()
 		if removed {
@@ -135,12 +137,19 @@ func (s *Step) sampleAll() error {
 	return first
 }
 
+// announceEnd needs mu, and comes before finished or released is set.
+func (s *Step) announceEnd() {
+	if !s.finished && !s.released {
+		close(s.ended)
+	}
+}
+
 // seal makes the latest readings the last.
 func (s *Step) seal() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.announceEnd()
 	s.killed, s.finished = true, true
-	s.endLifetime()
 	s.whole.seal()
 	for _, account := range s.tasks {
 		account.seal()
@@ -178,9 +187,9 @@ func (s *Step) remove(ctx context.Context) error {
 func (s *Step) release(removed bool) error {
 	s.mu.Lock()
 	wasReleased := s.released
+	s.announceEnd()
 	s.released = true
 	s.removed = s.removed || removed
-	s.endLifetime()
 	s.whole.close()
 	for _, account := range s.tasks {
 		account.close()
@@ -203,7 +212,7 @@ func (s *Step) close() error {
 	s.killed = true
 	s.mu.Unlock()
 	var err error
-	if (neverUsed || reported) && !s.hasKeeper {
+	if (neverUsed || reported) && !s.outlivesNode.Load() {
 		ctx, cancel := s.bounded(context.Background())
 		defer cancel()
 		err = s.remove(ctx)

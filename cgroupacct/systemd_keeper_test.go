@@ -7,7 +7,8 @@ import (
 	"testing"
 
 	"github.com/jobstep/jobstep/cgroupacct"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -23,7 +24,7 @@ func TestSystemdKeeperOutlivesTheManagersUnit(t *testing.T) {
 		require.NoError(t, err)
 		keeper := workload.Command("sleep")
 		step := create(t, node, stepID, cgroupacct.StepConfig{})
-		require.NoError(t, step.Start(launch.ForKeeper(t.Context()), 0, keeper))
+		require.NoError(t, kept.Of(step).StartKeeper(t.Context(), keeper))
 		require.NoError(t, os.WriteFile(pidFile, []byte(strconv.Itoa(keeper.Process.Pid)), 0o600))
 	})
 	if isInside() {
@@ -31,7 +32,7 @@ func TestSystemdKeeperOutlivesTheManagersUnit(t *testing.T) {
 	}
 	pid, err := strconv.Atoi(fileText(t, pidFile))
 	require.NoError(t, err)
-	keeper, err := launch.Identify(pid)
+	keeper, err := proc.Identify(pid)
 	require.NoError(t, err, "the keeper ended with the unit")
 	assert.NoError(t, keeper.Signal(syscall.SIGKILL))
 	waitFor(t, "the keeper's end", func() bool { return keeper.Check() != nil })

@@ -5,7 +5,7 @@ import (
 	"os/exec"
 	"syscall"
 
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 )
 
 // Wait is cmd.Wait for a command given to [Step.Start]. It returns the status
@@ -42,7 +42,7 @@ func waitFor(cmd *exec.Cmd) error {
 	// For a traced command cmd.Wait also returns at a stop.
 	isTraced := cmd.SysProcAttr != nil && cmd.SysProcAttr.Ptrace
 	if cmd.Process != nil && cmd.ProcessState == nil && !isTraced {
-		launch.AwaitExit(cmd.Process.Pid)
+		proc.AwaitExit(cmd.Process.Pid)
 	}
 	return cmd.Wait()
 }

@@ -5,9 +5,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"syscall"
 
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"golang.org/x/sys/unix"
 )
 
@@ -22,15 +20,6 @@ func (t *Tree) Crash() {
 		t.kernel.dropLocks()
 		return t.kernel.orphanCommands()
 	})
-}
-
-// SignalAtParentsDeath implements [cgroupfs.ParentDeathSignaller].
-func (k *kernel) SignalAtParentsDeath(child launch.Process, signal syscall.Signal) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if p := k.processes[child.Pid]; p != nil {
-		p.deathSignal = signal
-	}
 }
 
 func (k *kernel) orphanCommands() error {

@@ -36,7 +36,8 @@ type kernel struct {
 	cgroups     map[string]*cgroup // by path
 	steps       map[jobstep.StepID][]*cgroup
 	processes   map[int]*process
-	running     map[*process]bool // those that are real commands
+	running     map[*process]bool   // those that are real commands
+	expected    map[string]expected // by their first cgroup
 	signals     map[int][]syscall.Signal
 	faults      []*fault
 	flocks      map[string]*flock // by directory
@@ -94,7 +95,7 @@ func newKernel(cfg Config) (*kernel, error) {
 	cfg.Layout = cmp.Or(cfg.Layout, V2)
 	k := &kernel{
 		cfg: cfg, commands: commands, controllers: builtInControllers(), cgroups: map[string]*cgroup{}, steps: map[jobstep.StepID][]*cgroup{},
-		processes: map[int]*process{}, running: map[*process]bool{}, signals: map[int][]syscall.Signal{},
+		processes: map[int]*process{}, running: map[*process]bool{}, expected: map[string]expected{}, signals: map[int][]syscall.Signal{},
 	}
 	k.dropLocks()
 	switch cfg.Layout {

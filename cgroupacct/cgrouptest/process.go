@@ -5,14 +5,16 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path"
 	"slices"
 	"syscall"
 	"time"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // firstMadeUpPid is above the kernel's highest.
@@ -20,10 +22,10 @@ const firstMadeUpPid = 5_000_000
 
 type process struct {
 	pid         int
-	cgroups     []*cgroup       // by hierarchy
-	command     *proctree.Step  // a real process with its descendants; nil if made up
-	birth       uint64          // tells two commands of one pid apart
-	keeper      *launch.Process // a real process without its descendants, in place of command
+	cgroups     []*cgroup      // by hierarchy
+	command     *proctree.Step // a real process with its descendants; nil if made up
+	birth       uint64         // tells two commands of one pid apart
+	keeper      *proc.Process  // a real process without its descendants, in place of command
 	unkillable  bool
 	deathSignal syscall.Signal // its Pdeathsig
 
@@ -99,7 +101,7 @@ func (k *kernel) move(p *process, c *cgroup) error {
 	p.place(c)
 	if path.Base(c.dir) == cgroupfs.KeepersLeaf && p.command != nil {
 		// What a keeper starts belongs to the tasks.
-		keeper, _ := launch.Identify(p.pid) // one that has ended is reaped all the same
+		keeper, _ := proc.Identify(p.pid) // one that has ended is reaped all the same
 		p.command.Close()
 		p.command, p.keeper = nil, &keeper
 	}
@@ -133,14 +135,20 @@ func (k *kernel) newCommand(pid int, command *proctree.Step) *process {
 }
 
 func isRunningChild(pid int) bool {
-	stat, err := launch.ReadStat(pid)
+	stat, err := proc.ReadStat(pid)
 	return err == nil && !stat.HasEnded() && stat.Parent == os.Getpid()
 }
 
-// reap forgets the commands that have ended, descendants and all.
+// reap catches up with the real processes.
 func (k *kernel) reap() {
+	k.findExpected()
+	k.forgetEnded()
+}
+
+// forgetEnded forgets the commands that have ended, descendants and all.
+func (k *kernel) forgetEnded() {
 	for p := range k.running {
-		if _, err := launch.Identify(p.pid); err == nil {
+		if _, err := proc.Identify(p.pid); err == nil {
 			continue
 		}
 		var left []int
@@ -229,65 +237,111 @@ func (k *kernel) deliver(p *process, signal syscall.Signal) error {
 func (k *kernel) shutDown() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	k.findExpected()
 	for p := range k.running {
 		k.end(p)
 	}
 }
 
-// Start gives the starter none of the cgroups, which the real host does not have.
-func (k *kernel) Start(start launch.Starter, in []cgroupfs.Cgroup, _ int) (launch.Process, error) {
+func (k *kernel) Start(cmd *exec.Cmd, in []cgroupfs.Cgroup, _ int) (proc.Process, error) {
 	if err := k.admit(in); err != nil {
-		return launch.Process{}, err
+		return proc.Process{}, err
 	}
 	command := k.commands.NewStep()
-	pid, err := command.Start(0, start, 0, nil)
-	if err != nil {
+	if err := command.Start(0, cmd, 0); err != nil {
 		command.Close()
-		return launch.Process{}, err
+		return proc.Process{}, err
 	}
+	born, _ := proc.Identify(cmd.Process.Pid)
 
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	p := k.processes[pid]
-	if p == nil {
-		p = k.newCommand(pid, command)
-	} else {
-		// It was started earlier, and its descendants go with it to the new record.
-		command.Inherit(p.command)
-		p.command = command
+	p, err := k.enter(born, command, in)
+	if cmd.SysProcAttr != nil {
+		p.deathSignal = cmd.SysProcAttr.Pdeathsig
 	}
-	born, _ := launch.Identify(pid)
-	p.birth = born.Birth
+	return born, err
+}
+
+// enter puts a real command in cgroups, or ends it.
+func (k *kernel) enter(first proc.Process, command *proctree.Step, in []cgroupfs.Cgroup) (*process, error) {
+	if earlier := k.processes[first.Pid]; earlier != nil {
+		k.forget(earlier)
+	}
+	p := k.newCommand(first.Pid, command)
+	p.birth = first.Birth
 	for _, c := range in {
 		if k.cgroups[c.Dir] == nil {
 			k.end(p)
-			return launch.Process{}, &fs.PathError{Op: string(OpStart), Path: c.Dir, Err: syscall.ENOENT}
+			return p, &fs.PathError{Op: string(OpStart), Path: c.Dir, Err: syscall.ENOENT}
 		}
 		p.place(k.cgroups[c.Dir])
 	}
-	return born, nil
+	return p, nil
+}
+
+// expected is a command that a keeper is to start.
+type expected struct {
+	command *proctree.Step
+	in      []cgroupfs.Cgroup
+}
+
+func (k *kernel) Expect(in []cgroupfs.Cgroup) (env []string, err error) {
+	if err := k.admit(in); err != nil {
+		return nil, err
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	command := k.commands.NewStep()
+	k.expected[in[0].Dir] = expected{command, in}
+	return command.Expect(0), nil
+}
+
+func (k *kernel) Arrived(in []cgroupfs.Cgroup, first proc.Process) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if first.Pid != 0 {
+		k.arrive(in[0].Dir, first)
+	}
+}
+
+func (k *kernel) arrive(dir string, first proc.Process) {
+	if e, isExpected := k.expected[dir]; isExpected {
+		delete(k.expected, dir)
+		e.command.Tell(kept.Task{First: first})
+		_, _ = k.enter(first, e.command, e.in) // its cgroups were removed, and it has been ended
+	}
+}
+
+// findExpected looks for the commands of which no manager has told.
+func (k *kernel) findExpected() {
+	for dir, e := range k.expected {
+		if k.cgroups[dir] == nil {
+			e.command.Close()
+			delete(k.expected, dir)
+		} else if pids, _ := e.command.Signal(0); len(pids) > 0 {
+			first, _ := proc.Identify(pids[0])
+			k.arrive(dir, first)
+		}
+	}
 }
 
 func (k *kernel) admit(in []cgroupfs.Cgroup) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.reap()
+	k.forgetEnded()
 	for _, c := range in {
 		if err := k.onCgroup(OpStart, c.Dir, (*cgroup).admits); err != nil {
 			return err
 		}
-		// A task that has processes may be taken over, which forks nothing.
-		task := k.cgroups[c.Dir]
-		if task.population == 0 {
-			if err := k.onCgroup(OpStart, c.Dir, (*cgroup).admitsFork); err != nil {
-				return err
-			}
+		if err := k.onCgroup(OpStart, c.Dir, (*cgroup).admitsFork); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-func (k *kernel) SignalProcess(process launch.Process, signal syscall.Signal) error {
+func (k *kernel) SignalProcess(process proc.Process, signal syscall.Signal) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.reap()
@@ -302,7 +356,7 @@ func (k *kernel) SignalProcess(process launch.Process, signal syscall.Signal) er
 }
 
 // Children has none to name: here a command stands for its descendants too.
-func (k *kernel) Children(launch.Process) []launch.Process { return nil }
+func (k *kernel) Children(proc.Process) []proc.Process { return nil }
 
 func (k *kernel) CheckStart(cgroupfs.Cgroup) error { return nil }
 

@@ -26,7 +26,10 @@ func withStepKeeper(b *testing.B) *supervisor.Supervisor {
 	require.NoError(b, err, "%s", output)
 	node, err := cgroupacct.OpenLinux(cgroupacct.Config{})
 	require.NoError(b, err)
-	sup, err := supervisor.Open(b.Context(), supervisor.Config{Node: node, StateDir: dir + "/state", Keeper: dir + "/step-keeper"})
+	sup, err := supervisor.Open(b.Context(), supervisor.Config{
+		Node: node, StateDir: dir + "/state", Keeper: dir + "/step-keeper",
+		Store: func(context.Context, supervisor.Record) error { return nil },
+	})
 	require.NoError(b, err)
 	b.Cleanup(func() {
 		require.NoError(b, sup.Close())
@@ -129,4 +132,32 @@ func BenchmarkOutput(b *testing.B) {
 		require.NoError(b, cmd.Run())
 		require.NoError(b, file.Close())
 	})
+}
+
+// BenchmarkStep runs a whole step, from nothing to its stored record, beside starting
+// and reaping the same tasks with package exec.
+func BenchmarkStep(b *testing.B) {
+	sup := withStepKeeper(b)
+	for _, tasks := range []int{1, 64} {
+		b.Run(fmt.Sprint(tasks, "/jobstep"), func(b *testing.B) {
+			spec := supervisor.Spec{ID: stepID, User: supervisor.CurrentUser(), Command: []string{"/bin/true"}, Tasks: tasks}
+			for b.Loop() {
+				record, err := sup.Run(b.Context(), spec)
+				require.NoError(b, err)
+				require.Equal(b, jobstep.StepCompleted, record.State)
+			}
+		})
+		b.Run(fmt.Sprint(tasks, "/exec"), func(b *testing.B) {
+			commands := make([]*exec.Cmd, tasks)
+			for b.Loop() {
+				for i := range commands {
+					commands[i] = &exec.Cmd{Path: "/bin/true", Env: []string{}}
+					require.NoError(b, commands[i].Start())
+				}
+				for _, cmd := range commands {
+					require.NoError(b, cmd.Wait())
+				}
+			}
+		})
+	}
 }

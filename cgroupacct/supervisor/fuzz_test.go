@@ -1,7 +1,6 @@
 package supervisor
 
 import (
-	"os"
 	"strings"
 	"testing"
 
@@ -18,16 +17,5 @@ func FuzzExpand(f *testing.F) {
 		path, err := expand(strings.ReplaceAll(text, "%", "%%")+"%t", id, 3)
 		require.NoError(t, err)
 		require.Equal(t, text+"3", string(path))
-	})
-}
-
-func FuzzDecodeState(f *testing.F) {
-	state, err := os.ReadFile("testdata/golden/state-v1.json")
-	require.NoError(f, err)
-	f.Add(state)
-	f.Fuzz(func(t *testing.T, data []byte) {
-		if saved, err := decodeState(data); err == nil {
-			require.Positive(t, saved.Tasks)
-		}
 	})
 }

@@ -41,7 +41,34 @@ const (
 	onProc   accounting = "proc"
 	onFake   accounting = "fake"
 	onKernel accounting = "kernel"
+	onOwn    accounting = "a user's driver"
 )
+
+type keeping string
+
+const (
+	withState    keeping = "with a state directory"
+	withoutState keeping = "without a state directory"
+	inProcess    keeping = "without a keeper process"
+)
+
+// ownDriver stands for a user's. It has only what the exported interfaces need.
+type ownDriver struct{ *cgroupacct.Node }
+
+type ownGroup struct{ *cgroupacct.Step }
+
+func ownNode() (*cgroupacct.Node, error) {
+	inner, err := cgroupacct.OpenLinux(cgroupacct.Config{})
+	return cgroupacct.NewNode(ownDriver{inner}, cgroupacct.Config{}), err
+}
+
+func (ownDriver) Name() string { return "own" }
+func (ownGroup) Close() error  { return nil }
+
+func (d ownDriver) Create(ctx context.Context, id jobstep.StepID, cfg cgroupacct.StepConfig) (cgroupacct.Group, error) {
+	step, err := d.Node.Create(ctx, id, cfg)
+	return ownGroup{step}, err
+}
 
 // world is a node on which one manager after another runs.
 type world struct {
@@ -50,6 +77,7 @@ type world struct {
 	fake       *cgrouptest.Tree
 	dir        string       // for the tasks' files
 	conf       jobstep.Conf // for the gatherer on /proc
+	inProcess  bool         // as in a program that does not call KeepIfAsked
 	cfg        supervisor.Config
 	node       *cgroupacct.Node
 	sup        *supervisor.Supervisor
@@ -60,15 +88,15 @@ type world struct {
 
 func inKernelLab() bool { return os.Getenv("KERNEL_LAB") != "" }
 
-func newWorld(t *testing.T, on accounting, withKeeper bool) *world {
-	w := &world{T: t, accounting: on, dir: t.TempDir()}
+func newWorld(t *testing.T, on accounting, keeping keeping) *world {
+	w := &world{T: t, accounting: on, inProcess: keeping == inProcess, dir: t.TempDir()}
 	if on == onFake {
 		w.fake = cgrouptest.New(t, cgrouptest.Config{Layout: cgrouptest.Hybrid})
 	}
 	if on != onKernel {
 		t.Parallel()
 	}
-	if withKeeper {
+	if keeping == withState {
 		w.cfg.StateDir = filepath.Join(t.TempDir(), "state")
 	}
 	w.cfg.Host = "n1"
@@ -91,6 +119,8 @@ func (w *world) open() *supervisor.Supervisor {
 		w.node, err = cgroupacct.PluginType.Open(w.Context(), registry, "linux", &w.conf)
 	case onFake:
 		w.node, err = cgroupacct.Open(w.fake.Config())
+	case onOwn:
+		w.node, err = ownNode()
 	case onKernel:
 		w.node, err = cgroupacct.Open(cgroupacct.Config{})
 	}
@@ -98,6 +128,9 @@ func (w *world) open() *supervisor.Supervisor {
 	w.cfg.Node = w.node
 	w.sup, err = supervisor.Open(w.Context(), w.cfg)
 	require.NoError(w, err)
+	if w.inProcess {
+		w.sup.KeepInProcess()
+	}
 	return w.sup
 }
 
@@ -175,7 +208,7 @@ func (w *world) stored() []supervisor.Record {
 func (w *world) script(text string) supervisor.Spec {
 	return supervisor.Spec{
 		ID: stepID, User: supervisor.CurrentUser(), Command: []string{"sh", "-c", text},
-		Dir: w.dir, Output: "%t.out", Env: []string{"PATH=" + os.Getenv("PATH")},
+		Dir: w.dir, Output: "%t.out", Linger: 100 * time.Millisecond, Env: []string{"PATH=" + os.Getenv("PATH")},
 	}
 }
 

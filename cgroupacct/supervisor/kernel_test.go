@@ -1,10 +1,12 @@
 package supervisor_test
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -12,6 +14,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/jobstep/jobstep/releaseagent"
 	"github.com/stretchr/testify/assert"
@@ -26,7 +29,7 @@ func needKernelLab(t *testing.T) {
 
 func kernelWorld(t *testing.T) *world {
 	needKernelLab(t)
-	return newWorld(t, onKernel, true)
+	return newWorld(t, onKernel, withState)
 }
 
 func hog() []string { return workload.Command("touch=128", "sleep").Args }
@@ -47,10 +50,11 @@ func (w *world) sweep(dirs []string) {
 // TestKernelSuites is why the fake can be trusted.
 func TestKernelSuites(t *testing.T) {
 	needKernelLab(t)
-	runEach(t, runSuite, onKernel, false)
-	runEach(t, runSuite, onKernel, true)
-	runEach(t, recoverSuite, onKernel, true)
-	runEach(t, cgroupSuite, onKernel, true)
+	runEach(t, runSuite, onKernel, inProcess)
+	runEach(t, runSuite, onKernel, withState)
+	runEach(t, recoverSuite, onKernel, withState)
+	runEach(t, damageSuite, onKernel, withState)
+	runEach(t, cgroupSuite, onKernel, withState)
 }
 
 func TestKernelManagerKilledAtRandom(t *testing.T) { killManagerAtRandom(kernelWorld(t), 200) }
@@ -123,4 +127,79 @@ func TestKernelReboot(t *testing.T) {
 	assert.Greater(t, value(t, record.Tasks[0].Usage, cgroupacct.MemoryPeak), uint64(32*mib))
 	assert.Contains(t, record.Incomplete, "accounting")
 	assert.True(t, record.End.Before(closed))
+}
+
+func TestKernelSignalsDuringALaunchSpareTheKeeper(t *testing.T) {
+	w := kernelWorld(t)
+	w.open()
+	signalling, stop := context.WithCancel(t.Context())
+	defer stop()
+	go func() {
+		for ; signalling.Err() == nil; time.Sleep(5 * time.Millisecond) {
+			if step, found := w.sup.Step(stepID); found {
+				_ = step.Signal(signalling, jobstep.WholeStep, syscall.SIGTERM)
+			}
+		}
+	}()
+	spec := w.script("exec sleep 600")
+	spec.Tasks = 10
+	assert.Equal(t, slices.Repeat([]int{143}, 10), statuses(w.run(spec)))
+}
+
+func TestKernelStepUnderAnotherPrefixIsRefused(t *testing.T) {
+	w := kernelWorld(t)
+	w.open()
+	w.start(w.script("echo $$; " + untilGo))
+	pid := w.pidIn("0.out")
+	w.crash()
+	w.proceed()
+	w.eventually("the task's end", func() bool { return !isRunning(pid) })
+
+	cfg := w.cfg
+	elsewhere, err := cgroupacct.Open(cgroupacct.Config{Prefix: "/elsewhere"})
+	require.NoError(t, err)
+	cfg.Node = elsewhere
+	other, err := supervisor.Open(t.Context(), cfg)
+	require.NoError(t, err)
+	steps, err := other.Recover(t.Context())
+	assert.Empty(t, steps)
+	assert.ErrorContains(t, err, "its cgroups are at /sys/fs/cgroup/")
+	require.NoError(t, errors.Join(other.Close(), elsewhere.Close()))
+
+	record := w.wait(w.takeOver())
+	assert.Empty(t, record.Incomplete)
+	assert.NotZero(t, value(t, record.Usage, cgroupacct.MemoryPeak))
+}
+
+func TestKernelDiskThatCannotBeWritten(t *testing.T) {
+	for name, isFull := range map[string]bool{"read-only": false, "full": true} {
+		t.Run(name, func(t *testing.T) {
+			disk := t.TempDir()
+			needKernelLab(t)
+			require.NoError(t, syscall.Mount("tmpfs", disk, "tmpfs", 0, "size=256k,mode=700"))
+			t.Cleanup(func() { assert.NoError(t, syscall.Unmount(disk, syscall.MNT_DETACH)) })
+			w := kernelWorld(t)
+			w.cfg.StateDir = disk + "/state"
+			w.open()
+			step := w.start(w.script(untilGo))
+			if isFull {
+				w.eventually("a save", func() bool { return strings.Contains(w.state(), `"task_states"`) })
+				require.ErrorIs(t, os.WriteFile(disk+"/filler", make([]byte, mib), 0o600), syscall.ENOSPC)
+				w.proceed()
+				assert.Equal(t, jobstep.StepCompleted, w.wait(step).State)
+				assert.Len(t, w.stored(), 1)
+				return
+			}
+			w.eventually("the remount, which a save can hold up", func() bool { return syscall.Mount("", disk, "", syscall.MS_REMOUNT|syscall.MS_RDONLY, "") == nil })
+			w.proceed()
+			first, err := step.Wait(t.Context())
+			require.ErrorIs(t, err, syscall.EROFS)
+			assert.Empty(t, w.stored(), "after a restart of the node it would be replaced")
+			w.crash()
+			require.NoError(t, syscall.Mount("", disk, "", syscall.MS_REMOUNT, ""))
+			w.wait(w.takeOver())
+			assert.Equal(t, jobstep.StepCompleted, first.State)
+			assert.JSONEq(t, asJSON(t, []supervisor.Record{first}), asJSON(t, w.stored()))
+		})
+	}
 }

@@ -10,6 +10,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -83,6 +85,12 @@ func manage(ctx context.Context, dir, stateDir, round string) error {
 		return err
 	}
 
+	for _, step := range recovered {
+		if err := carryOn(ctx, step, dir); err != nil {
+			return err
+		}
+	}
+
 	spec := supervisor.Spec{User: supervisor.CurrentUser(), Tasks: 2, Dir: dir, Output: "%j.%s.%t.out"}
 	if round == "first" {
 		spec.ID, spec.Command = longID, []string{"sh", "-c", longScript}
@@ -91,8 +99,13 @@ func manage(ctx context.Context, dir, stateDir, round string) error {
 		}
 	}
 	for i := 0; round != "last"; i++ {
-		spec.ID, spec.Command = jobstep.MustStepID(fmt.Sprint(round, ".", i)), []string{"sh", "-c", "echo $JOBSTEP_TASK; exit 3"}
-		if _, err := sup.Run(ctx, spec); err != nil {
+		number, _ := strconv.Atoi(round)
+		kind := kinds[(number+i)%len(kinds)]
+		if kind == suspended && !inKernelLab() {
+			kind = plain
+		}
+		spec.ID = jobstep.MustStepID(fmt.Sprint(round, ".", i))
+		if err := runShortStep(ctx, sup, spec, kind); err != nil {
 			return err
 		}
 		fmt.Println("stored")
@@ -103,6 +116,66 @@ func manage(ctx context.Context, dir, stateDir, round string) error {
 		}
 	}
 	return errors.Join(sup.Close(), server.Close(), sampler.Close(), node.Close())
+}
+
+// The kinds of short step, which each has as its note.
+const (
+	plain     = "plain"
+	timed     = "timed"
+	cancelled = "cancelled"
+	suspended = "suspended"
+
+	shortWallTime = 200 * time.Millisecond
+)
+
+var kinds = []string{plain, timed, cancelled, suspended}
+
+func runShortStep(ctx context.Context, sup *supervisor.Supervisor, spec supervisor.Spec, kind string) error {
+	script := "exec sleep 600"
+	switch kind {
+	case plain:
+		script, spec.Time = "echo $JOBSTEP_TASK; exit 3", time.Hour
+	case suspended:
+		script, spec.Time = "echo $JOBSTEP_TASK; sleep 0.2; exit 3", time.Hour
+	case timed:
+		spec.Time = shortWallTime
+	}
+	spec.Command, spec.Note = []string{"sh", "-c", script}, []byte(kind)
+	step, err := sup.Start(ctx, spec)
+	if err != nil {
+		return err
+	}
+	if kind == suspended {
+		err = step.Suspend(ctx)
+	}
+	if err := errors.Join(err, carryOn(ctx, step, spec.Dir)); err != nil {
+		return err
+	}
+	_, err = step.Wait(ctx)
+	return err
+}
+
+// carryOn makes a step's last wish. Once that has been granted, it notes the time, and
+// no later manager makes it again.
+func carryOn(ctx context.Context, step *supervisor.Step, dir string) error {
+	granted := filepath.Join(dir, step.ID().String()+".granted")
+	if _, err := os.Stat(granted); err == nil {
+		return nil
+	}
+	switch string(step.Note()) {
+	case cancelled:
+		for step.Status().Phase == supervisor.Launching {
+			time.Sleep(time.Millisecond)
+		}
+		step.Cancel(syscall.SIGTERM, "by the test")
+	case suspended:
+		if err := step.Resume(ctx); err != nil {
+			return err
+		}
+	default:
+		return nil
+	}
+	return os.WriteFile(granted, nil, 0o644)
 }
 
 // storeOnce fails if a step is stored again with another record.
@@ -177,12 +250,13 @@ func killManagerAtRandom(w *world, kills int) {
 	}
 
 	random := rand.New(rand.NewPCG(1, 2))
-	var cycle time.Duration // from a manager's start until it has run one step
+	var cycle time.Duration // from a manager's start until it has run two steps
 	for round := range kills {
 		m.kill()
 		m = w.startManager(fmt.Sprint(round))
 		if round%25 == 0 {
 			began := time.Now()
+			m.awaitLine()
 			m.awaitLine()
 			cycle = time.Since(began)
 			awaitViewer()
@@ -230,22 +304,51 @@ func (w *world) checkRecords() {
 			neverRan++
 			continue
 		}
-		want := []int{5, 6}
-		if record.Step != longID {
-			want = []int{3, 3}
-			assert.Equal(w, "0\n1\n", w.file(record.Step.String()+".0.out")+w.file(record.Step.String()+".1.out"), text)
-		}
-		assert.Equal(w, jobstep.StepFailed, record.State, text)
-		assert.Equal(w, want, statuses(record), text)
+		w.checkOutcome(record, text)
 		assert.Empty(w, record.Incomplete, text)
 		for _, task := range record.Tasks {
-			assert.NotZero(w, value(w.T, task.Usage, cgroupacct.CPUUser)+value(w.T, task.Usage, cgroupacct.CPUSystem), text)
+			if cpu := cpuOf(w.T, task.Usage); task.Signal == 0 {
+				assert.NotZero(w, cpu, text)
+			}
 			if w.accounting == onKernel {
 				value(w.T, task.Usage, cgroupacct.MemoryPeak)
 			}
 		}
 	}
 	w.Logf("%d steps ran, and %d lost their manager before any task had started", len(paths)-neverRan, neverRan)
+}
+
+// checkOutcome compares a record with what it would be had no manager died.
+func (w *world) checkOutcome(record supervisor.Record, text string) {
+	state, want := jobstep.StepFailed, []int{3, 3}
+	switch string(record.Note) {
+	case "":
+		want = []int{5, 6}
+	case timed:
+		// On a slow machine the time can run out before every task has started.
+		state, want = jobstep.StepTimeout, []int{143, 143}[:len(record.Tasks)]
+		assert.GreaterOrEqual(w, record.Elapsed(), shortWallTime, text)
+	case cancelled:
+		state, want = jobstep.StepCancelled, []int{143, 143}
+	default:
+		assert.Equal(w, "0\n1\n", w.file(record.Step.String()+".0.out")+w.file(record.Step.String()+".1.out"), text)
+	}
+	assert.Equal(w, state, record.State, text)
+	assert.True(w, slices.Equal(want, statuses(record)), text)
+
+	// The step ends with its last task, and not when some manager learns of that. A step
+	// that ends by itself has exactly that time. A stopped one waits for its last process.
+	var last time.Time
+	for _, task := range record.Tasks {
+		if task.End.After(last) {
+			last = task.End
+		}
+	}
+	if state == jobstep.StepFailed {
+		assert.Equal(w, last, record.End, text)
+	} else if len(record.Tasks) > 0 {
+		assert.WithinRange(w, record.End, last, last.Add(5*time.Second), text)
+	}
 }
 
 // killKeeperAtRandom does so from before the first task to after the last, and in
@@ -308,6 +411,6 @@ func killKeeperAtRandom(w *world, kills int) {
 	w.Logf("%d of %d steps were lost", lost, kills)
 }
 
-func TestManagerKilledAtRandom(t *testing.T) { killManagerAtRandom(newWorld(t, onProc, true), 25) }
+func TestManagerKilledAtRandom(t *testing.T) { killManagerAtRandom(newWorld(t, onProc, withState), 25) }
 
-func TestKeeperKilledAtRandom(t *testing.T) { killKeeperAtRandom(newWorld(t, onFake, true), 10) }
+func TestKeeperKilledAtRandom(t *testing.T) { killKeeperAtRandom(newWorld(t, onFake, withState), 10) }

@@ -1,18 +1,14 @@
 package supervisor
 
 import (
-	"cmp"
-	"context"
-	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
-	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
-	"golang.org/x/sys/unix"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/life"
 )
 
 // Record is all that is known of a step that has ended. Its JSON form is stable,
@@ -46,17 +42,12 @@ type Record struct {
 	Usage jobstep.Usage `json:"usage"`
 
 	// Incomplete names what may be too low or missing: an attendant or a source of
-	// the sampler, "accounting" for the tasks' usage, "status", or "output".
+	// the sampler, "accounting" for the tasks' usage, "status", "output", or "state"
+	// where the step's user, start and limits were lost.
 	Incomplete []string `json:"incomplete,omitempty"`
 	// Note is the step's [Spec.Note].
 	Note []byte `json:"note,omitempty"`
 }
-
-const (
-	incompleteAccounting = "accounting"
-	incompleteStatus     = "status"
-	incompleteOutput     = "output"
-)
 
 // TaskRecord is one task's part of a [Record].
 type TaskRecord struct {
@@ -90,7 +81,7 @@ func (r Record) elapsedAt(end time.Time, suspended time.Duration) time.Duration 
 	return max(end.Sub(r.Start)-suspended, 0)
 }
 
-func taskRecord(task keeper.TaskState) TaskRecord {
+func taskRecord(task wire.TaskState) TaskRecord {
 	record := TaskRecord{Task: task.Task, Status: cgroupacct.UnknownStatus, Suspended: task.SuspendedFor}
 	if task.EndedAt != 0 {
 		record.End = time.Unix(0, task.EndedAt).UTC()
@@ -106,66 +97,29 @@ func taskRecord(task keeper.TaskState) TaskRecord {
 	return record
 }
 
-func (s *Step) makeRecord(report cgroupacct.Report) Record {
-	summaries := s.summarize()
-	s.mu.Lock()
-	saved, unnoted := s.saved, s.unnoted
-	s.mu.Unlock()
+func makeRecord(saved life.Saved, verdict life.Verdict, host string, report cgroupacct.Report, summaries []jobstep.Summary) Record {
 	record := Record{
-		Step: saved.ID, UID: saved.User.UID, GID: saved.User.GID, Host: s.sup.cfg.Host, Note: saved.Note,
-		Limits: saved.Limits, TimeLimit: saved.Time, Start: saved.Start, End: s.endTime(saved),
-		Accounting: report.Accounting, Incomplete: slices.Clone(saved.Incomplete),
+		Step: saved.ID, State: verdict.State, Cause: verdict.Cause, UID: saved.User.UID, GID: saved.User.GID, Host: host, Note: saved.Note,
+		Limits: saved.Limits, TimeLimit: saved.WallTime(), Start: saved.Start, End: verdict.End,
+		Suspended: saved.Step.SuspendedUntil(verdict.End.UnixNano()), Accounting: report.Accounting, Incomplete: verdict.Incomplete,
 	}
-	record.Suspended = saved.Step.SuspendedUntil(record.End)
-	record.addTasks(s.startedTasks(), report, summaries)
-	record.State, record.Cause = s.judge(record, saved, unnoted)
-
-	if saved.Step.Trouble != "" {
-		s.warn(errors.New(saved.Step.Trouble))
+	// Every task gets its cgroups before the launch, and a takeover finds them all.
+	if !verdict.MayLackTasks {
+		report.Tasks = slices.DeleteFunc(report.Tasks, func(task cgroupacct.TaskReport) bool {
+			_, hasStarted := slices.BinarySearchFunc(saved.TaskStates, task.Task, func(t wire.TaskState, number int) int { return t.Task - number })
+			return !hasStarted && saved.FirstTask <= task.Task && task.Task-saved.FirstTask < saved.Tasks
+		})
 	}
-	if saved.Step.Trouble != "" || !saved.Step.Drained {
-		record.Incomplete = append(record.Incomplete, incompleteOutput)
-	}
-	mayLackTasks := saved.Attended && !saved.Step.Launched && len(record.Tasks) < saved.Tasks
-	if mayLackTasks || slices.ContainsFunc(record.Tasks, func(t TaskRecord) bool { return t.Status == cgroupacct.UnknownStatus }) {
-		record.Incomplete = append(record.Incomplete, incompleteStatus)
+	record.addTasks(saved.TaskStates, report, summaries)
+	if slices.ContainsFunc(record.Tasks, func(t TaskRecord) bool { return t.Status == cgroupacct.UnknownStatus }) {
+		record.Incomplete = append(record.Incomplete, life.IncompleteStatus)
 	}
 	record.Incomplete = sortedSet(record.Incomplete)
 	return record
 }
 
-func (s *Step) summarize() (summaries []jobstep.Summary) {
-	for _, a := range s.attendances {
-		summarizer, summarizes := a.given.(jobstep.Summarizer)
-		if !summarizes {
-			continue
-		}
-		ctx, cancel := context.WithTimeout(context.Background(), attendantPatience)
-		summary, err := summarizer.Summarize(ctx)
-		cancel()
-		if err != nil && len(summary.Incomplete) == 0 {
-			summary.Incomplete = []string{a.name}
-		}
-		if err != nil {
-			s.warn(fmt.Errorf("%s: %w", a.name, err))
-		}
-		summaries = append(summaries, summary)
-	}
-	return summaries
-}
-
-func (s *Step) endTime(saved savedState) time.Time {
-	switch {
-	case saved.Step.EndedAt != 0:
-		return time.Unix(0, saved.Step.EndedAt).UTC()
-	case s.hasRebooted:
-		return saved.SavedAt // when it was last seen alive
-	}
-	return time.Now().UTC()
-}
-
 // addTasks lets the last reading of the cgroups win over an attendant's copy of it.
-func (r *Record) addTasks(started []keeper.TaskState, report cgroupacct.Report, summaries []jobstep.Summary) {
+func (r *Record) addTasks(started []wire.TaskState, report cgroupacct.Report, summaries []jobstep.Summary) {
 	tasks := map[int]*TaskRecord{}
 	for _, task := range report.Tasks { // a keeper that died may have started more than it told of
 		tasks[task.Task] = &TaskRecord{Task: task.Task, Status: cgroupacct.UnknownStatus}
@@ -193,37 +147,5 @@ func (r *Record) addTasks(started []keeper.TaskState, report cgroupacct.Report, 
 	r.Tasks = make([]TaskRecord, 0, len(tasks))
 	for _, number := range slices.Sorted(maps.Keys(tasks)) {
 		r.Tasks = append(r.Tasks, *tasks[number])
-	}
-}
-
-func (s *Step) judge(record Record, saved savedState, unnoted keeper.Stop) (state jobstep.StepState, cause string) {
-	stop := cmp.Or(saved.Step.Stop, unnoted)
-	isLost := saved.Step.EndedAt == 0 && s.isKeeperGone()
-	switch {
-	case !saved.Attended && stop == keeper.Stop{}:
-		return jobstep.StepLost, "the manager died before any task started"
-	case isLost && s.hasRebooted:
-		return jobstep.StepLost, "the node restarted"
-	case isLost:
-		return jobstep.StepLost, "the step's keeper died"
-	case stop != keeper.Stop{}:
-		return jobstep.StepState(stop.State), stop.Cause
-	}
-
-	failed := slices.IndexFunc(record.Tasks, func(t TaskRecord) bool { return t.Status != 0 })
-	if failed < 0 {
-		return jobstep.StepCompleted, ""
-	}
-	if kills, _ := record.Usage.Get(cgroupacct.OOMKills); kills > 0 {
-		return jobstep.StepOutOfMemory, "the kernel killed part of the step for lack of memory"
-	}
-	switch task := record.Tasks[failed]; {
-	case task.Signal != 0:
-		name := cmp.Or(unix.SignalName(unix.Signal(task.Signal)), fmt.Sprint("signal ", task.Signal))
-		return jobstep.StepFailed, fmt.Sprintf("task %d was killed by %s", task.Task, name)
-	case task.Status == cgroupacct.UnknownStatus:
-		return jobstep.StepFailed, fmt.Sprintf("the status of task %d is unknown", task.Task)
-	default:
-		return jobstep.StepFailed, fmt.Sprintf("task %d exited with status %d", task.Task, task.Status)
 	}
 }

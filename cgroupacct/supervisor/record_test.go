@@ -57,9 +57,15 @@ These may be too low or missing: status.`, record.String())
 
 // The state is of a step that was running when its node went down.
 func TestGoldenStateIsTakenOver(t *testing.T) {
-	w := newWorld(t, onFake, true)
+	for _, name := range []string{"state-v1.json", "state-v2.json"} {
+		t.Run(name, func(t *testing.T) { takeOverGoldenState(t, name) })
+	}
+}
+
+func takeOverGoldenState(t *testing.T, name string) {
+	w := newWorld(t, onFake, withState)
 	require.NoError(t, os.MkdirAll(filepath.Dir(w.statePath()), 0o700))
-	require.NoError(t, os.WriteFile(w.statePath(), golden(t, "state-v1.json"), 0o600))
+	require.NoError(t, os.WriteFile(w.statePath(), golden(t, name), 0o600))
 	seen := new(witness)
 	w.cfg.With = []jobstep.Attendant{seen}
 	record := w.wait(w.takeOver())
@@ -137,7 +143,7 @@ func BenchmarkMerge(b *testing.B) {
 }
 
 func TestStepThatWasNeverSampledHasNoMaxRSS(t *testing.T) {
-	w := newWorld(t, onFake, false)
+	w := newWorld(t, onFake, withoutState)
 	w.open()
 	sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: w.node}}, Interval: -1})
 	require.NoError(t, err)

@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// recoverSuite needs a keeper, and holds on every kind of accounting.
+// recoverSuite needs a state directory, and holds on every kind of accounting.
 var recoverSuite = map[string]func(*world){
 	"TasksRunOn": func(w *world) {
 		first, second := new(witness), new(witness)
@@ -234,7 +234,7 @@ var recoverSuite = map[string]func(*world){
 		require.NoError(w, step.CloseInput(w.Context(), 1)) // by its reply the manager has heard of that too
 		require.NoError(w, syscall.Kill(w.keepers()[0], syscall.SIGKILL))
 		record := w.wait(step)
-		assert.Equal(w, "lost: the step's keeper died", fmt.Sprint(record.State, ": ", record.Cause))
+		assert.Equal(w, "lost: the step's keeper died (signal: killed)", fmt.Sprint(record.State, ": ", record.Cause))
 		assert.Equal(w, []int{4, cgroupacct.UnknownStatus}, statuses(record))
 		assert.Equal(w, []string{"output", "status"}, record.Incomplete)
 		value(w.T, record.Tasks[1].Usage, cgroupacct.CPUUser)
@@ -297,7 +297,7 @@ var recoverSuite = map[string]func(*world){
 	},
 }
 
-// cgroupSuite needs a keeper and cgroups.
+// cgroupSuite needs a state directory and cgroups.
 var cgroupSuite = map[string]func(*world){
 	"SuspensionPausesTheClocks": func(w *world) {
 		first, second := new(witness), new(witness)
@@ -450,13 +450,13 @@ func (w *world) state() string {
 
 func TestRecover(t *testing.T) {
 	t.Parallel()
-	runEach(t, recoverSuite, onProc, true)
-	runEach(t, recoverSuite, onFake, true)
-	runEach(t, cgroupSuite, onFake, true)
+	runEach(t, recoverSuite, onProc, withState)
+	runEach(t, recoverSuite, onFake, withState)
+	runEach(t, cgroupSuite, onFake, withState)
 }
 
 func TestWallTimeSkipsASuspension(t *testing.T) {
-	w := newWorld(t, onFake, true)
+	w := newWorld(t, onFake, withState)
 	w.open()
 	spec := w.script("exec sleep 600")
 	spec.Time = 3 * time.Second
@@ -470,34 +470,11 @@ func TestWallTimeSkipsASuspension(t *testing.T) {
 }
 
 func TestFakeCrashKillsTasksWithoutAKeeper(t *testing.T) {
-	w := newWorld(t, onFake, false)
+	w := newWorld(t, onFake, inProcess)
 	w.cfg.With = []jobstep.Attendant{new(witness)}
 	w.open()
 	w.start(w.script("echo $$; exec sleep 600"))
 	pid := w.pidIn("0.out")
 	w.fake.Crash()
-	assert.False(t, isRunning(pid))
-}
-
-func TestTornStateOfALiveKeeperIsLeftAlone(t *testing.T) {
-	w := newWorld(t, onFake, true)
-	w.open()
-	w.start(w.script("echo $$; exec sleep 600"))
-	pid := w.pidIn("0.out")
-	w.crash()
-	require.NoError(t, os.Truncate(w.statePath(), 40))
-	_, err := w.open().Recover(t.Context())
-	require.ErrorIs(t, err, jobstep.ErrStateCorrupt)
-	assert.True(t, isRunning(pid))
-
-	keeper := w.keepers()[0]
-	require.NoError(t, syscall.Kill(keeper, syscall.SIGKILL))
-	var steps []*supervisor.Step
-	w.eventually("the end of the keeper's socket", func() bool {
-		steps, err = w.sup.Recover(t.Context())
-		return err == nil
-	})
-	require.Len(t, steps, 1)
-	assert.Equal(t, jobstep.StepLost, w.wait(steps[0]).State)
 	assert.False(t, isRunning(pid))
 }

@@ -25,7 +25,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// runSuite holds with and without a keeper, on every kind of accounting.
+// runSuite holds wherever the keeper runs, on every kind of accounting.
 var runSuite = map[string]func(*world){
 	"Record": func(w *world) {
 		w.open()
@@ -382,26 +382,24 @@ func (a pacing) Attend(ctx context.Context, step jobstep.AttendedStep) (jobstep.
 	return a.witness.Attend(ctx, step)
 }
 
-func runEach(t *testing.T, suite map[string]func(*world), on accounting, withKeeper bool) {
-	group := string(on)
-	if withKeeper {
-		group += " with keeper"
-	}
+func runEach(t *testing.T, suite map[string]func(*world), on accounting, keeping keeping) {
 	for name, test := range suite {
-		t.Run(name+"/"+group, func(t *testing.T) { test(newWorld(t, on, withKeeper)) })
+		t.Run(fmt.Sprint(name, "/", on, " ", keeping), func(t *testing.T) { test(newWorld(t, on, keeping)) })
 	}
 }
 
 func TestRun(t *testing.T) {
 	t.Parallel()
 	for _, on := range []accounting{onProc, onFake} {
-		runEach(t, runSuite, on, false)
-		runEach(t, runSuite, on, true)
+		runEach(t, runSuite, on, inProcess)
+		runEach(t, runSuite, on, withState)
 	}
+	runEach(t, runSuite, onProc, withoutState)
+	runEach(t, runSuite, onOwn, withoutState)
 }
 
 func TestRefusals(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.open()
 	for want, change := range map[string]func(*supervisor.Spec){
 		"Spec.User is nil":              func(s *supervisor.Spec) { s.User = nil },
@@ -423,7 +421,7 @@ func TestRefusals(t *testing.T) {
 }
 
 func TestCloseCancelsStepsWithoutKeepers(t *testing.T) {
-	w := newWorld(t, onProc, false)
+	w := newWorld(t, onProc, withoutState)
 	w.open()
 	step := w.start(w.script("exec sleep 600"))
 	require.NoError(t, w.sup.Close())
@@ -434,14 +432,14 @@ func TestCloseCancelsStepsWithoutKeepers(t *testing.T) {
 }
 
 func TestProgramThatIsNoKeeper(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.cfg.Keeper = "true"
 	_, err := w.open().Start(t.Context(), w.script("true"))
 	assert.ErrorContains(t, err, "call supervisor.KeepIfAsked first in main")
 }
 
 func TestStateDirectoryIsPrivate(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.open()
 	step := w.start(w.script(untilGo))
 	info, err := os.Stat(w.cfg.StateDir + "/step_7.0")
@@ -456,7 +454,7 @@ func TestStateDirectoryIsPrivate(t *testing.T) {
 }
 
 func TestShortTasksHaveTheirUsageUnderAKeeper(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.open()
 	spec := w.script("")
 	spec.Command, spec.Tasks = workload.Command("touch=200", "spin=100ms").Args, 2
@@ -472,7 +470,7 @@ func cpuOf(t *testing.T, usage jobstep.Usage) time.Duration {
 
 // No sample sees the task's own work, and its rusage lacks the daemon's.
 func TestRusageAddsToWhatDaemonsUsed(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.open()
 	spec := w.script(`"$0" "$@" daemon=spin=300ms+print=spun+sleep; ` + untilGo + `exec "$0" "$@" spin=300ms`)
 	spec.Command = append(spec.Command, workload.Command().Args...)
@@ -483,7 +481,7 @@ func TestRusageAddsToWhatDaemonsUsed(t *testing.T) {
 }
 
 func TestTaskThatIsKilledAfterItsGraceHasItsLastUsage(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.open()
 	spec := w.script("")
 	spec.Command, spec.Grace = workload.Command("trap", "print=ready", "input", "spin=300ms", "print=spun", "sleep").Args, time.Hour
@@ -500,7 +498,7 @@ func TestTaskThatIsKilledAfterItsGraceHasItsLastUsage(t *testing.T) {
 
 // The keeper has no child left, but knows nothing of these.
 func TestChildOfAnAttachedProcessEndsWithTheStep(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.open()
 	step := w.start(w.script(untilGo))
 	outsider := exec.Command("sh", "-c", "sleep 600 & echo $! >child; wait")
@@ -516,7 +514,7 @@ func TestChildOfAnAttachedProcessEndsWithTheStep(t *testing.T) {
 }
 
 func TestCancelThatComesTooLateChangesNoState(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	seen := new(witness)
 	w.open()
 	blocked, stdout, err := os.Pipe()
@@ -540,7 +538,7 @@ func TestCancelThatComesTooLateChangesNoState(t *testing.T) {
 }
 
 func TestDaemonThatNoSampleSawCountsForTheStep(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.open()
 	spec := w.script(`("$0" "$@" touch=200 spin=200ms & echo $! >daemon); while kill -0 $(cat daemon); do sleep 0.1; done`)
 	spec.Command = append(spec.Command, workload.Command().Args...)
@@ -550,7 +548,7 @@ func TestDaemonThatNoSampleSawCountsForTheStep(t *testing.T) {
 }
 
 func TestPeakOfRSSIsNotTakenUnderNoShared(t *testing.T) {
-	w := newWorld(t, onProc, true)
+	w := newWorld(t, onProc, withState)
 	w.conf.Set("JobAcctGatherParams", "NoShared")
 	w.open()
 	spec := w.script("")
@@ -579,7 +577,7 @@ func TestLookupUser(t *testing.T) {
 }
 
 func TestNoMemoryForTheNextTask(t *testing.T) {
-	w := newWorld(t, onFake, true)
+	w := newWorld(t, onFake, withState)
 	w.fake.Fail(cgrouptest.OpStart, "task_1", syscall.ENOMEM)
 	spec := w.script("exec sleep 600")
 	spec.Tasks = 2

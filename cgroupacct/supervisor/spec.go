@@ -13,7 +13,8 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
-	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/statedir"
 	"github.com/jobstep/jobstep/internal/stdio"
 	"golang.org/x/sys/unix"
 )
@@ -72,6 +73,9 @@ type Spec struct {
 	// Grace is the time between the first signal and SIGKILL, for a step that is
 	// cancelled or out of time. The default is 30 seconds; negative means none.
 	Grace time.Duration
+	// Linger is how long processes may outlive the last task, as a compressor behind
+	// a pipe does, before they are killed. The default is 5 seconds; negative means none.
+	Linger time.Duration
 
 	// With attends this step alone. See also [Config.WithRecovered].
 	With []jobstep.Attendant
@@ -88,7 +92,7 @@ type Task struct {
 }
 
 const (
-	maxTasks          = 65536
+	maxTasks          = statedir.MaxTasks
 	maxGroups         = 65536
 	maxNoteSize       = 64 << 10
 	defaultBufferSize = 32 << 20
@@ -102,6 +106,7 @@ func (s Spec) checked() (Spec, error) {
 	s.Dir = cmp.Or(s.Dir, "/")
 	s.Error = cmp.Or(s.Error, s.Output)
 	s.Grace = max(cmp.Or(s.Grace, 30*time.Second), 0)
+	s.Linger = max(cmp.Or(s.Linger, 5*time.Second), 0)
 	s.BufferSize = cmp.Or(s.BufferSize, defaultBufferSize)
 	if s.Terminal && s.Rows == 0 && s.Columns == 0 {
 		s.Rows, s.Columns = windowOf(s.Stdin, s.Stdout, s.Stderr)
@@ -143,13 +148,13 @@ func windowOf(files ...*os.File) (rows, columns uint16) {
 }
 
 // plan takes a checked Spec.
-func (s Spec) plan() (*keeper.Plan, error) {
+func (s Spec) plan() (*wire.Plan, error) {
 	share := s.BufferSize / jobstep.Size(2*s.Tasks)
-	plan := &keeper.Plan{
+	plan := &wire.Plan{
 		UID: s.User.UID, GID: s.User.GID, Groups: s.User.Groups,
 		OpenStdin: s.OpenStdin, Terminal: s.Terminal, Rows: s.Rows, Columns: s.Columns,
 		BufferSize: int(min(max(share, minStreamBuffer), maxStreamBuffer)),
-		Time:       s.Time, Grace: s.Grace,
+		Time:       s.Time, Grace: s.Grace, Linger: s.Linger,
 	}
 	env := slices.Concat(s.Env, []string{"JOBSTEP_ID=" + s.ID.String(), "JOBSTEP_TASKS=" + strconv.Itoa(s.Tasks)})
 	var err error
@@ -166,18 +171,18 @@ func (s Spec) plan() (*keeper.Plan, error) {
 	return plan, nil
 }
 
-func (s Spec) planTask(number int) (keeper.TaskPlan, error) {
+func (s Spec) planTask(number int) (wire.TaskPlan, error) {
 	var task Task
 	if s.Each != nil {
 		task = s.Each(number)
 	}
 	if len(task.Command) == 0 && len(s.Command) == 0 {
-		return keeper.TaskPlan{}, fmt.Errorf("task %d has no command", number)
+		return wire.TaskPlan{}, fmt.Errorf("task %d has no command", number)
 	}
 	task.Env = append(slices.Clip(task.Env), "JOBSTEP_TASK="+strconv.Itoa(number))
 	plan, err := task.plan()
 	plan.Task = number
-	for field, pattern := range map[*keeper.Text]string{&plan.Input: s.Input, &plan.Output: s.Output, &plan.Error: s.Error} {
+	for field, pattern := range map[*wire.Text]string{&plan.Input: s.Input, &plan.Output: s.Output, &plan.Error: s.Error} {
 		if err == nil {
 			*field, err = expand(pattern, s.ID, number)
 		}
@@ -185,25 +190,25 @@ func (s Spec) planTask(number int) (keeper.TaskPlan, error) {
 	return plan, err
 }
 
-func (t Task) plan() (plan keeper.TaskPlan, err error) {
+func (t Task) plan() (plan wire.TaskPlan, err error) {
 	for _, text := range slices.Concat(t.Command, t.Env, []string{t.Dir}) {
 		if strings.Contains(text, "\x00") {
 			return plan, fmt.Errorf("%.40q has a NUL byte, which no command, variable or path can", text)
 		}
 	}
 	for _, arg := range t.Command {
-		plan.Command = append(plan.Command, keeper.Text(arg))
+		plan.Command = append(plan.Command, wire.Text(arg))
 	}
 	for _, variable := range t.Env {
-		plan.Env = append(plan.Env, keeper.Text(variable))
+		plan.Env = append(plan.Env, wire.Text(variable))
 	}
-	plan.Dir = keeper.Text(t.Dir)
+	plan.Dir = wire.Text(t.Dir)
 	return plan, nil
 }
 
 // expand returns nil for an empty pattern.
-func expand(pattern string, id jobstep.StepID, task int) (keeper.Text, error) {
-	var path keeper.Text
+func expand(pattern string, id jobstep.StepID, task int) (wire.Text, error) {
+	var path wire.Text
 	for rest := pattern; rest != ""; {
 		before, after, found := strings.Cut(rest, "%")
 		path = append(path, before...)

@@ -4,9 +4,9 @@
 // A [Supervisor] creates the step's cgroups, lets its [jobstep.Attendant]s join,
 // starts the tasks, waits for them, stores a [Record] and removes everything.
 //
-// With a state directory, each step gets a keeper: a small process that is the
-// tasks' parent, owns their pipes and terminals, and enforces the wall time. The
-// manager may then die at any instant, and the next one calls [Supervisor.Recover].
+// Each step has a keeper: a small process that starts, signals and reaps the tasks,
+// owns their pipes and terminals, and enforces the wall time. With a state
+// directory the manager may die at any instant, and the next one calls [Supervisor.Recover].
 package supervisor
 
 import (
@@ -16,13 +16,20 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
+	"slices"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
+	"github.com/jobstep/jobstep/cgroupacct/internal/life"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/statedir"
 )
 
 // Config configures a [Supervisor]. Only Node is required.
@@ -32,10 +39,11 @@ type Config struct {
 
 	// StateDir is where steps are kept for the next manager, and is made if need
 	// be. Put it on a local disk, where only the manager's user can write. Without
-	// it there are no keepers, and no step outlives the manager.
+	// it no step outlives the manager.
 	StateDir string
 	// Keeper is the path of the step-keeper command. By default the keeper is the
-	// manager's own program, which must call [KeepIfAsked].
+	// manager's own program, which must call [KeepIfAsked]. Without a StateDir a
+	// program that does not call it runs the keepers' code itself.
 	Keeper string
 
 	// With attends every step, in this order, and before those of [Spec.With].
@@ -49,6 +57,12 @@ type Config struct {
 	// record by its step's id. It may be called concurrently.
 	Store func(ctx context.Context, record Record) error
 
+	// CleanUpFailed is told when a step may have left the node unfit for the next:
+	// an attendant's End failed, or the step cannot be removed. The error is an
+	// [*AttendantError], or perhaps a [*cgroupacct.UnkillableError]. It may be
+	// called concurrently, and more than once for a step.
+	CleanUpFailed func(step jobstep.StepID, err error)
+
 	// Host is the node's name in records and profiles; "" means the host's name.
 	Host string
 	// SaveInterval is how often the attendants' states and the sampled figures are
@@ -61,20 +75,22 @@ type Config struct {
 // Supervisor runs the steps of one manager. It is safe for concurrent use.
 type Supervisor struct {
 	cfg    Config
-	states *stateRoot // nil without keepers
+	boot   string         // the kernel's id for it
+	states *statedir.Root // nil without a state directory
+	keeper *program       // nil if the keepers' code runs in this process
 
-	open    context.Context // ends with Close, or with the cause errAbandoned
-	closing context.CancelCauseFunc
-	busy    sync.WaitGroup // counts the steps
+	closing     chan struct{} // closed when isAbandoned is set
+	isAbandoned bool
+	busy        sync.WaitGroup // counts the steps
 
-	mu    sync.Mutex
-	steps map[jobstep.StepID]*Step // nil while one is being started or recovered
+	mu       sync.Mutex
+	steps    map[jobstep.StepID]*Step // nil until one has a keeper, or is taken over
+	isClosed bool
 }
 
-var (
-	errClosed    = fmt.Errorf("the supervisor has let go of it: %w", fs.ErrClosed)
-	errAbandoned = fmt.Errorf("%w", errClosed)
-)
+// canKeep is whether this program, started again, would be a keeper. It is a fact
+// about the program, like its path.
+var canKeep atomic.Bool
 
 // KeepIfAsked returns at once, unless this process was started as a step's keeper.
 // Then it is one, and never returns. Call it first in main, and in TestMain.
@@ -82,6 +98,7 @@ func KeepIfAsked() {
 	if keeper.IsAsked() {
 		keeper.Main()
 	}
+	canKeep.Store(true)
 }
 
 // Open checks cfg and makes the state directory. Call [Supervisor.Recover] next.
@@ -101,8 +118,6 @@ func open(ctx context.Context, cfg Config) (s *Supervisor, err error) {
 		return nil, errors.New("this process was started as a keeper; call supervisor.KeepIfAsked first in main")
 	case cfg.Node == nil:
 		return nil, errors.New("Config.Node is nil")
-	case cfg.Keeper != "" && cfg.StateDir == "":
-		return nil, errors.New("a keeper needs a Config.StateDir")
 	case cfg.SaveInterval < 0:
 		return nil, errors.New("Config.SaveInterval is negative")
 	}
@@ -113,19 +128,20 @@ func open(ctx context.Context, cfg Config) (s *Supervisor, err error) {
 	}
 	cfg.SaveInterval = cmp.Or(cfg.SaveInterval, 30*time.Second)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	s = &Supervisor{cfg: cfg, steps: map[jobstep.StepID]*Step{}}
+	s = &Supervisor{cfg: cfg, boot: proc.BootID(), steps: map[jobstep.StepID]*Step{}, closing: make(chan struct{})}
 	if cfg.StateDir != "" {
-		if s.cfg.Keeper, err = findKeeper(cfg.Keeper); err != nil {
-			return nil, err
-		}
 		if err := os.MkdirAll(cfg.StateDir, 0o700); err != nil {
 			return nil, err
 		}
-		if s.states, err = openStateRoot(cfg.StateDir); err != nil {
+		if s.states, err = statedir.Open(cfg.StateDir); err != nil {
 			return nil, err
 		}
 	}
-	s.open, s.closing = context.WithCancelCause(context.Background())
+	if cfg.StateDir != "" || cfg.Keeper != "" || canKeep.Load() {
+		if s.keeper, err = findKeeper(cfg.Keeper); err != nil {
+			return nil, errors.Join(err, s.Close())
+		}
+	}
 	return s, nil
 }
 
@@ -139,7 +155,7 @@ func (s *Supervisor) Run(ctx context.Context, spec Spec) (Record, error) {
 	if step == nil {
 		return Record{}, startErr
 	}
-	defer context.AfterFunc(ctx, func() { step.cancelFor(ctx) })()
+	defer context.AfterFunc(ctx, func() { step.Cancel(syscall.SIGTERM, context.Cause(ctx).Error()) })()
 	record, err := step.Wait(context.WithoutCancel(ctx))
 	return record, errors.Join(startErr, err)
 }
@@ -161,6 +177,50 @@ func (s *Supervisor) Start(ctx context.Context, spec Spec) (*Step, error) {
 	return nil, err
 }
 
+// start returns a step beside an error if it has come into being. That step is being
+// ended, and has a record if it came as far as the tasks.
+func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
+	fail := func(err error) error { return fmt.Errorf("supervisor: start step %s: %w", spec.ID, err) }
+	spec, err := spec.checked()
+	if err != nil {
+		return nil, fail(err)
+	}
+	plan, err := spec.plan()
+	if err != nil {
+		return nil, fail(err)
+	}
+	if ctx.Err() != nil {
+		return nil, fail(context.Cause(ctx))
+	}
+	if err := s.reserve(spec.ID); err != nil {
+		return nil, fail(err)
+	}
+	user, clock := *spec.User, proc.NewClock()
+	user.Groups = slices.Clone(user.Groups)
+	step := s.newStep(life.Saved{
+		ID: spec.ID, User: user, FirstTask: spec.FirstTask, Tasks: spec.Tasks, Terminal: spec.Terminal,
+		Limits: s.cfg.Node.Enforced(spec.Limits), Time: spec.Time, Grace: spec.Grace, Note: slices.Clone(spec.Note),
+		Boot: s.boot, Clock: clock, Cgroups: s.hasCgroups(), Start: time.Unix(0, clock.Now()).UTC(),
+	})
+	step.effects.spec, step.effects.plan = spec, plan
+	go step.run(ctx, life.Begun{})
+	if <-step.announced; step.startErr != nil {
+		return step, fail(step.startErr)
+	}
+	return step, nil
+}
+
+// Steps returns those that were started or recovered and are not yet removed, in
+// order of id. See [Step.Status].
+func (s *Supervisor) Steps() []*Step {
+	s.mu.Lock()
+	steps := slices.Collect(maps.Values(s.steps))
+	s.mu.Unlock()
+	steps = slices.DeleteFunc(steps, func(step *Step) bool { return step == nil })
+	slices.SortFunc(steps, func(a, b *Step) int { return cmp.Compare(a.id.String(), b.id.String()) })
+	return steps
+}
+
 // Step returns a step that was started or recovered, until it has been removed.
 func (s *Supervisor) Step(id jobstep.StepID) (*Step, bool) {
 	s.mu.Lock()
@@ -169,15 +229,15 @@ func (s *Supervisor) Step(id jobstep.StepID) (*Step, bool) {
 	return step, step != nil
 }
 
-// reserve must be followed by forget.
+// reserve must be followed by forget and by busy.Done.
 func (s *Supervisor) reserve(id jobstep.StepID) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.open.Err() != nil {
+	if s.isClosed {
 		return fs.ErrClosed
 	}
 	if _, taken := s.steps[id]; taken {
-		return errStepExists
+		return statedir.ErrExists
 	}
 	s.steps[id] = nil
 	s.busy.Add(1)
@@ -194,29 +254,33 @@ func (s *Supervisor) forget(id jobstep.StepID) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.steps, id)
-	s.busy.Done()
 }
 
-// Close leaves the steps to the next manager, after saving their state. Without
-// keepers it cancels them instead, and waits for their records. Close the
+// Close leaves the steps to the next manager, after saving their state. Without a
+// state directory it cancels them instead, and waits for their records. Close the
 // attendants and the node afterwards. Close may be called again.
-func (s *Supervisor) Close() error { return s.close(errClosed) }
+func (s *Supervisor) Close() error { return s.close(false) }
 
 // Abandon is for a manager's tests: it lets go of the steps as the manager's death
 // would, and saves and stores nothing. On a fake tree, call its Crash first.
-func (s *Supervisor) Abandon() { _ = s.close(errAbandoned) }
+func (s *Supervisor) Abandon() { _ = s.close(true) }
 
-func (s *Supervisor) close(cause error) error {
+func (s *Supervisor) close(abandon bool) error {
 	s.mu.Lock()
-	s.closing(cause)
+	isFirst := !s.isClosed
+	if isFirst {
+		s.isClosed, s.isAbandoned = true, abandon
+		close(s.closing)
+	}
 	s.mu.Unlock()
 	s.busy.Wait()
-	if s.states == nil {
+	if isFirst && s.keeper != nil {
+		s.keeper.close()
+	}
+	if !isFirst || s.states == nil {
 		return nil
 	}
 	return s.states.Close()
 }
-
-func (s *Supervisor) isAbandoned() bool { return errors.Is(context.Cause(s.open), errAbandoned) }
 
 func (s *Supervisor) hasCgroups() bool { return len(s.cfg.Node.Dirs()) > 0 }

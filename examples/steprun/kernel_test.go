@@ -71,7 +71,7 @@ func TestKernelClosedOutput(t *testing.T) {
 
 func TestKernelSweepsAfterAKilledRun(t *testing.T) {
 	inKernelLab(t)
-	killed := steprun(t, "--", "sh", "-c", "echo ready; kill -KILL $PPID")
+	killed := steprun(t, "--", "sh", "-c", "echo ready; kill -KILL "+steprunsPid)
 	killed.exits(-1)
 	steprun(t, "true").exits(0)
 	assert.NotEmpty(t, ourCgroups(t), "a fresh one is left for whoever wants its usage")

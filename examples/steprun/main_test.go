@@ -66,16 +66,19 @@ func checkSignal(t *testing.T, signal syscall.Signal, flags ...string) {
 	assert.Equal(t, jobstep.StepCancelled, p.report().State)
 }
 
+// steprunsPid is for a task's script, whose parent is the keeper.
+const steprunsPid = "$(cut -d' ' -f4 /proc/$PPID/stat)"
+
 func TestSurvivesAHangUpUnderNohup(t *testing.T) {
 	t.Parallel()
-	p := prepare(t, "--", "sh", "-c", "kill -HUP $PPID $$; sleep 0.2; echo alive")
+	p := prepare(t, "--", "sh", "-c", "kill -HUP $PPID "+steprunsPid+"; sleep 0.2; echo alive")
 	p.Path, p.Args = "/bin/sh", append([]string{"sh", "-c", `trap '' HUP; exec "$@"`, "sh"}, p.Args...)
 	assert.Equal(t, "alive\n", p.start().exits(0))
 }
 
 func TestSignalDuringTheStartIsNoSuccess(t *testing.T) {
 	t.Parallel()
-	p := prepare(t, "-n", "5000", "--", "sh", "-c", "trap '' TERM; [ $JOBSTEP_TASK != 0 ] || kill -TERM $PPID")
+	p := prepare(t, "-n", "5000", "--", "sh", "-c", "trap '' TERM; [ $JOBSTEP_TASK != 0 ] || kill -TERM "+steprunsPid)
 	p.start().exits(128 + int(syscall.SIGTERM))
 	assert.Less(t, len(p.report().Tasks), 5000)
 	assert.Regexp(t, `only \d+ of 5000 tasks were started`, p.stderr.String())
@@ -275,4 +278,20 @@ func TestWindowSizeFollowsTheCallers(t *testing.T) {
 	require.NoError(t, pty.Setsize(master, &pty.Winsize{Rows: 60, Cols: 99}))
 	require.NoError(t, p.Process.Signal(syscall.SIGWINCH)) // it is not steprun's controlling terminal
 	p.exits(0)
+}
+
+// A terminal sends Ctrl-C to its whole foreground process group.
+func TestOneCtrlCReachesATaskOnce(t *testing.T) {
+	t.Parallel()
+	p := prepare(t, "-grace", "3s", "--", "sh", "-c", "trap 'echo interrupted' INT; echo ready; while :; do sleep 0.05; done")
+	p.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	p.start().awaitLine("ready")
+	require.NoError(t, syscall.Kill(-p.Process.Pid, syscall.SIGINT))
+	assert.Equal(t, "interrupted\n", p.exits(137))
+}
+
+func TestTasksEndWithAKilledSteprunThatNothingCanResume(t *testing.T) {
+	t.Parallel()
+	p := steprun(t, "--", "sh", "-c", "trap 'echo saved; exit' TERM; kill -KILL "+steprunsPid+"; while :; do sleep 0.1; done")
+	p.awaitLine("saved")
 }

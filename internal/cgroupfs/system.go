@@ -9,11 +9,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os/exec"
 	"syscall"
 	"time"
-
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // System is the kernel as far as cgroups go. Paths are absolute, and errors
@@ -49,16 +46,6 @@ type System interface {
 	Freeze(c Cgroup) error
 	Thaw(c Cgroup) error
 
-	// Start has a command started inside one cgroup of each of some hierarchies.
-	Start(start launch.Starter, in []Cgroup, oomScore int) (launch.Process, error)
-	// CheckStart says why no command could start in c, which need not exist.
-	CheckStart(c Cgroup) error
-	// SignalProcess reaches a process of Start or Children wherever it is, and
-	// fails with ESRCH once that has ended.
-	SignalProcess(p launch.Process, signal syscall.Signal) error
-	Children(p launch.Process) []launch.Process
-	// CanCloneInto reports whether Start can use clone3 for a v2 cgroup.
-	CanCloneInto() bool
 	Signal(pid int, signal syscall.Signal) error
 	// Self returns the caller's pid.
 	Self() int
@@ -114,17 +101,4 @@ func IgnoreGone(err error) error {
 		return nil
 	}
 	return err
-}
-
-// ParentDeathSignaller is a fake [System], whose managers die while the real
-// parent of their commands lives on.
-type ParentDeathSignaller interface {
-	SignalAtParentsDeath(child launch.Process, signal syscall.Signal)
-}
-
-// NoteParentDeathSignal tells such a System the Pdeathsig of cmd, which may be nil.
-func NoteParentDeathSignal(sys System, child launch.Process, cmd *exec.Cmd) {
-	if fake, isFake := sys.(ParentDeathSignaller); isFake && cmd != nil && cmd.SysProcAttr != nil {
-		fake.SignalAtParentsDeath(child, cmd.SysProcAttr.Pdeathsig)
-	}
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // Create makes and claims a step's cgroups, or nothing at all if it fails.
@@ -26,7 +25,6 @@ func (d *Driver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) 
 
 func (d *Driver) create(ctx context.Context, id jobstep.StepID, cfg StepConfig, p plan) (*Group, error) {
 	g := newGroup(d, id, cfg.UID)
-	g.isKept = launch.IsForKeeper(ctx)
 	g.oomScore, g.oomKillsStep = cfg.OOMScoreAdjust, cfg.OOMKillsStep
 	if !g.holdsJob() {
 		g.devices = &p.devices
@@ -62,7 +60,7 @@ func (g *Group) create(ctx context.Context, trees []*tree, names []string, p pla
 
 // stepMode is the mode of a step's directory once it is whole.
 func (g *Group) stepMode() fs.FileMode {
-	if g.isKept || g.driver.cfg.KeepForRecovery {
+	if g.isKept.Load() || g.driver.cfg.KeepForRecovery {
 		return openMode | cgroupfs.KeepMode
 	}
 	return openMode

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"golang.org/x/sys/unix"
@@ -123,7 +124,7 @@ func (d *Driver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err e
 	// On a hybrid host the unified tree stands in for two v1 ones, kills without
 	// a race, and keeps tasks out of the cpu controller that shares cpuacct's mount.
 	preferred := unified
-	if !memory.V2 && !d.sys.CanCloneInto() {
+	if !memory.V2 && !kernel.ProcessesOf(d.sys).CanCloneInto() {
 		preferred = nil
 	}
 	d.cpu = firstUsable(preferred, v1("cpuacct"), unified)

@@ -60,6 +60,12 @@ func (g *Group) whileFrozen(work func() error) error {
 	if !has {
 		return work()
 	}
+	if g.otherFreezer != nil {
+		if thaw, ok := g.otherFreezer(); ok {
+			defer thaw()
+			return work()
+		}
+	}
 	if frozen, err := g.isFrozen(step); frozen || err != nil {
 		g.suspended.Store(frozen || g.suspended.Load())
 		return work()

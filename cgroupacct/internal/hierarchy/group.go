@@ -13,6 +13,8 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/syncx"
@@ -27,12 +29,13 @@ import (
 type Group struct {
 	driver   *Driver
 	sys      cgroupfs.System
+	procs    kernel.Processes
 	id       jobstep.StepID
 	uid      uint32
 	instance string
 	parts    atomic.Pointer[[]*part] // memory first; a change of limits may add one
 
-	isKept       bool // for recovery, whatever the driver's configuration says
+	isKept       atomic.Bool // for recovery, whatever the driver's configuration says
 	oomScore     int
 	oomKillsStep bool
 	devices      *cgroupfs.DeviceRules // in force, or nil if unknown; only a change of limits uses it
@@ -46,9 +49,10 @@ type Group struct {
 	// manager died while making them. Their readers miss the files that a join adds.
 	partial sync.Map
 
-	lastLook   sync.Once
-	starts     startGate
-	signalling sync.Mutex // held from the freeze for a signal until the thaw
+	lastLook     sync.Once
+	starts       startGate
+	signalling   sync.Mutex   // held from the freeze for a signal until the thaw
+	otherFreezer kept.Freezer // nil unless a keeper has the freezer; under signalling
 
 	mu      sync.RWMutex
 	readers map[int]*stat.Reader // of each task that has had a process, and the whole step
@@ -64,7 +68,7 @@ type part struct {
 
 func newGroup(d *Driver, id jobstep.StepID, uid uint32) *Group {
 	return &Group{
-		driver: d, sys: d.sys, id: id, uid: uid,
+		driver: d, sys: d.sys, procs: kernel.ProcessesOf(d.sys), id: id, uid: uid,
 		pending: map[int]int{}, readers: map[int]*stat.Reader{},
 	}
 }
@@ -133,9 +137,12 @@ func (g *Group) addReader(task int) {
 	reader := stat.NewReader(g.sys, in(g.driver.memory), in(g.driver.cpu), g.driver.budget)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.readers != nil {
-		g.readers[task] = reader
+	isWanted := g.readers != nil && g.readers[task] == old
+	if !isWanted {
+		_ = reader.Close()
+		return
 	}
+	g.readers[task] = reader
 }
 
 // Sample reads a task, or the whole step.

@@ -48,7 +48,14 @@ type Job struct {
 
 // Joiner runs change on the running step of that id, while no process joins it.
 // It reports false if the step is not the caller's.
-type Joiner func(id jobstep.StepID, change func(*Group) error) (own bool, err error)
+type Joiner func(id jobstep.StepID, change func(JobMember) error) (own bool, err error)
+
+// JobMember is a step's group as its job sees it.
+type JobMember interface {
+	MissesJobLimits() bool
+	FollowJob(ctx context.Context) error
+	extendInto(ctx context.Context, trees []*tree) error
+}
 
 // OpenJob makes a job or joins it. Limits that are absent stay as they are.
 func (d *Driver) OpenJob(ctx context.Context, id string, uid uint32, limits Limits, steps Joiner) (*Job, error) {
@@ -115,7 +122,7 @@ func (d *Driver) extendSteps(ctx context.Context, uid uint32, id string, p plan,
 		if len(missing) == 0 {
 			continue
 		}
-		own, err := steps(stepID, func(g *Group) error { return g.extendInto(ctx, missing) })
+		own, err := steps(stepID, func(g JobMember) error { return g.extendInto(ctx, missing) })
 		if err != nil {
 			return err
 		}

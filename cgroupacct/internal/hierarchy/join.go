@@ -9,14 +9,14 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
-// Start starts cmd in a task's cgroups, or has the Starter of ctx do so.
+// Start starts cmd in a task's cgroups.
 func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error {
-		return launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
+		return spawn.WhenReadable(ctx, cmd, func(cmd *exec.Cmd) error {
 			if err := g.starts.begin(ctx); err != nil {
 				return err
 			}
@@ -26,10 +26,9 @@ func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 				return err
 			}
 			defer restore()
-			process, err := g.sys.Start(start, in, g.oomScore)
+			process, err := g.procs.Start(cmd, in, g.oomScore)
 			if err == nil {
 				g.driver.commands.add(g, command{process, task})
-				cgroupfs.NoteParentDeathSignal(g.sys, process, cmd)
 			}
 			return err
 		})
@@ -69,14 +68,9 @@ func (g *Group) move(pid int, to []cgroupfs.Cgroup) error {
 // join makes a task's cgroups and has enter put a process in them. The lock is
 // not held for that, because exec can wait on storage: the claim keeps agents away.
 func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup) error) error {
-	for _, t := range g.driver.joined {
-		if _, ok := g.partIn(t); !ok {
-			return fmt.Errorf("its cgroup under %s has been removed", t.Mount)
-		}
-	}
-	in := make([]cgroupfs.Cgroup, len(g.allParts()))
-	for i, p := range g.allParts() {
-		in[i] = p.step.Child(cgroupfs.TaskName(task))
+	in, err := g.cgroupsOf(task)
+	if err != nil {
+		return err
 	}
 
 	if err := g.setup.Lock(ctx); err != nil {
@@ -106,6 +100,20 @@ func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup
 		err = errors.Join(err, g.unmakeTask(ctx, in[:made]))
 	}
 	return err
+}
+
+// cgroupsOf returns those of a task, which need not exist.
+func (g *Group) cgroupsOf(task int) ([]cgroupfs.Cgroup, error) {
+	for _, t := range g.driver.joined {
+		if _, ok := g.partIn(t); !ok {
+			return nil, fmt.Errorf("its cgroup under %s has been removed", t.Mount)
+		}
+	}
+	var in []cgroupfs.Cgroup
+	for _, p := range g.allParts() {
+		in = append(in, p.step.Child(cgroupfs.TaskName(task)))
+	}
+	return in, nil
 }
 
 // makeTask returns how many of the cgroups it got to.

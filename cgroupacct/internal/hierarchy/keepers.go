@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 )
 
 // A keeper is the parent of a step's tasks, and must outlive both the manager and
@@ -48,7 +48,7 @@ func (d *Driver) findTrackers(mounts cgroupfs.Mounts) error {
 // storage. Nothing of a keeper is accounted, so nothing is lost by the move.
 func (g *Group) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
 	g.driver.budget.MakeRoom()
-	if err := launch.StartKeeper(cmd); err != nil {
+	if err := spawn.StartKeeper(cmd); err != nil {
 		return err
 	}
 	err := g.driver.placeKeeper(ctx, cmd.Process.Pid)

@@ -91,7 +91,7 @@ func (g *Group) send(to processes, signal syscall.Signal) error {
 		}
 	}
 	for _, cmd := range to.escaped {
-		note(cmd.Pid, g.sys.SignalProcess(cmd.Process, signal))
+		note(cmd.Pid, g.procs.SignalProcess(cmd.Process, signal))
 	}
 	return first
 }

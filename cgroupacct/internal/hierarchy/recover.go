@@ -117,7 +117,9 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 		wasCompleted := p.tree == g.driver.memory && info.Mode.Perm() != privateMode
 		wasUsed := populated || len(names) > 0
 		whole = whole || wasCompleted || wasUsed
-		g.isKept = g.isKept || info.Mode&cgroupfs.KeepMode != 0
+		if info.Mode&cgroupfs.KeepMode != 0 {
+			g.isKept.Store(true)
+		}
 		for _, name := range names {
 			if task, ok := cgroupfs.ParseTaskName(name); ok {
 				tasks[task]++

@@ -36,7 +36,7 @@ func (g *Group) processesOf(task int) (processes, error) {
 	// A command that is not here may be in another task, and must not pass for escaped.
 	isOutside := func(cmd command) bool {
 		_, isInside := slices.BinarySearch(inside, cmd.Pid)
-		return cmd.task == task && !isInside && !errors.Is(g.sys.SignalProcess(cmd.Process, 0), syscall.ESRCH)
+		return cmd.task == task && !isInside && !errors.Is(g.procs.SignalProcess(cmd.Process, 0), syscall.ESRCH)
 	}
 	if !slices.ContainsFunc(g.driver.commands.of(g), isOutside) {
 		return processes{inside: inside}, err

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/errkind"
 )
@@ -71,7 +72,7 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 	if err := t.checkAccess(); err != nil {
 		return nil, err
 	}
-	err = sys.CheckStart(t.prefix)
+	err = kernel.ProcessesOf(sys).CheckStart(t.prefix)
 	if errors.Is(err, errors.ErrUnsupported) {
 		return nil, failure.Mendable{
 			Problem: "no task could start: " + err.Error(),

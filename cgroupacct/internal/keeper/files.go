@@ -3,6 +3,7 @@ package keeper
 import (
 	"cmp"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,64 +12,85 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/fsuser"
 )
 
 // taskFiles opens what the tasks read and write.
 type taskFiles struct {
-	given     Files
-	writers   sync.WaitGroup  // outputs that go to the given files
-	truncated map[string]bool // by an earlier task, which shares the file
+	given Files
 }
 
-// prepare returns a task's command, ready to start.
-func (f *taskFiles) prepare(plan *Plan, task *TaskPlan, observed bool) (*exec.Cmd, streams, error) {
-	cmd := command(plan, task)
+// closeGiven closes the manager's files, since whoever reads from them waits for that.
+func (f *taskFiles) closeGiven() {
+	_ = f.given.Stdin.Close()
+	_ = f.given.Stdout.Close()
+	_ = f.given.Stderr.Close()
+}
+
+// opening is one task's turn to open its files.
+type opening struct {
+	plan *wire.Plan
+	task *wire.TaskPlan
+	// empties has the output files of which this task is the first user.
+	empties map[string]bool
+	// beforeWait is called before it waits for the other end of a FIFO.
+	beforeWait func()
+}
+
+// prepare returns a task's program, ready to start.
+func (f *taskFiles) prepare(o opening) (spawn.Program, streams, error) {
+	program := programOf(o.plan, o.task)
 	var s streams
-	err := asUser(cmd.SysProcAttr.Credential, func() error {
-		if err := findProgram(cmd); err != nil {
+	err := asUser(program.User, func() error {
+		if err := findProgram(&program); err != nil {
 			return err
 		}
-		return f.open(&s, task, cmd.Dir)
+		return f.open(&s, o, program.Dir)
 	})
-	if task == &plan.Tasks[0] && s.source == nil {
-		s.source, f.given.Stdin = f.given.Stdin, nil
+	if o.task == &o.plan.Tasks[0] && s.source == nil {
+		s.source = f.given.Stdin
 	}
 	if err == nil {
-		err = s.connect(cmd, plan, observed)
+		err = s.connect(&program, o.plan)
 	}
 	if err != nil {
 		s.closeTaskEnds()
 		s.close()
 	}
-	return cmd, s, err
+	return program, s, err
 }
 
-func command(plan *Plan, task *TaskPlan) *exec.Cmd {
-	cmd := &exec.Cmd{Dir: cmp.Or(string(task.Dir), string(plan.Common.Dir)), SysProcAttr: new(syscall.SysProcAttr)}
-	if cmd.Dir == "." {
-		cmd.Dir = "" // the user may be unable to enter it by name
+func dirOf(plan *wire.Plan, task *wire.TaskPlan) string {
+	dir := cmp.Or(string(task.Dir), string(plan.Common.Dir))
+	if dir == "." {
+		return "" // the user may be unable to enter it by name
 	}
+	return dir
+}
+
+func programOf(plan *wire.Plan, task *wire.TaskPlan) spawn.Program {
+	program := spawn.Program{Dir: dirOf(plan, task), Cgroups: spawn.OfTask(plan.Cgroups, task.Task)}
 	args := task.Command
 	if len(args) == 0 {
 		args = plan.Common.Command
 	}
 	for _, arg := range args {
-		cmd.Args = append(cmd.Args, string(arg))
+		program.Args = append(program.Args, string(arg))
 	}
-	cmd.Env = []string{} // nil would be the keeper's own
 	for _, variable := range slices.Concat(plan.Common.Env, task.Env) {
-		cmd.Env = append(cmd.Env, string(variable))
+		program.Env = append(program.Env, string(variable))
 	}
 	if !isOwnIdentity(plan) {
-		cmd.SysProcAttr.Credential = &syscall.Credential{Uid: plan.UID, Gid: plan.GID, Groups: plan.Groups}
+		program.User = &syscall.Credential{Uid: plan.UID, Gid: plan.GID, Groups: plan.Groups}
 	}
-	return cmd
+	return program
 }
 
 // isOwnIdentity reports whether the tasks need no change of ids. Only root could
 // change its groups, so for any other user they do not count.
-func isOwnIdentity(plan *Plan) bool {
+func isOwnIdentity(plan *wire.Plan) bool {
 	if int(plan.UID) != os.Geteuid() || int(plan.GID) != os.Getegid() {
 		return false
 	}
@@ -104,32 +126,32 @@ func within(dir, path string) string {
 	return dir + "/" + path
 }
 
-// findProgram sets cmd.Path as a shell would in the task's place: by the task's
+// findProgram sets program.Path as a shell would in the task's place: by the task's
 // PATH and from its directory, where exec.LookPath would use the keeper's.
-func findProgram(cmd *exec.Cmd) error {
-	if len(cmd.Args) == 0 {
+func findProgram(program *spawn.Program) error {
+	if len(program.Args) == 0 {
 		return &exec.Error{Err: exec.ErrNotFound}
 	}
 	// A failure to enter it would otherwise read as the program's.
-	if cmd.Dir != "" {
-		if _, err := os.Stat(cmd.Dir + "/."); err != nil {
+	if program.Dir != "" {
+		if _, err := os.Stat(program.Dir + "/."); err != nil {
 			return fmt.Errorf("working directory: %w", err)
 		}
 	}
-	name := cmd.Args[0]
+	name := program.Args[0]
 	if strings.Contains(name, "/") {
-		cmd.Path = name
+		program.Path = name
 		return nil
 	}
 	path := "/usr/local/bin:/usr/bin:/bin"
-	for _, variable := range cmd.Env {
+	for _, variable := range program.Env {
 		if value, isPath := strings.CutPrefix(variable, "PATH="); isPath {
 			path = value
 		}
 	}
 	for _, dir := range filepath.SplitList(path) {
-		cmd.Path = cmp.Or(dir, ".") + "/" + name
-		info, err := os.Stat(within(cmd.Dir, cmd.Path))
+		program.Path = cmp.Or(dir, ".") + "/" + name
+		info, err := os.Stat(within(program.Dir, program.Path))
 		if err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
 			return nil
 		}
@@ -137,27 +159,28 @@ func findProgram(cmd *exec.Cmd) error {
 	return &exec.Error{Name: name, Err: exec.ErrNotFound}
 }
 
-func (f *taskFiles) open(s *streams, task *TaskPlan, dir string) (err error) {
-	if task.Input != nil && !namesStream(task.Input, "stdin", "0") {
-		if s.source, err = openStream(within(dir, string(task.Input)), syscall.O_RDONLY); err != nil {
-			return err
-		}
-	}
-	if s.outputs[0], err = f.openOutput(dir, task.Output, f.given.Stdout); err != nil {
+// open takes the input last, so that a wait for that holds up no other task's output.
+func (f *taskFiles) open(s *streams, o opening, dir string) (err error) {
+	if s.outputs[0], err = f.openOutput(o, dir, o.task.Output, f.given.Stdout); err != nil {
 		return err
 	}
-	s.outputs[1], err = f.openOutput(dir, task.Error, f.given.Stderr)
+	if s.outputs[1], err = f.openOutput(o, dir, o.task.Error, f.given.Stderr); err != nil {
+		return err
+	}
+	if o.task.Input != nil && !namesStream(o.task.Input, "stdin", "0") {
+		s.source, err = o.openStream(within(dir, string(o.task.Input)), syscall.O_RDONLY)
+	}
 	return err
 }
 
 // namesStream reports whether path means a standard stream of whoever opens it.
 // That would be a keeper's /dev/null or a manager's log, so the given file is used.
-func namesStream(path Text, stream, fd string) bool {
+func namesStream(path wire.Text, stream, fd string) bool {
 	return slices.Contains([]string{"/dev/" + stream, "/dev/fd/" + fd, "/proc/self/fd/" + fd}, filepath.Clean(string(path)))
 }
 
 // openOutput appends, so that tasks and streams can share a file.
-func (f *taskFiles) openOutput(dir string, name Text, otherwise *os.File) (output, error) {
+func (f *taskFiles) openOutput(o opening, dir string, name wire.Text, otherwise *os.File) (output, error) {
 	switch {
 	case namesStream(name, "stdout", "1"):
 		name, otherwise = nil, f.given.Stdout
@@ -165,30 +188,28 @@ func (f *taskFiles) openOutput(dir string, name Text, otherwise *os.File) (outpu
 		name, otherwise = nil, f.given.Stderr
 	}
 	if name == nil {
-		f.writers.Add(1)
-		return output{to: otherwise, done: sync.OnceValue(func() error {
-			f.writers.Done()
-			return nil
-		})}, nil
+		return output{to: otherwise, done: func() error { return nil }}, nil
 	}
 	path, flags := within(dir, string(name)), syscall.O_WRONLY|syscall.O_CREAT|syscall.O_APPEND
-	if key := filepath.Clean(path); !f.truncated[key] {
-		f.truncated[key] = true
+	if key := filepath.Clean(path); o.empties[key] {
+		delete(o.empties, key)
 		flags |= syscall.O_TRUNC
 	}
-	file, err := openStream(path, flags)
+	file, err := o.openStream(path, flags)
 	if err != nil {
 		return output{}, err
 	}
 	return output{to: file, done: sync.OnceValue(file.Close)}, nil
 }
 
-// openStream neither waits for the other end of a FIFO nor gains a controlling terminal.
-func openStream(path string, flags int) (*os.File, error) {
-	fd, err := syscall.Open(path, flags|syscall.O_CLOEXEC|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0o666)
+// openStream never gains a controlling terminal.
+func (o opening) openStream(path string, flags int) (*os.File, error) {
+	if info, err := os.Stat(path); err == nil && info.Mode()&fs.ModeNamedPipe != 0 {
+		o.beforeWait()
+	}
+	fd, err := syscall.Open(path, flags|syscall.O_CLOEXEC|syscall.O_NOCTTY, 0o666)
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}
-	_ = syscall.SetNonblock(fd, false) // fails only for a bad descriptor
 	return os.NewFile(uintptr(fd), path), nil
 }

@@ -1,6 +1,10 @@
 package keeper
 
-import "github.com/jobstep/jobstep/internal/syncx"
+import (
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/internal/syncx"
+)
 
 // maxPacedLag is how far a task may get ahead of a follower that it waits for.
 const maxPacedLag = 256 << 10
@@ -8,7 +12,7 @@ const maxPacedLag = 256 << 10
 // follower is a connection's place in the step's history. Each has a goroutine
 // that sends it what it has yet to hear, so a slow one delays no other.
 type follower struct {
-	frames      *framer
+	frames      *wire.Conn
 	wantsOutput bool
 	wakeup      syncx.Wakeup
 	frame       []byte // room for an output frame, once there is output
@@ -18,24 +22,25 @@ type follower struct {
 	gone    bool
 	behind  []*task // tasks with news
 	cursors map[*task]*cursor
+	replies []wire.Reply // to follow the news that is due
 }
 
 // cursor is how much of one task a follower has heard.
 type cursor struct {
 	listed              bool // in the follower's behind
 	toldStart, toldExit bool
+	toldOrphans         proc.Rusage
 	offsets             [2]int64 // of stdout and stderr
 }
 
-func (k *Keeper) follow(frames *framer, output, paces bool) *follower {
-	f := &follower{frames: frames, wantsOutput: output, paces: paces && output, wakeup: syncx.NewWakeup(), cursors: map[*task]*cursor{}}
+func (k *Keeper) follow(c *connection, output, paces bool) {
+	f := &follower{frames: c.frames, wantsOutput: output, paces: paces && output, wakeup: syncx.NewWakeup(), cursors: map[*task]*cursor{}}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.followers[f] = true
+	c.follower, k.followers[f] = f, true
 	for _, t := range k.started {
 		f.note(t)
 	}
-	return f
 }
 
 func (k *Keeper) unfollow(f *follower) {
@@ -112,12 +117,12 @@ func (k *Keeper) room(t *task, stream int) int {
 // tell works in rounds, so that a task that prints without pause cannot hold
 // back the news of the others or of the step.
 func (k *Keeper) tell(f *follower) {
-	defer f.frames.conn.Close()
-	var told *StepState
+	defer f.frames.Close()
+	var told *wire.StepState
 	for ; ; <-f.wakeup {
 		k.mu.Lock()
-		gone, tasks, step := f.gone, f.behind, k.step
-		f.behind = nil
+		gone, tasks, step, replies := f.gone, f.behind, k.step, f.replies
+		f.behind, f.replies = nil, nil
 		k.mu.Unlock()
 		if gone {
 			return
@@ -128,10 +133,15 @@ func (k *Keeper) tell(f *follower) {
 			}
 		}
 		if told == nil || step != *told {
-			if err := writeJSON(f.frames, frameStep, &step); err != nil {
+			if err := f.frames.WriteStep(step); err != nil {
 				return
 			}
 			told = &step
+		}
+		for _, reply := range replies {
+			if err := f.frames.WriteReply(reply); err != nil {
+				return
+			}
 		}
 	}
 }
@@ -151,41 +161,38 @@ func (k *Keeper) tellOfTask(f *follower, t *task) error {
 
 	if !c.toldStart {
 		c.toldStart = true
-		start := TaskState{Task: state.Task, Process: state.Process, Program: state.Program}
-		if err := writeJSON(f.frames, frameTask, &start); err != nil {
+		start := wire.TaskState{Task: state.Task, Process: state.Process, Program: state.Program}
+		if err := f.frames.WriteTask(start); err != nil {
 			return err
 		}
 	}
 	for stream, end := range ends {
 		for c.offsets[stream] < end {
-			if err := f.frames.write(frameOutput, k.nextOutput(f, t, stream)); err != nil {
+			if err := k.tellOfOutput(f, t, stream); err != nil {
 				return err
 			}
 		}
 	}
-	if !exitIsDue || c.toldExit {
+	if !exitIsDue || (c.toldExit && c.toldOrphans == state.Orphans) {
 		return nil
 	}
-	c.toldExit = true
-	return writeJSON(f.frames, frameTask, &state)
+	c.toldExit, c.toldOrphans = true, state.Orphans
+	return f.frames.WriteTask(state)
 }
 
-// nextOutput returns a frame with the oldest output that the follower lacks and
-// the buffer still has.
-func (k *Keeper) nextOutput(f *follower, t *task, stream int) []byte {
-	const headers = frameHeaderSize + outputHeaderSize
+// tellOfOutput sends the oldest output that the follower lacks and the buffer still has.
+func (k *Keeper) tellOfOutput(f *follower, t *task, stream int) error {
 	if f.frame == nil {
-		f.frame = make([]byte, headers+maxChunkSize)
+		f.frame = make([]byte, wire.OutputRoom+wire.MaxChunkSize)
 	}
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	ring, c := t.recent[stream], f.cursors[t]
 	offset := max(c.offsets[stream], ring.Start())
-	n := copy(f.frame[headers:], ring.Peek(offset, maxChunkSize))
+	n := copy(f.frame[wire.OutputRoom:], ring.Peek(offset, wire.MaxChunkSize))
 	c.offsets[stream] = offset + int64(n)
-	putOutputHeader(f.frame[frameHeaderSize:], t.plan.Task, stream+1, uint64(offset))
 	if f.paces {
 		k.changed.Broadcast()
 	}
-	return f.frame[:headers+n]
+	k.mu.Unlock()
+	return f.frames.WriteOutput(t.plan.Task, stream+1, uint64(offset), f.frame[:wire.OutputRoom+n])
 }

@@ -1,41 +1,50 @@
-// Package keeper is the parent of one step's tasks. It owns their pipes and
-// terminals, writes their output, remembers their statuses and enforces the wall
-// time, so that a manager can die and be replaced without the job noticing.
+// Package keeper owns one step's tasks. It starts, signals, freezes, reaps and kills
+// them, runs their clock and carries their output. It never waits for a manager,
+// so that one can die and be replaced without the job noticing.
 //
-// A Keeper usually has a process of its own ([Main]). A supervisor without a
-// state directory runs the same code inside the manager. Either way the manager
-// talks to it through a [Client].
+// A Keeper has a process of its own ([Main]) wherever the manager's program allows
+// that, and otherwise runs inside the manager. Either way the manager talks to it
+// through package wire. clock.go has a step's life as the keeper sees it.
 //
 // There is one such process for each step, so the package imports little.
 package keeper
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"sync"
 	"syscall"
-	"time"
 
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// Processes is how a [Keeper] starts and signals its tasks.
+// Processes is how a [Keeper] reaches its step's processes.
 type Processes interface {
-	// Start starts cmd. The caller must then call wait, which returns at once and
-	// has exited called from another goroutine when the command has ended.
-	// ctx bounds the wait for the program's storage.
-	Start(ctx context.Context, task int, cmd *exec.Cmd, at launch.Placement) (wait func(exited func(Exit)), err error)
-	// Signal reaches every process of the step.
-	Signal(signal syscall.Signal)
-	// Outcome is zero unless it adopts orphans.
-	Outcome() launch.Outcome
-	// Hold keeps every task's pid from being given out again until release is called.
-	Hold() (release func())
+	// Prepare comes before the first Start.
+	Prepare(plan *wire.Plan) (canFreeze bool, err error)
+	// Start forks a task. exited is called from another goroutine when the child
+	// has ended, also if it never ran its program. ctx bounds any wait for storage.
+	Start(ctx context.Context, task int, program spawn.Program, exited func(wire.Exit)) (spawn.Child, error)
+	// Launched follows the last Start.
+	Launched()
 	// Descriptors returns how many it may open for the tasks, under the given limit.
 	Descriptors(tasks, limit int) int
+
+	// Signal sends each signal once to every process of a task or of [wire.WholeStep].
+	Signal(task int, signals ...syscall.Signal) error
+	// Freeze gives up within about a second, and leaves the step running then.
+	Freeze() error
+	Thaw() error
+	IsEmpty() bool
+	Count() int
+	// Kill returns once no process is left, frozen or not, or when ctx ends.
+	Kill(ctx context.Context) error
+	// Outcome is zero unless it adopts orphans. It also has each task's orphans.
+	Outcome() (proc.Outcome, map[int]proc.Rusage)
 }
 
 // Files are the manager's own, for tasks that are given no path. Each may be nil.
@@ -45,42 +54,46 @@ type Files struct {
 
 // Keeper keeps one step.
 //
-// starting lets one task start at a time, and guards files. mu guards the fields
-// below it and those of every task and follower that change. It is taken after
-// starting, and never held while anything blocks.
+// forking is held for each fork, and by whoever must not miss a task that is being
+// forked. freezing is held from a change of the freezer to that of the clock. mu
+// guards the fields below it and those of every task and follower that change. It
+// is taken last, and never held while anything blocks.
 type Keeper struct {
-	processes     Processes
-	exit          chan struct{}
-	launching     context.Context // ends when no more tasks are to start
-	stopLaunching context.CancelFunc
+	processes Processes
+	files     *taskFiles
+	news      syncx.Wakeup // for the goroutine that runs the clock
+	exit      chan struct{}
 
-	starting sync.Mutex
-	files    *taskFiles
+	forking  sync.Mutex
+	freezing sync.Mutex
+	holds    int // brief freezes for a manager; under freezing
 
-	mu        sync.Mutex
-	changed   *sync.Cond // a task has started, a follower has taken output, or the step has ended
-	plan      *Plan
-	tasks     map[int]*task
-	started   []*task
-	running   int // tasks that are being forked, or have started and not exited
-	relaying  int // streams that have not ended
-	step      StepState
-	followers map[*follower]bool
+	mu         sync.Mutex
+	changed    *sync.Cond // a task has started, a follower has taken output, or the step has changed
+	plan       *wire.Plan // empty until the launch
+	deposit    []byte
+	tasks      map[int]*task
+	started    []*task
+	stopLaunch context.CancelFunc
+	running    int // tasks that have been forked, and have neither failed to start nor exited
+	relaying   int // streams that have not ended
+	step       wire.StepState
+	followers  map[*follower]bool
 
-	wallTime  *time.Timer // nil unless its clock runs
-	wallStart time.Time   // when the first task started, moved on by each suspension
-	paused    time.Time   // when the present suspension began
-	killAt    time.Time
-	killTimer *time.Timer
-	isClosed  bool
+	toSend   []syscall.Signal // those of stops, which the clock's goroutine has yet to send
+	killAt   int64            // when what is left gets SIGKILL, or 0
+	cutAt    int64            // when output that is blocked is given up, or 0
+	isClosed bool
 }
 
 // New returns a keeper without a plan. It closes the files.
 func New(processes Processes, files Files) *Keeper {
-	k := &Keeper{processes: processes, exit: make(chan struct{}), followers: map[*follower]bool{}}
-	k.files = &taskFiles{given: files, truncated: map[string]bool{}}
-	k.launching, k.stopLaunching = context.WithCancel(context.Background())
+	k := &Keeper{
+		processes: processes, files: &taskFiles{given: files}, news: syncx.NewWakeup(), exit: make(chan struct{}),
+		plan: new(wire.Plan), stopLaunch: func() {}, followers: map[*follower]bool{},
+	}
 	k.changed = sync.NewCond(&k.mu)
+	go k.live()
 	return k
 }
 
@@ -93,27 +106,10 @@ func (k *Keeper) Close() {
 	}
 	k.isClosed = true
 	close(k.exit)
-	k.stopWallTime()
-	k.stopKillTimer()
 	k.endLaunch()
 	for _, t := range k.started {
 		t.streams.close()
 	}
-}
-
-func (k *Keeper) setup(plan *Plan) error {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if plan == nil || len(plan.Tasks) == 0 || k.plan != nil {
-		return errors.New("a keeper takes exactly one plan, with tasks")
-	}
-	k.plan, k.tasks = plan, make(map[int]*task, len(plan.Tasks))
-	for i := range plan.Tasks {
-		k.tasks[plan.Tasks[i].Task] = &task{plan: &plan.Tasks[i], rows: plan.Rows, columns: plan.Columns}
-	}
-	k.step.Planned = true
-	k.stepChanged()
-	return nil
 }
 
 // task returns a task of the plan. The caller holds mu.
@@ -124,56 +120,27 @@ func (k *Keeper) task(number int) (*task, error) {
 	return nil, fmt.Errorf("the step has no task %d on this node: %w", number, syscall.ENOENT)
 }
 
-func (k *Keeper) launched() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.endLaunch()
-}
-
-// endLaunch needs mu.
-func (k *Keeper) endLaunch() {
-	if !k.step.Launched {
-		k.step.Launched = true
-		k.stopLaunching()
-		go k.releaseFiles()
-	}
-	k.stepChanged()
-}
-
-// releaseFiles closes the manager's files as soon as nothing needs them, since
-// whoever reads from them waits for that.
-func (k *Keeper) releaseFiles() {
-	k.starting.Lock()
-	files := k.files.given
-	k.starting.Unlock()
-	_ = files.Stdin.Close()
-	k.files.writers.Wait()
-	_ = files.Stdout.Close()
-	_ = files.Stderr.Close()
-}
-
-// stepChanged draws the conclusions from a change, and tells the followers. It
-// needs mu.
+// stepChanged wakes all who wait for a change. It needs mu.
 func (k *Keeper) stepChanged() {
-	if k.step.Launched && k.running == 0 && k.step.EndedAt == 0 {
-		k.step.EndedAt, k.step.Outcome = time.Now().UnixNano(), k.processes.Outcome()
-		k.stopWallTime()
-		// A manager takes a last look at what the tasks left running, and kills it.
-		// Without one, that must not run on for ever.
-		k.killAfter(max(k.grace(), time.Second))
-	}
-	k.step.Drained = k.step.EndedAt != 0 && k.relaying == 0
+	k.news.Send()
 	k.changed.Broadcast()
 	for f := range k.followers {
 		f.wakeup.Send()
 	}
 }
 
-func (k *Keeper) noteTrouble(err error) {
+// change runs work under mu, and tells of it.
+func (k *Keeper) change(work func()) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.step.Trouble == "" {
-		k.step.Trouble = err.Error()
-		k.stepChanged()
-	}
+	work()
+	k.stepChanged()
+}
+
+func (k *Keeper) noteTrouble(err error) {
+	k.change(func() {
+		if k.step.Trouble == "" {
+			k.step.Trouble = err.Error()
+		}
+	})
 }

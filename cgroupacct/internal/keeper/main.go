@@ -4,41 +4,46 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"slices"
 	"syscall"
 	"time"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"golang.org/x/sys/unix"
 )
 
-// A keeper is started as: step-keeper -jobstep-keeper STEP [stdin] [stdout] [stderr]
+// A keeper is started as: step-keeper -jobstep-keeper STEP [state] [stdin] [stdout] [stderr]
 //
-// The step's id is there for ps. The words after it say which of the manager's
-// [Files] it has, at the descriptors below.
+// The step's id is there for ps. The words after it say which of the descriptors
+// below it has. Its stderr takes its last words.
 const (
 	ProgramName = "step-keeper"
 	Flag        = "-jobstep-keeper"
 )
 
-// The descriptors that a keeper is started with.
+// The descriptors that a keeper is started with. It closes every other one.
 const (
-	listenerFD = 3 + iota // a listening socket, to which its manager has connected
+	// With a state directory this is a listening socket, to which the manager has
+	// connected. Without one the manager sends each connection through it.
+	doorFD = 3 + iota
 	stateDirFD
 	stdinFD
 	stdoutFD
 	stderrFD
 )
 
-// Arguments returns a keeper's command line and its descriptors from 3 on.
-func Arguments(step string, listener, stateDir *os.File, files Files) (args []string, extra []*os.File) {
+// Arguments returns a keeper's command line and its descriptors from 3 on. stateDir may be nil.
+func Arguments(step string, door, stateDir *os.File, files Files) (args []string, extra []*os.File) {
 	args = []string{ProgramName, Flag, step}
-	given := []*os.File{files.Stdin, files.Stdout, files.Stderr}
-	for i, name := range []string{"stdin", "stdout", "stderr"} {
+	given := []*os.File{stateDir, files.Stdin, files.Stdout, files.Stderr}
+	for i, name := range []string{"state", "stdin", "stdout", "stderr"} {
 		if given[i] != nil {
 			args = append(args, name)
 		}
 	}
-	return args, append([]*os.File{listener, stateDir}, given...)
+	return args, append([]*os.File{door}, given...)
 }
 
 // IsAsked reports whether this process was started to be a keeper.
@@ -60,86 +65,156 @@ func run() error {
 	// As the manager's own program it would die by a pkill that is meant for that.
 	_ = os.WriteFile("/proc/self/comm", []byte(ProgramName), 0)
 
-	inherited := func(name string, fd int) *os.File {
+	given := func(name string, fd int) *os.File {
 		if !slices.Contains(os.Args[3:], name) {
 			return nil
 		}
 		syscall.CloseOnExec(fd)
 		return os.NewFile(uintptr(fd), name)
 	}
-	syscall.CloseOnExec(listenerFD)
-	syscall.CloseOnExec(stateDirFD)
-	if err := syscall.SetNonblock(listenerFD, true); err != nil {
+	stateDir := given("state", stateDirFD)
+	files := Files{given("stdin", stdinFD), given("stdout", stdoutFD), given("stderr", stderrFD)}
+	syscall.CloseOnExec(doorFD)
+	if err := syscall.SetNonblock(doorFD, true); err != nil {
 		return fmt.Errorf("no socket to listen on: %w", err)
+	}
+	strays, err := spawn.Inheritable()
+	if err != nil {
+		return err
+	}
+	for _, fd := range strays {
+		_ = unix.Close(fd)
 	}
 	children, err := newReaper()
 	if err != nil {
 		return fmt.Errorf("adopt the tasks' orphans: %w", err)
 	}
-	k := New(children, Files{inherited("stdin", stdinFD), inherited("stdout", stdoutFD), inherited("stderr", stderrFD)})
-	go k.accept(os.NewFile(listenerFD, "listener"))
 
-	for ticks := time.Tick(10 * time.Minute); ; {
-		select {
-		case <-k.exit:
-			children.Signal(syscall.SIGKILL)
-			return nil
-		case <-ticks:
-			k.closeIfForgotten()
-		}
+	k, door := New(children, files), os.NewFile(doorFD, "door")
+	k.endOnRequest()
+	if stateDir != nil {
+		go k.accept(door)
+		go k.closeWhenForgotten(stateDir)
+	} else {
+		go k.endWithManager(door)
 	}
+	<-k.exit
+	if !children.IsEmpty() {
+		children.killOnce()
+	}
+	return nil
 }
 
-// accept does without package net, for the sake of memory.
+// readDescriptor waits until take gives one. It does without package net, for the sake of memory.
+func readDescriptor(door *os.File, take func(door int) (int, error)) (fd int, err error) {
+	raw, _ := door.SyscallConn() // fails only for a nil file
+	pollErr := raw.Read(func(door uintptr) bool {
+		fd, err = take(int(door))
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	return fd, errors.Join(pollErr, err)
+}
+
+// accept serves whoever connects to the socket in the state directory.
 func (k *Keeper) accept(listener *os.File) {
-	raw, _ := listener.SyscallConn()
-	for {
-		var fd int
-		var err error
-		pollErr := raw.Read(func(listener uintptr) bool {
-			fd, _, err = unix.Accept4(int(listener), unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
-			return !errors.Is(err, unix.EAGAIN)
+	for isFirst := true; ; {
+		fd, err := readDescriptor(listener, func(listener int) (int, error) {
+			fd, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
+			return fd, err
 		})
-		if pollErr != nil || err != nil {
+		switch {
+		case err != nil:
 			time.Sleep(100 * time.Millisecond) // short of descriptors or memory
-			continue
-		}
-		if !IsOwnUser(fd) {
+		case !isOwnUser(fd):
 			_ = unix.Close(fd)
-			continue
+		case isFirst:
+			isFirst = false
+			go k.serveStarter(os.NewFile(uintptr(fd), "manager"))
+		default:
+			go k.Serve(os.NewFile(uintptr(fd), "manager"))
 		}
-		go func() {
-			k.Serve(os.NewFile(uintptr(fd), "manager"))
-			k.closeIfUnplanned()
-		}()
 	}
 }
 
-// IsOwnUser reports whether the other end of a Unix socket is the caller's user.
-func IsOwnUser(socket int) bool {
+// serveStarter serves the manager that started the keeper, which alone has the plan.
+func (k *Keeper) serveStarter(conn *os.File) {
+	k.Serve(conn)
+	if !k.current().Planned {
+		_, _ = os.Stderr.WriteString(wire.NeverPlanned + "\n")
+		k.Close()
+	}
+}
+
+func isOwnUser(socket int) bool {
 	peer, err := unix.GetsockoptUcred(socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	return err == nil && int(peer.Uid) == os.Geteuid() && int(peer.Uid) == os.Getuid()
 }
 
-// closeIfUnplanned ends a keeper whose manager died before it sent the plan.
-func (k *Keeper) closeIfUnplanned() {
-	k.mu.Lock()
-	unplanned := k.plan == nil
-	k.mu.Unlock()
-	if unplanned {
-		k.Close()
+// closeWhenForgotten ends an idle keeper that no manager can find any more,
+// because its state directory has been deleted.
+func (k *Keeper) closeWhenForgotten(stateDir *os.File) {
+	for range time.Tick(10 * time.Minute) {
+		var dir unix.Stat_t
+		deleted := unix.Fstat(int(stateDir.Fd()), &dir) == nil && dir.Nlink == 0
+		k.mu.Lock()
+		idle := k.step.Drained && len(k.followers) == 0
+		k.mu.Unlock()
+		if deleted && idle {
+			k.Close()
+		}
 	}
 }
 
-// closeIfForgotten ends an idle keeper that no manager can find any more,
-// because its state directory has been deleted.
-func (k *Keeper) closeIfForgotten() {
-	var dir unix.Stat_t
-	deleted := unix.Fstat(stateDirFD, &dir) == nil && dir.Nlink == 0
-	k.mu.Lock()
-	idle := k.running == 0 && len(k.followers) == 0
-	k.mu.Unlock()
-	if deleted && idle {
-		k.Close()
+// endWithManager serves the connections that come through door. When that ends, no
+// manager can ever come again, so the step is cancelled.
+func (k *Keeper) endWithManager(door *os.File) {
+	for {
+		fd, err := readDescriptor(door, receiveDescriptor)
+		if err != nil {
+			break
+		}
+		if fd >= 0 {
+			go k.Serve(os.NewFile(uintptr(fd), "manager"))
+		}
 	}
+	k.cancelAndClose("its manager died")
+}
+
+// endOnRequest gives the job its grace when the keeper is asked to end, as by the
+// node's shutdown or by a stop of the service that it is in.
+func (k *Keeper) endOnRequest() {
+	signal.Ignore(syscall.SIGHUP)
+	asked := make(chan os.Signal, 1)
+	signal.Notify(asked, syscall.SIGTERM, syscall.SIGINT)
+	go func() { k.cancelAndClose(fmt.Sprint("its keeper got a signal: ", <-asked)) }()
+}
+
+// cancelAndClose lets any manager that is connected take the record.
+func (k *Keeper) cancelAndClose(cause string) {
+	k.mu.Lock()
+	k.stop(wire.Stop{State: "cancelled", Cause: cause}, syscall.SIGTERM, k.plan.Grace)
+	for !k.isClosed && (!k.step.Drained || len(k.followers) > 0) {
+		k.changed.Wait()
+	}
+	k.mu.Unlock()
+	k.Close()
+}
+
+// receiveDescriptor returns -1 if there was no room for it.
+func receiveDescriptor(door int) (int, error) {
+	control := make([]byte, unix.CmsgSpace(4))
+	n, controlSize, _, _, err := unix.Recvmsg(door, make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	if n == 0 {
+		return -1, unix.EPIPE
+	}
+	messages, _ := unix.ParseSocketControlMessage(control[:controlSize])
+	for _, message := range messages {
+		if fds, _ := unix.ParseUnixRights(&message); len(fds) == 1 {
+			return fds[0], nil
+		}
+	}
+	return -1, nil
 }

@@ -3,168 +3,162 @@ package keeper
 import (
 	"context"
 	"errors"
+	"maps"
 	"os"
-	"os/exec"
 	"sync"
 	"syscall"
+	"unsafe"
 
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"golang.org/x/sys/unix"
 )
 
-// reaper is the [Processes] of a keeper that has a process of its own. That
-// process adopts every orphan beneath it, so the step is exactly its descendants,
-// with or without cgroups. One thread waits for all of them.
+// reaper is the [Processes] of a keeper that has a process of its own. That process
+// adopts every orphan beneath it, so the step is its descendants and whatever else
+// has been put in the step's cgroups. One thread waits for all of them.
+//
+// freezing is held while the freezer is changed, or is relied on. mu guards the
+// fields below it, and is held from a fork until the child is noted, and for each
+// reaping. It is taken last.
 type reaper struct {
-	mu      sync.Mutex
-	changed *sync.Cond // a hold has ended
-	holds   int
-	starts  int // counts them, to tell whether a child is new
-	tasks   map[int]child
-	total   launch.Rusage
-}
+	forker *spawn.Forker
 
-type child struct {
-	exited     func(Exit)
-	keeperPeak uint64 // when it was started
+	freezing sync.Mutex
+	cgroups  []spawn.Cgroup
+	freezer  *spawn.Cgroup
+	isFrozen bool
+
+	mu       sync.Mutex
+	forked   *sync.Cond
+	forks    int
+	firsts   map[int]func(wire.Exit) // by pid, until each is reaped
+	taskOf   map[int]int             // by process group, which is the pid of a task's first process
+	orphans  map[int]proc.Rusage     // by task
+	peaks    map[int]uint64          // by pid, of children when they were last signalled
+	total    proc.Rusage
+	measures bool // there are no cgroups to do that
+	isKilled bool
 }
 
 func newReaper() (*reaper, error) {
-	r := &reaper{tasks: map[int]child{}}
-	r.changed = sync.NewCond(&r.mu)
+	r := &reaper{firsts: map[int]func(wire.Exit){}, taskOf: map[int]int{}, orphans: map[int]proc.Rusage{}, peaks: map[int]uint64{}}
+	r.forked = sync.NewCond(&r.mu)
 	go r.run()
 	return r, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 }
 
-func (r *reaper) Hold() (release func()) {
+func (r *reaper) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
+	r.freezing.Lock()
+	defer r.freezing.Unlock()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.holds++
-	return sync.OnceFunc(func() {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.holds--
-		r.changed.Broadcast()
-	})
+	r.cgroups, r.freezer, r.measures = plan.Cgroups, plan.Freezer, len(plan.Cgroups) == 0
+	r.forker, err = spawn.NewForker(plan.Cgroups)
+	return plan.Freezer != nil, err
+}
+
+func (r *reaper) Start(_ context.Context, task int, program spawn.Program, exited func(wire.Exit)) (spawn.Child, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	child, err := r.forker.Start(program)
+	if err == nil {
+		r.firsts[child.Pid], r.taskOf[child.Pid] = exited, task
+		r.forks++
+		r.forked.Signal()
+	}
+	return child, err
+}
+
+// Launched leaves the manager's directory, so that we keep no mount busy.
+func (r *reaper) Launched() {
+	r.forker.Close()
+	_ = os.Chdir("/")
 }
 
 func (r *reaper) Descriptors(_, _ int) int { return 0 }
 
-func (r *reaper) Outcome() launch.Outcome {
+func (r *reaper) Outcome() (proc.Outcome, map[int]proc.Rusage) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return launch.Outcome{Reaped: r.total, NoneLeft: isChildless()}
+	return proc.Outcome{Reaped: r.total, NoneLeft: isChildless()}, maps.Clone(r.orphans)
 }
 
 func isChildless() bool {
-	var info unix.Siginfo
-	return errors.Is(unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL, nil), unix.ECHILD)
+	_, err := endedChild(unix.WNOHANG)
+	return errors.Is(err, unix.ECHILD)
 }
 
-func (r *reaper) Start(ctx context.Context, _ int, cmd *exec.Cmd, at launch.Placement) (func(func(Exit)), error) {
-	// A task that signals its own process group must not reach the keeper.
-	cmd.SysProcAttr.Setpgid = !cmd.SysProcAttr.Setsid
-	var release func()
-	// This may first start a shell that waits for the program's storage.
-	err := launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
-		release = r.Hold() // a start may wait for its child too
-		_, err := start(at)
-		isShell := cmd.Process == nil
-		if err != nil || isShell {
-			release()
-		}
-		return err
-	})
-	if err != nil {
-		return nil, err
+// endedChild returns the pid of a child that has ended, and leaves it to be reaped.
+func endedChild(options int) (pid int, err error) {
+	// The start of a siginfo_t, whose union is aligned as a pointer is.
+	type childInfo struct {
+		_   [3]int32
+		_   [0]uintptr
+		pid int32
 	}
-	return func(exited func(Exit)) {
-		defer release()
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.starts++
-		r.tasks[cmd.Process.Pid] = child{exited, launch.OwnPeak()}
-		_ = cmd.Process.Release()
-	}, nil
+	var info unix.Siginfo
+	err = unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOWAIT|unix.WALL|options, nil)
+	return int((*childInfo)(unsafe.Pointer(&info)).pid), err
 }
 
 func (r *reaper) run() {
 	for {
 		r.mu.Lock()
-		starts := r.starts
+		forks := r.forks
 		r.mu.Unlock()
-
-		var info unix.Siginfo
-		err := unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOWAIT, nil)
-		childless := errors.Is(err, unix.ECHILD)
+		pid, err := endedChild(0)
 
 		r.mu.Lock()
-		for r.holds > 0 || (childless && r.starts == starts) {
-			r.changed.Wait()
+		for errors.Is(err, unix.ECHILD) && r.forks == forks {
+			r.forked.Wait()
 		}
-		report := r.reapOne()
+		report := func() {}
+		if err == nil {
+			report = r.reap(pid)
+		}
 		r.mu.Unlock()
 		report()
 	}
 }
 
-// reapOne needs mu, and report must be called without it.
-func (r *reaper) reapOne() (report func()) {
+// reap needs mu, and report must be called without it.
+func (r *reaper) reap(pid int) (report func()) {
+	group, _ := unix.Getpgid(pid)
+	if r.isKilled {
+		killGroup(group)
+	}
 	var status syscall.WaitStatus
-	var usage syscall.Rusage
-	pid, _ := syscall.Wait4(-1, &status, syscall.WNOHANG, &usage)
-	task, isTask := r.tasks[pid]
-	switch {
-	case pid <= 0:
+	var rusage syscall.Rusage
+	if reaped, _ := syscall.Wait4(pid, &status, syscall.WNOHANG|syscall.WALL, &rusage); reaped != pid {
 		return func() {}
-	case status.Stopped(): // it asked to be traced by its parent, which debugs nothing
+	}
+	if status.Stopped() { // it asked to be traced by its parent, which debugs nothing
 		return func() { _ = unix.PtraceDetach(pid) }
-	case !isTask:
-		r.count(launch.RusageOf(&usage, launch.OwnPeak()))
-		return func() {}
 	}
-	delete(r.tasks, pid)
-	exit := Exit{Status: status, Rusage: launch.RusageOf(&usage, task.keeperPeak)}
-	r.count(exit.Rusage)
-	return func() { task.exited(exit) }
+	var usage proc.Rusage
+	if r.measures {
+		usage = proc.RusageOf(&rusage, proc.OwnPeak())
+		usage.Peak = max(usage.Peak, r.peaks[pid])
+		delete(r.peaks, pid)
+	}
+	r.total = r.total.With(usage)
+	exited, isFirst := r.firsts[pid]
+	if isFirst {
+		delete(r.firsts, pid)
+		return func() { exited(wire.Exit{Status: status, Rusage: usage}) }
+	}
+	if task, isKnown := r.taskOf[group]; isKnown {
+		r.orphans[task] = r.orphans[task].With(usage)
+	}
+	return func() {}
 }
 
-func (r *reaper) count(usage launch.Rusage) {
-	r.total.Counters = r.total.Plus(usage.Counters)
-	r.total.Peak = max(r.total.Peak, usage.Peak)
-}
-
-// Signal repeats SIGKILL while it finds new processes, which were being forked
-// as it looked.
-func (r *reaper) Signal(signal syscall.Signal) {
-	if isChildless() {
-		return
+// killGroup takes the process group of a descendant, which can hold only others, or
+// us. Unlike a search it misses no process that is just replacing itself by a child.
+func killGroup(group int) {
+	if group > 1 && group != unix.Getpgrp() {
+		_ = unix.Kill(-group, unix.SIGKILL)
 	}
-	signalled := map[launch.Process]bool{}
-	for again := true; again; {
-		again = false
-		for _, p := range descendants() {
-			if !signalled[p] {
-				signalled[p], again = true, signal == syscall.SIGKILL
-				_ = p.Signal(signal) // it may have just ended
-			}
-		}
-	}
-	// /proc may hide a task that is set-user-id. One that is not reaped still has its pid.
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for pid := range r.tasks {
-		if p, _ := launch.Identify(pid); !signalled[p] {
-			_ = syscall.Kill(pid, signal)
-		}
-	}
-}
-
-func descendants() []launch.Process {
-	self, _ := launch.Identify(os.Getpid())
-	found := self.Children()
-	for i := 0; i < len(found); i++ {
-		found = append(found, found[i].Children()...)
-	}
-	return found
 }

@@ -1,119 +1,153 @@
 package keeper
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"syscall"
+	"sync"
+	"time"
+
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 )
 
 // connection is a keeper's end of one connection.
 type connection struct {
 	keeper   *Keeper
-	frames   *framer
-	follower *follower      // nil before the follow request
-	release  func()         // ends the hold on reaping
-	unsent   syscall.Signal // of a stop, until the manager says that it has sent it
+	frames   *wire.Conn
+	follower *follower // nil before the follow request; under the Keeper's mu
+
+	// inOrder has the requests that change the freezer carried out one by one.
+	inOrder chan struct{}
+	release func() // ends a hold; for the request whose turn it is
 }
 
 // Serve answers a manager's requests until the connection ends, and closes it.
 func (k *Keeper) Serve(conn io.ReadWriteCloser) {
-	c := &connection{keeper: k, frames: &framer{conn: conn}, release: func() {}}
+	c := &connection{keeper: k, frames: wire.NewConn(conn), inOrder: make(chan struct{}), release: func() {}}
+	close(c.inOrder)
 	for {
-		req, err := readRequest(c.frames)
+		req, err := c.frames.ReadRequest()
 		if err != nil {
 			break
 		}
 		c.handle(req)
 	}
-	_ = conn.Close()
-	if c.unsent != 0 {
-		k.processes.Signal(c.unsent)
-	}
-	c.release()
+	c.frames.Close()
+	c.inTurn(func() { c.release() })
 	if c.follower != nil {
 		k.unfollow(c.follower)
 	}
 }
 
-func readRequest(frames *framer) (*request, error) {
-	kind, payload, err := frames.read()
-	if err != nil {
-		return nil, err
-	}
-	if kind != frameRequest {
-		return nil, fmt.Errorf("a manager sent a frame of type %q", kind)
-	}
-	req := new(request)
-	return req, json.Unmarshal(payload, req)
+// inTurn runs work in the background, after what was given to it before.
+func (c *connection) inTurn(work func()) {
+	before, done := c.inOrder, make(chan struct{})
+	c.inOrder = done
+	go func() {
+		defer close(done)
+		<-before
+		work()
+	}()
 }
 
 // handle leaves to a goroutine whatever can wait on storage or a task, so that
 // the step can always be stopped.
-func (c *connection) handle(req *request) {
+func (c *connection) handle(req *wire.Request) {
 	k := c.keeper
 	switch req.Op {
-	case opFollow:
+	case wire.OpFollow:
 		c.follow(req)
-	case opPace:
+	case wire.OpPace:
 		k.pace(c.follower, req.On)
-	case opSetup:
-		c.reply(req, reply{}, k.setup(req.Plan))
-	case opStart:
-		go func() {
-			pid, err := k.start(req)
-			c.reply(req, reply{PID: pid}, err)
-		}()
-	case opLaunched:
-		c.release()
-		k.launched()
-		c.reply(req, reply{}, nil)
-	case opInput, opCloseInput:
-		go func() { c.reply(req, reply{}, k.input(req)) }()
-	case opResize:
-		c.reply(req, reply{}, k.resize(req.Task, req.Rows, req.Columns))
-	case opSuspend:
-		k.suspend(req.On)
-		c.reply(req, reply{}, nil)
-	case opStop:
-		if req.Stop == nil {
-			c.reply(req, reply{}, errors.New("a stop needs a cause"))
+	case wire.OpLaunch:
+		c.answer(req, k.launch(req.Plan))
+	case wire.OpSignal:
+		go func() { c.answer(req, k.signal(req.Task, req.Signal)) }()
+	case wire.OpSuspend:
+		c.inTurn(func() { c.answer(req, c.suspend(req)) })
+	case wire.OpHold:
+		c.inTurn(func() { c.answer(req, c.hold(req.On)) })
+	case wire.OpInput, wire.OpCloseInput:
+		go func() { c.answer(req, k.input(req)) }()
+	case wire.OpResize:
+		c.answer(req, k.resize(req.Task, req.Rows, req.Columns))
+	case wire.OpStop:
+		if req.Stop == nil || req.Stop.State == "" {
+			c.answer(req, errors.New("a stop needs a state"))
 			return
 		}
-		running := k.stop(*req.Stop, req.Grace)
-		if running {
-			c.unsent = req.Signal
-		}
-		c.reply(req, reply{Running: running}, nil)
-	case opSignalled:
-		c.unsent = 0
-	case opExit:
-		c.reply(req, reply{}, nil)
+		k.change(func() { k.stop(*req.Stop, req.Signal, req.Grace) })
+		c.answer(req, nil)
+	case wire.OpDeposit:
+		c.reply(wire.Reply{ID: req.ID, Data: k.swapDeposit(req.Data)})
+	case wire.OpExit:
+		_ = c.frames.WriteReply(wire.Reply{ID: req.ID}) // the end of the connection says the same
 		k.Close()
 	default:
-		c.reply(req, reply{}, fmt.Errorf("the step's keeper is of a release without %.40q: %w", req.Op, errors.ErrUnsupported))
+		c.answer(req, fmt.Errorf("the step's keeper is of a release without %.40q: %w", req.Op, errors.ErrUnsupported))
 	}
 }
 
-func (c *connection) follow(req *request) {
+func (c *connection) follow(req *wire.Request) {
 	if c.follower != nil {
-		c.reply(req, reply{}, errors.New("the connection follows the step already"))
+		c.answer(req, errors.New("the connection follows the step already"))
 		return
 	}
-	if req.Hold {
-		c.release = c.keeper.processes.Hold()
-	}
+	c.keeper.follow(c, req.Output, req.On)
 	// The reply says that the pace is set, and must not queue behind output.
-	c.follower = c.keeper.follow(c.frames, req.Output, req.On)
-	c.reply(req, reply{Version: protocolVersion, PID: os.Getpid()}, nil)
+	_ = c.frames.WriteReply(wire.Reply{ID: req.ID, Version: wire.Version, PID: os.Getpid()})
 	go c.keeper.tell(c.follower)
 }
 
-func (c *connection) reply(req *request, r reply, err error) {
-	if req.ID != 0 {
-		r.ID, r.Failure = req.ID, failureOf(err)
-		_ = writeJSON(c.frames, frameReply, &r) // Serve sees a connection that has ended
+func (c *connection) suspend(req *wire.Request) error {
+	if req.On {
+		return c.keeper.suspend(req.Time)
+	}
+	return c.keeper.resume()
+}
+
+func (c *connection) hold(on bool) error {
+	c.release()
+	if !on {
+		return nil
+	}
+	release, err := c.keeper.hold()
+	if err == nil {
+		c.release = sync.OnceFunc(release)
+		time.AfterFunc(maxHold, c.release)
+	}
+	return err
+}
+
+// swapDeposit returns the deposit unless it is given a new one.
+func (k *Keeper) swapDeposit(data []byte) []byte {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if data == nil {
+		return k.deposit
+	}
+	k.deposit = data
+	return nil
+}
+
+func (c *connection) answer(req *wire.Request, err error) {
+	c.reply(wire.Reply{ID: req.ID, Failure: wire.FailureOf(err)})
+}
+
+// reply puts a follower's reply behind the news of what its request changed.
+func (c *connection) reply(reply wire.Reply) {
+	if reply.ID == 0 {
+		return
+	}
+	c.keeper.mu.Lock()
+	f := c.follower
+	if f != nil {
+		f.replies = append(f.replies, reply)
+		f.wakeup.Send()
+	}
+	c.keeper.mu.Unlock()
+	if f == nil {
+		_ = c.frames.WriteReply(reply) // Serve sees a connection that has ended
 	}
 }

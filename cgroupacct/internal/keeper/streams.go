@@ -7,9 +7,10 @@ import (
 	"io"
 	"math"
 	"os"
-	"os/exec"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/stdio"
 )
 
@@ -41,60 +42,59 @@ func (o output) writer() io.Writer {
 	return o.to
 }
 
-// connect gives cmd its streams, and hands any pipes or terminal to the user, who
+// connect gives a program its streams, and hands any pipes or terminal to the user, who
 // could not open /dev/stdout or /dev/tty otherwise.
-func (s *streams) connect(cmd *exec.Cmd, plan *Plan, observed bool) error {
+func (s *streams) connect(program *spawn.Program, plan *wire.Plan) error {
 	if plan.Terminal {
-		return s.connectTerminal(cmd, plan)
+		return s.connectTerminal(program, plan)
 	}
 	var err error
 	if s.source != nil {
-		cmd.Stdin = s.source
+		program.Streams[0] = s.source
 		s.taskEnds = append(s.taskEnds, s.source)
 	} else if plan.OpenStdin {
 		pipe, theirs, err := stdio.OpenInputPipe()
 		if err != nil {
 			return err
 		}
-		s.input, cmd.Stdin = pipe, s.handOver(theirs, cmd)
+		s.input, program.Streams[0] = pipe, s.handOver(theirs, program)
 	}
-	for stream, field := range []*io.Writer{&cmd.Stdout, &cmd.Stderr} {
+	for stream := range s.outputs {
 		out := &s.outputs[stream]
-		if !observed {
-			*field = out.writer()
+		if !plan.Observed {
+			program.Streams[1+stream] = out.to
 			continue
 		}
 		var theirs *os.File
 		if out.from, theirs, err = stdio.OpenOutputPipe(); err != nil {
 			return err
 		}
-		*field = s.handOver(theirs, cmd)
+		program.Streams[1+stream] = s.handOver(theirs, program)
 	}
 	return nil
 }
 
-func (s *streams) handOver(end *os.File, cmd *exec.Cmd) *os.File {
+func (s *streams) handOver(end *os.File, program *spawn.Program) *os.File {
 	s.taskEnds = append(s.taskEnds, end)
-	giveToUser(end, cmd)
+	giveToUser(end, program)
 	return end
 }
 
-func giveToUser(file *os.File, cmd *exec.Cmd) {
-	if user := cmd.SysProcAttr.Credential; user != nil {
+func giveToUser(file *os.File, program *spawn.Program) {
+	if user := program.User; user != nil {
 		_ = file.Chown(int(user.Uid), -1) // the open descriptor works all the same
 	}
 }
 
-func (s *streams) connectTerminal(cmd *exec.Cmd, plan *Plan) error {
+func (s *streams) connectTerminal(program *spawn.Program, plan *wire.Plan) error {
 	terminal, err := stdio.OpenTerminal(plan.Rows, plan.Columns)
 	if err != nil {
 		return fmt.Errorf("open a terminal: %w", err)
 	}
 	s.terminal, s.input, s.outputs[0].from = terminal, terminal, terminal.Output()
 	end := terminal.TaskEnd()
-	giveToUser(end, cmd)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = end, end, end
-	cmd.SysProcAttr.Setsid, cmd.SysProcAttr.Setctty = true, true
+	giveToUser(end, program)
+	program.Streams, program.Terminal = [3]*os.File{end, end, end}, true
 	return nil
 }
 
@@ -147,9 +147,9 @@ func (s *streams) close() {
 }
 
 // checkDescriptors refuses a step that would run out of them half way.
-func checkDescriptors(plan *Plan, observed bool, processes Processes) error {
+func checkDescriptors(plan *wire.Plan, processes Processes) error {
 	each := 0
-	if plan.Terminal || observed {
+	if plan.Terminal || plan.Observed {
 		first := plan.Tasks[0] // the others have the same files under other names
 		each = 2 + count(first.Output != nil) + count(first.Error != nil) + count(plan.Terminal && first.Input != nil)
 	}
@@ -166,7 +166,7 @@ func checkDescriptors(plan *Plan, observed bool, processes Processes) error {
 	if err != nil {
 		return err
 	}
-	const spare = 32 // for one start, and for connections
+	const spare = 32 + maxUnconfirmed // for the starts under way, and for connections
 	allowed := int(min(limit.Cur, math.MaxInt32))
 	needed := len(open) + spare + each*len(plan.Tasks) + processes.Descriptors(len(plan.Tasks), allowed)
 	if needed > allowed {

@@ -10,9 +10,9 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -28,17 +28,9 @@ func (t *Table) NewGroup(measures bool, oomScore int) Group {
 	return Group{t.NewStep(), measures, oomScore}
 }
 
-// Start starts cmd as part of a task, or has the Starter of ctx do so.
+// Start starts cmd as part of a task.
 func (g Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
-	err := launch.Dispatch(ctx, cmd, func(start launch.Starter) error {
-		_, err := g.step.Start(task, start, g.oomScore, launch.ReaperOf(ctx))
-		return err
-	})
-	if errors.Is(err, errCannotFollow) && !launch.IsThrough(ctx) {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-	}
-	return err
+	return spawn.WhenReadable(ctx, cmd, func(cmd *exec.Cmd) error { return g.step.Start(task, cmd, g.oomScore) })
 }
 
 // Attach adopts a running process, with its present children.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 )
 
 // Memory is in bytes.
@@ -25,7 +25,7 @@ func (m Memory) plusMemory(n Memory) Memory {
 
 // Totals are the usage of a task or step.
 type Totals struct {
-	launch.Counters
+	proc.Counters
 	Memory
 }
 
@@ -55,35 +55,21 @@ func (s *Step) measure() Totals {
 		totals := s.table.measure(owner)
 		sum = Totals{sum.Plus(totals.Counters), sum.plusMemory(totals.Memory)}
 	}
-	// The reaper's total has the orphans that no sample saw, though not whose they were.
-	if s.reaper != nil {
-		reaped := s.reaper.Outcome().Reaped
-		sum.Counters, sum.Peak = sum.AtLeast(reaped.Counters), max(sum.Peak, s.table.peakIn(reaped))
-	}
+	// A keeper's total also has the orphans of which it could not tell the task.
+	reaped := s.outcome.Reaped
+	sum.Counters, sum.Peak = sum.AtLeast(reaped.Counters), max(sum.Peak, s.table.peakIn(reaped))
 	s.peak = sum.Peak
 	return sum
 }
 
 func (t *Table) measure(owner *task) Totals {
-	t.takeRusage(owner)
 	sum := Totals{Memory: Memory{Peak: owner.peak}}
 	for _, p := range t.refresh(owner) {
 		sum = Totals{sum.Plus(p.used()), sum.plusMemory(t.countedMemory(p))}
 	}
 	owner.peak = sum.Peak
-	sum.Counters = sum.Plus(owner.retired)
+	sum.Counters = sum.Plus(owner.retired).AtLeast(owner.reaped)
 	return sum
-}
-
-func (t *Table) takeRusage(owner *task) {
-	if owner.step.reaper == nil {
-		return
-	}
-	if usage, reaped := owner.step.reaper.Rusage(owner.number); reaped {
-		for _, first := range owner.started {
-			t.finish(first, usage)
-		}
-	}
 }
 
 // refresh reads a task's processes again, and returns those that are still there.
@@ -92,7 +78,7 @@ func (t *Table) refresh(owner *task) []*process {
 	processes := slices.SortedFunc(maps.Values(owner.processes), func(a, b *process) int {
 		return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(a.pid, b.pid))
 	})
-	reapedEarlier := make([]launch.Counters, len(processes))
+	reapedEarlier := make([]proc.Counters, len(processes))
 	for i, p := range processes {
 		reapedEarlier[i] = p.reaped
 		stat, err := t.stat(p.pid)

@@ -3,9 +3,8 @@ package proctree
 import (
 	"maps"
 	"slices"
-	"time"
 
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 )
 
 // State is a step's part of the table, for the manager that takes it over. /proc
@@ -20,10 +19,10 @@ type State struct {
 }
 
 type savedTask struct {
-	Task       int             `json:"task"`
-	WasStarted bool            `json:"was_started,omitempty"`
-	Retired    launch.Counters `json:"retired,omitzero"`
-	Processes  []savedProcess  `json:"processes,omitempty"`
+	Task       int            `json:"task"`
+	WasStarted bool           `json:"was_started,omitempty"`
+	Retired    proc.Counters  `json:"retired,omitzero"`
+	Processes  []savedProcess `json:"processes,omitempty"`
 }
 
 type savedProcess struct {
@@ -33,11 +32,11 @@ type savedProcess struct {
 	// AwaitsRusage is set for the task's first process.
 	AwaitsRusage bool `json:"awaits_rusage,omitempty"`
 
-	Own            launch.Counters `json:"own,omitzero"`
-	Reaped         launch.Counters `json:"reaped,omitzero"`
-	OfGoneChildren launch.Counters `json:"of_gone_children,omitzero"`
-	Before         launch.Counters `json:"before,omitzero"`
-	PassedOn       launch.Counters `json:"passed_on,omitzero"`
+	Own            proc.Counters `json:"own,omitzero"`
+	Reaped         proc.Counters `json:"reaped,omitzero"`
+	OfGoneChildren proc.Counters `json:"of_gone_children,omitzero"`
+	Before         proc.Counters `json:"before,omitzero"`
+	PassedOn       proc.Counters `json:"passed_on,omitzero"`
 }
 
 // State returns what is known of the step's processes.
@@ -45,7 +44,7 @@ func (g Group) State() *State {
 	s, t := g.step, g.step.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	state := &State{Boot: launch.BootID(), Born: t.born, Token: s.token, HasOthers: s.hasOthers}
+	state := &State{Boot: proc.BootID(), Born: t.born, Token: s.token, HasOthers: s.hasOthers}
 	for _, number := range slices.Sorted(maps.Keys(s.tasks)) {
 		owner := s.tasks[number]
 		processes := t.refresh(owner) // so that none has a parent that has gone
@@ -85,8 +84,9 @@ func (g Group) Restore(state *State) bool {
 	}
 	s.token, s.hasOthers = state.Token, state.HasOthers
 	t.restored[s.token] = s
-	t.born, t.unrelated, t.staleAt = min(t.born, state.Born), nil, time.Time{}
-	isSameBoot := state.Boot == launch.BootID()
+	// The next scan is due soon enough. One for each step would be quadratic.
+	t.born, t.unrelated = min(t.born, state.Born), nil
+	isSameBoot := state.Boot == proc.BootID()
 	for _, saved := range state.Tasks {
 		s.task(saved.Task).restore(saved, isSameBoot)
 	}
@@ -107,7 +107,7 @@ func (owner *task) restore(state savedTask, isSameBoot bool) {
 		if saved.AwaitsRusage {
 			owner.started[p.pid] = p
 		}
-		if p.pid != launch.Ended {
+		if p.pid != unseen {
 			byPid[p.pid] = p
 		}
 		stat, err := t.stat(p.pid)
@@ -119,7 +119,6 @@ func (owner *task) restore(state savedTask, isSameBoot bool) {
 		}
 	}
 	for _, p := range gone {
-		p.gone = true
-		p.passOn()
+		p.leave()
 	}
 }

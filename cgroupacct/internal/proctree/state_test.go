@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -40,5 +40,5 @@ func TestGoldenStateOpensWhole(t *testing.T) {
 	totals, err := group.step.Measure(3)
 	require.NoError(t, err)
 	// What had retired, the first process, and its children: one gone, and one that it never reaped.
-	assert.Equal(t, launch.Counters{User: (1 + 10 + 200 + 3000) * time.Second, System: time.Second, MajorFaults: 7}, totals.Counters)
+	assert.Equal(t, proc.Counters{User: (1 + 10 + 200 + 3000) * time.Second, System: time.Second, MajorFaults: 7}, totals.Counters)
 }

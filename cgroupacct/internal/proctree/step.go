@@ -2,16 +2,16 @@ package proctree
 
 import (
 	"crypto/rand"
-	"errors"
 	"fmt"
-	"maps"
 	"os"
+	"os/exec"
 	"slices"
 	"strconv"
 	"syscall"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 )
 
 // Step is a set of tasks in a [Table].
@@ -21,8 +21,8 @@ type Step struct {
 	tasks map[int]*task
 	peak  uint64
 
-	reaper    launch.Reaper // nil unless another process starts the tasks
-	hasOthers bool          // processes that the reaper knows nothing of
+	outcome   proc.Outcome // zero unless a keeper has seen the last process go
+	hasOthers bool         // processes that no keeper knows of
 }
 
 type task struct {
@@ -32,8 +32,12 @@ type task struct {
 	processes  map[int]*process // alive or zombies, by pid
 	started    map[int]*process // given to Start, and without its rusage so far
 	wasStarted bool
-	retired    launch.Counters
+	retired    proc.Counters
 	peak       uint64
+
+	reaped proc.Counters // all that a keeper has reaped of it
+	// goneUnclaimed may have the first process, until a keeper says which that was.
+	goneUnclaimed map[proc.Process]*process
 }
 
 type process struct {
@@ -41,11 +45,11 @@ type process struct {
 	pid   int
 	start uint64 // with pid, identifies the process
 
-	own, reaped    launch.Counters // as last seen in /proc: its own, and its reaped children's
-	ofGoneChildren launch.Counters // the least that its departed children used, reaped or not
-	final          launch.Counters // from rusage
-	before         launch.Counters // what it had used when it was attached
-	passedOn       launch.Counters // how much of its use has gone to its parent or task
+	own, reaped    proc.Counters // as last seen in /proc: its own, and its reaped children's
+	ofGoneChildren proc.Counters // the least that its departed children used, reaped or not
+	final          proc.Counters // from rusage
+	before         proc.Counters // what it had used when it was attached
+	passedOn       proc.Counters // how much of its use has gone to its parent or task
 
 	proportional Memory // as last read, under CountInProportion
 
@@ -57,7 +61,7 @@ type process struct {
 
 // used covers the process and those of its children that have gone. The kernel
 // credits it only with the ones that it waited for.
-func (p *process) used() launch.Counters {
+func (p *process) used() proc.Counters {
 	return p.own.Plus(p.reaped.AtLeast(p.ofGoneChildren)).AtLeast(p.final).Minus(p.before)
 }
 
@@ -86,80 +90,53 @@ func (s *Step) task(number int) *task {
 	return s.tasks[number]
 }
 
-var errCannotFollow = errors.New("the command cannot be followed in /proc")
-
-// Start has a command started as part of a task. The process may also be one that
-// an earlier manager started, and then all that it has used since birth counts.
-// reaper is nil for the manager's own child, which is given to Exited.
-func (s *Step) Start(number int, start launch.Starter, oomScore int, reaper launch.Reaper) (pid int, err error) {
-	t := s.table
-	t.mu.Lock()
-	owner := s.task(number)
-	t.mu.Unlock()
-
-	tokens := owner.token
+// Expect returns the variables that make a process part of a task.
+func (s *Step) Expect(number int) (env []string) {
+	s.table.mu.Lock()
+	defer s.table.mu.Unlock()
+	tokens := s.task(number).token
 	if outer := os.Getenv(trackVariable); outer != "" {
 		tokens += "," + outer // this manager is itself somebody's task
 	}
-	pid, err = start(launch.Placement{OOMScore: oomScore, Env: []string{trackVariable + "=" + tokens}})
-	if err != nil {
-		return 0, err
-	}
-
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if reaper != nil {
-		s.reaper = reaper
-	}
-	if pid == launch.Ended {
-		owner.awaitRusage()
-		return pid, nil
-	}
-	stat, err := t.stat(pid)
-	if err != nil { // hidepid hides a set-user-id child
-		return 0, fmt.Errorf("%w: %w", errCannotFollow, err)
-	}
-	p := t.add(owner, stat)
-	if reaper == nil {
-		p.managerPeak, s.hasOthers = launch.OwnPeak(), true
-	}
-	owner.started[pid], owner.wasStarted = p, true
-	return pid, nil
+	return []string{trackVariable + "=" + tokens}
 }
 
-// awaitRusage is for a task whose first process has ended, perhaps unseen.
-func (owner *task) awaitRusage() {
-	if !owner.wasStarted {
-		owner.started[launch.Ended], owner.wasStarted = &process{task: owner, pid: launch.Ended, gone: true}, true
+// Start starts cmd as part of a task. Give its state to Exited.
+func (s *Step) Start(number int, cmd *exec.Cmd, oomScore int) error {
+	if err := spawn.Start(cmd, spawn.Placement{OOMScore: oomScore, Env: s.Expect(number)}); err != nil {
+		return err
 	}
+	err := s.follow(number, cmd.Process.Pid)
+	if err != nil { // hidepid hides a set-user-id child
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+		return fmt.Errorf("the command cannot be followed in /proc: %w", err)
+	}
+	return nil
+}
+
+func (s *Step) follow(number, child int) error {
+	t := s.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	stat, err := t.stat(child)
+	if err != nil {
+		return err
+	}
+	owner := s.task(number)
+	p := t.add(owner, stat)
+	p.managerPeak, s.hasOthers = proc.OwnPeak(), true
+	owner.started[child], owner.wasStarted = p, true
+	return nil
 }
 
 // mayHaveMore reports whether a scan, which reads every process of the host, could
 // find one of the step.
 func (s *Step) mayHaveMore() bool {
-	if s.reaper != nil && !s.hasOthers {
-		return !s.reaper.Outcome().NoneLeft
+	if s.outcome.NoneLeft && !s.hasOthers {
+		return false
 	}
 	return len(s.tasks) > 0 || s.table.restored[s.token] == s
-}
-
-// Inherit takes over the processes of another step into task 0, and closes it.
-func (s *Step) Inherit(other *Step) {
-	t := s.table
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	first := s.task(0)
-	for _, owner := range other.tasks {
-		for pid, p := range owner.processes {
-			p.task, first.processes[pid] = first, p
-		}
-		for token, holder := range t.tokens {
-			if holder == owner {
-				t.tokens[token] = first
-			}
-		}
-	}
-	clear(other.tasks)
 }
 
 // Attach makes a running process part of a task, with its present children.
@@ -193,11 +170,11 @@ func (s *Step) Exited(number int, state *os.ProcessState) {
 		return
 	}
 	p := owner.started[state.Pid()]
-	t.finish(p, launch.RusageOf(rusage, p.managerPeak))
+	t.finish(p, proc.RusageOf(rusage, p.managerPeak))
 }
 
 // finish replaces what was last seen of a started process with its rusage.
-func (t *Table) finish(p *process, usage launch.Rusage) {
+func (t *Table) finish(p *process, usage proc.Rusage) {
 	delete(p.task.started, p.pid)
 	if t.members[p.pid] == p {
 		t.retire(p)
@@ -208,7 +185,7 @@ func (t *Table) finish(p *process, usage launch.Rusage) {
 }
 
 // peakIn is 0 unless the table counts RSS, the only thing of which the kernel keeps a peak.
-func (t *Table) peakIn(usage launch.Rusage) uint64 {
+func (t *Table) peakIn(usage proc.Rusage) uint64 {
 	if t.Sharing != CountForEach {
 		return 0
 	}
@@ -253,8 +230,8 @@ func (s *Step) Close() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.restored, s.token)
-	maps.DeleteFunc(t.tokens, func(_ string, holder *task) bool { return holder.step == s })
 	for _, owner := range s.tasks {
+		delete(t.tokens, owner.token)
 		for _, p := range owner.processes {
 			t.retire(p)
 		}

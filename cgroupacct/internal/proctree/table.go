@@ -11,8 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
-	"github.com/jobstep/jobstep/internal/cgroupfs/launch"
 	"github.com/prometheus/procfs"
 )
 
@@ -51,8 +51,8 @@ func Open() (*Table, error) {
 	return t, err
 }
 
-func (t *Table) stat(pid int) (launch.Stat, error) {
-	return read(t, func() (launch.Stat, error) { return launch.ReadStat(pid) })
+func (t *Table) stat(pid int) (proc.Stat, error) {
+	return read(t, func() (proc.Stat, error) { return proc.ReadStat(pid) })
 }
 
 // scan finds the tasks' new processes and notes those that have gone.
@@ -62,7 +62,7 @@ func (t *Table) scan() error {
 	if err != nil {
 		return err
 	}
-	stats := make([]launch.Stat, 0, len(procs))
+	stats := make([]proc.Stat, 0, len(procs))
 	alive := make(map[int]uint64, len(procs))
 	for _, p := range procs {
 		stat, err := t.stat(p.PID)
@@ -79,7 +79,7 @@ func (t *Table) scan() error {
 		}
 	}
 	// Parents come first, so that one pass finds every generation.
-	slices.SortFunc(stats, func(a, b launch.Stat) int {
+	slices.SortFunc(stats, func(a, b proc.Stat) int {
 		return cmp.Or(cmp.Compare(a.Birth, b.Birth), cmp.Compare(a.Pid, b.Pid))
 	})
 	unrelated := map[int]uint64{}
@@ -101,7 +101,7 @@ func (t *Table) scan() error {
 }
 
 // ownerByEnvironment reports in sure whether a later look would find the same.
-func (t *Table) ownerByEnvironment(stat launch.Stat) (owner *task, sure bool) {
+func (t *Table) ownerByEnvironment(stat proc.Stat) (owner *task, sure bool) {
 	start, seen := t.unrelated[stat.Pid]
 	isUnrelated := seen && start == stat.Birth
 	if isUnrelated || stat.Birth < t.born {
@@ -118,7 +118,7 @@ func (t *Table) ownerByEnvironment(stat launch.Stat) (owner *task, sure bool) {
 }
 
 // tokensOf returns those in a process's environment, its own task's first.
-func (t *Table) tokensOf(stat launch.Stat) (tokens []string, sure bool) {
+func (t *Table) tokensOf(stat proc.Stat) (tokens []string, sure bool) {
 	if stat.State == 'D' {
 		return nil, false // reading its environment could hang with it
 	}
@@ -149,7 +149,7 @@ func (t *Table) ownerOf(token string) *task {
 	return t.tokens[token]
 }
 
-func (t *Table) add(owner *task, stat launch.Stat) *process {
+func (t *Table) add(owner *task, stat proc.Stat) *process {
 	if old := t.members[stat.Pid]; old != nil {
 		if old.task == owner && old.start == stat.Birth {
 			return old
@@ -163,7 +163,7 @@ func (t *Table) add(owner *task, stat launch.Stat) *process {
 }
 
 // note keeps a process's latest counters, and the parent that is to be credited with them.
-func (t *Table) note(p *process, stat launch.Stat) {
+func (t *Table) note(p *process, stat proc.Stat) {
 	p.own, p.reaped = stat.Own, stat.Reaped
 	p.parent = nil
 	if parent := t.members[stat.Parent]; parent != nil && parent.task == p.task {
@@ -176,6 +176,16 @@ func (t *Table) note(p *process, stat launch.Stat) {
 func (t *Table) retire(p *process) {
 	delete(t.members, p.pid)
 	delete(p.task.processes, p.pid)
+	p.leave()
+}
+
+func (p *process) leave() {
 	p.gone = true
 	p.passOn()
+	if owner := p.task; !owner.wasStarted && !owner.step.hasOthers && p.parent == nil {
+		if owner.goneUnclaimed == nil {
+			owner.goneUnclaimed = map[proc.Process]*process{}
+		}
+		owner.goneUnclaimed[proc.Process{Pid: p.pid, Birth: p.start}] = p
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/syncx"
 	"golang.org/x/sys/unix"
@@ -160,7 +161,7 @@ func (h systemdHost) delegationOfPrefix(prefix string) (Delegation, error) {
 // unified tree, systemd counts them to the caller's unit, and pulls them back
 // there whenever a neighbour changes which controllers that unit has.
 func (h systemdHost) checkTasksStayPut(prefix string) error {
-	joinsUnified := h.tracker.V2 && h.sys.CanCloneInto()
+	joinsUnified := h.tracker.V2 && kernel.ProcessesOf(h.sys).CanCloneInto()
 	if h.memory.V2 || joinsUnified {
 		return nil
 	}

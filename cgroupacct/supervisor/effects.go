@@ -1,0 +1,586 @@
+package supervisor
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/internal/attend"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
+	"github.com/jobstep/jobstep/cgroupacct/internal/life"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/statedir"
+	"github.com/jobstep/jobstep/internal/syncx"
+)
+
+// effects carries out what package life decides. Nothing else touches a step's
+// cgroups, its state, its keeper or the store.
+//
+// It needs no lock. The actions that block take turns, and what others read of it is
+// set before the step is published or its attendants join.
+type effects struct {
+	sup  *Supervisor
+	step *Step
+
+	spec Spec       // zero for a step that was taken over
+	plan *wire.Plan // until it is sent
+
+	dir        *statedir.Dir    // nil without a state directory
+	cgroup     *cgroupacct.Step // nil if it had gone when the step was taken over
+	kept       kept.Step        // nil then too, and for a user's driver
+	keeper     keeperLink
+	attendants *attend.Group
+
+	report cgroupacct.Report
+	record Record
+}
+
+// do carries out an action that blocks.
+func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life.Done) {
+	state := effect.State
+	switch effect.Action {
+	case life.Save:
+		d = e.save(state, effect.Durable)
+	case life.Contain:
+		d = e.contain(setUp)
+	case life.StartKeeper:
+		d = e.startKeeper(setUp)
+	case life.Attend:
+		d.Err = e.attend(setUp, state, effect.Again)
+	case life.Listen:
+		d.Err = e.listen(setUp)
+	case life.Launch:
+		d.Err = e.launch(state)
+	case life.Connect:
+		d = e.connect(setUp, state)
+	case life.Reclaim:
+		d = e.reclaim(setUp, state, effect.KeeperLives)
+	case life.Account:
+		e.account(effect.News, state.Step.Outcome, effect.Launched)
+	case life.Pause:
+		d.Err = e.pause(e.step.contextOf(effect.Wish), state, true)
+	case life.MatchPause:
+		d.Err = e.pause(context.Background(), state, effect.Suspend)
+	case life.Freeze:
+		d.Err = e.freeze(effect.Wish)
+	case life.Limit:
+		d = e.limit(effect.Wish, state)
+	case life.Deposit:
+		d.Err = e.deposit(state)
+	case life.Read:
+		d = e.read(state)
+	case life.Conclude:
+		d.Err = e.conclude(state)
+	case life.Summarize:
+		d = e.summarize(state, effect.Verdict)
+	case life.SaveRecord:
+		d = e.saveRecord(state)
+	case life.Dismiss:
+		d.Death = e.keeper.dismiss(!effect.KeeperLives, e.dir)
+	case life.Store:
+		d.Err = e.store(storing)
+	case life.End:
+		d.Err = e.dismissAttendants(false)
+	case life.Remove:
+		d.Err = e.remove()
+	case life.Detach:
+		d.Err = e.dismissAttendants(true)
+	}
+	d.At, d.Incomplete = e.timeOf(state), append(d.Incomplete, e.attendants.Incomplete()...)
+	return d
+}
+
+func (e *effects) timeOf(state life.Saved) time.Time {
+	if state.Boot != e.sup.boot {
+		return time.Now().UTC()
+	}
+	return time.Unix(0, state.Clock.Now()).UTC()
+}
+
+func (e *effects) warn(err error) {
+	if err != nil {
+		e.sup.cfg.Logger.Warn(err.Error(), "step", e.step.id)
+	}
+}
+
+// warned is for a failure that perhaps no caller will see.
+func (e *effects) warned(action string, err error) error {
+	if err != nil {
+		err = fmt.Errorf("%s: %w", action, err)
+		e.warn(err)
+	}
+	return err
+}
+
+func (e *effects) save(state life.Saved, durable bool) (d life.Done) {
+	if e.dir == nil {
+		if e.dir, d.Err = e.sup.states.Create(state.ID); d.Err != nil {
+			return d
+		}
+	}
+	d.Attendants, d.Accounting = e.attendants.States(state.Attendants), e.accounting(state)
+	state.Attendants, state.Accounting, state.SavedAt = d.Attendants, d.Accounting, e.timeOf(state)
+	d.Err = e.warned("save the state", e.dir.Write(state, durable))
+	return d
+}
+
+// accounting returns the state of the cgroups, or else the earlier one.
+func (e *effects) accounting(state life.Saved) []byte {
+	if e.cgroup == nil {
+		return state.Accounting
+	}
+	data, err := e.cgroup.State()
+	if e.warn(err); err != nil {
+		return state.Accounting
+	}
+	return data
+}
+
+func (e *effects) contain(ctx context.Context) (d life.Done) {
+	step, err := e.sup.cfg.Node.Create(ctx, e.spec.ID, cgroupacct.StepConfig{
+		UID: e.spec.User.UID, LeaderJob: e.spec.LeaderJob, Limits: e.spec.Limits, OOMKillsStep: e.spec.OOMKillsStep,
+	})
+	if err != nil {
+		return life.Done{Err: err}
+	}
+	d.CgroupDir, _ = step.Dir()
+	d.Err = e.use(step)
+	return d
+}
+
+func (e *effects) use(step *cgroupacct.Step) error {
+	e.cgroup, e.kept = step, kept.Of(step)
+	switch {
+	case e.dir == nil:
+		return nil
+	case e.kept == nil:
+		return fmt.Errorf("a driver of your own cannot have a keeper, so no StateDir: %w", errors.ErrUnsupported)
+	}
+	return e.kept.KeepForRecovery()
+}
+
+func (e *effects) startKeeper(ctx context.Context) (d life.Done) {
+	files := keeper.Files{Stdin: e.spec.Stdin, Stdout: e.spec.Stdout, Stderr: e.spec.Stderr}
+	var err error
+	if e.sup.keeper == nil || e.kept == nil {
+		err = e.keeper.startInProcess(e.cgroup, e.sup.hasCgroups(), files, e.step)
+	} else {
+		err = e.keeper.spawn(ctx, e.sup.keeper, e.kept, e.dir, files, e.step)
+		e.kept.LeaveFreezingTo(e.keeper.freezeBriefly)
+	}
+	if d.Keeper, d.Err = e.keeper.process, err; err == nil {
+		e.sup.publish(e.step)
+	}
+	return d
+}
+
+func (e *effects) attend(ctx context.Context, state life.Saved, again bool) error {
+	cfg, own := e.sup.cfg, e.spec.With
+	if e.plan == nil && cfg.WithRecovered != nil {
+		own = cfg.WithRecovered(publicOf(state))
+	}
+	step := jobstep.AttendedStep{
+		ID: state.ID, User: publicOf(state).User, Host: cfg.Host, Tasks: state.Numbers(), Terminal: state.Terminal,
+		Start: state.Start, Accounting: cfg.Node, Recovered: again,
+	}
+	if e.cgroup != nil {
+		step.CgroupDir, _ = e.cgroup.Dir()
+	}
+	err := e.attendants.Join(ctx, slices.Concat(cfg.With, own), step, control{e.step}, state.Attendants)
+	if failure, ok := errors.AsType[*attend.Error](err); ok {
+		return (*AttendantError)(failure)
+	}
+	return err
+}
+
+func (e *effects) listen(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, keeperPatience)
+	defer cancel()
+	if e.keeper.isGone() {
+		return nil
+	}
+	err := e.attendants.Listen(ctx, e.source())
+	if errors.Is(err, wire.ErrGone) || provesKeeperGone(err) {
+		return nil // the step is lost, and they are told so
+	}
+	return err
+}
+
+func (e *effects) source() attend.Source {
+	return attend.Source{Dial: e.keeper.dial, Started: e.tell, Exit: e.exitOf}
+}
+
+func (e *effects) exitOf(task wire.TaskState) jobstep.TaskExit {
+	if task.Exit == nil || task.Exit.Unknown != "" {
+		return jobstep.TaskExit{Task: task.Task}
+	}
+	var usage jobstep.Usage
+	if task.Exit.Status != 0 && e.cgroup != nil {
+		_ = e.cgroup.Sample(task.Task, &usage) // the last reading reports any failure
+	}
+	kills, _ := usage.Get(cgroupacct.OOMKills)
+	return jobstep.TaskExit{Task: task.Task, Known: true, Status: task.Exit.Status, OutOfMemory: kills > 0}
+}
+
+// launch cannot be cut short, since nobody could tell whether the plan had arrived.
+func (e *effects) launch(state life.Saved) (err error) {
+	ctx, plan := context.Background(), e.plan
+	if plan == nil {
+		plan = e.restOfPlan(state)
+	}
+	e.plan = nil
+	if e.cgroup == nil {
+		return errors.New("its cgroups were removed before its tasks had started")
+	}
+	plan.Observed, plan.Clock, plan.KillTimeout = e.attendants.ObservesOutput(), state.Clock, time.Minute
+	if e.kept != nil {
+		if err := e.place(ctx, plan); err != nil {
+			return err
+		}
+	}
+	if e.dir != nil {
+		if plan.Deposit, err = statedir.Encode(state); err != nil {
+			return err
+		}
+	}
+	return e.keeper.client.Do(ctx, wire.Request{Op: wire.OpLaunch, Plan: plan})
+}
+
+// restOfPlan names the tasks that a keeper of the first release has yet to start.
+func (e *effects) restOfPlan(state life.Saved) *wire.Plan {
+	started := map[int]bool{}
+	for _, task := range e.step.Status().Tasks {
+		started[task.Task] = true
+	}
+	plan := new(wire.Plan)
+	for _, task := range state.Numbers() {
+		if !started[task] {
+			plan.Tasks = append(plan.Tasks, wire.TaskPlan{Task: task})
+		}
+	}
+	return plan
+}
+
+func (e *effects) place(ctx context.Context, plan *wire.Plan) error {
+	numbers := make([]int, len(plan.Tasks))
+	for i, task := range plan.Tasks {
+		numbers[i] = task.Task
+	}
+	places, err := e.kept.Place(ctx, numbers)
+	plan.Cgroups, plan.Freezer, plan.KillTimeout = places.Cgroups, places.Freezer, e.kept.KillTimeout()
+	for i := range plan.Tasks {
+		for _, variable := range places.Env[numbers[i]] {
+			plan.Tasks[i].Env = append(plan.Tasks[i].Env, wire.Text(variable))
+		}
+	}
+	return err
+}
+
+func (e *effects) connect(ctx context.Context, state life.Saved) (d life.Done) {
+	deposit, err := e.keeper.reconnect(ctx, e.dir, state, e.step)
+	if err != nil || e.keeper.isGone() {
+		return life.Done{Err: err, KeeperGone: err == nil}
+	}
+	d.Keeper, d.IsVersion1 = e.keeper.process, e.keeper.client.IsVersion1()
+	if saved, err := statedir.Decode(deposit, state.ID); err == nil {
+		d.Deposit = &saved
+	} else if errors.Is(err, jobstep.ErrStateTooNew) {
+		d.Err = err
+	}
+	return d
+}
+
+// reclaim gives the step its cgroups again or, where it had none, a new account of
+// the processes that are left.
+func (e *effects) reclaim(ctx context.Context, state life.Saved, keeperLives bool) (d life.Done) {
+	step, err := e.findAccounting(ctx, state, keeperLives)
+	if err != nil {
+		return life.Done{Err: err}
+	}
+	lose := func(why error) {
+		if state.Record == nil && state.Phase != life.Preparing {
+			e.warn(why)
+			d.Incomplete = []string{life.IncompleteAccounting}
+		}
+	}
+	if step == nil {
+		lose(errors.New("the step's cgroups have gone"))
+		return d
+	}
+	if d.Err = e.use(step); d.Err != nil {
+		return d
+	}
+	e.kept.LeaveFreezingTo(e.keeper.freezeBriefly)
+	if state.Accounting != nil {
+		if err := step.Restore(state.Accounting); err != nil {
+			lose(err)
+		}
+	}
+	if !state.Cgroups && !keeperLives && !state.Step.Drained {
+		lose(errors.New("tasks may have ended unseen, and their rusage went with the keeper"))
+	}
+	return d
+}
+
+// findAccounting returns nil for cgroups that have gone, and refuses those that lie elsewhere.
+func (e *effects) findAccounting(ctx context.Context, state life.Saved, keeperLives bool) (*cgroupacct.Step, error) {
+	node := e.sup.cfg.Node
+	if step, found := node.Step(state.ID); found {
+		return step, nil
+	}
+	_, dirErr := os.Stat(string(state.CgroupDir))
+	isThere := dirErr == nil && state.Boot == e.sup.boot
+	// Without its directory, a live keeper is the best sign that a step has its cgroups.
+	mayBeThere := isThere || (keeperLives && state.Record == nil && (state.CgroupDir == nil || state.Step.EndedAt == 0))
+	switch {
+	case !state.Cgroups && !e.sup.hasCgroups():
+		return node.Create(ctx, state.ID, cgroupacct.StepConfig{UID: min(state.User.UID, life.UnknownID-1)})
+	case !state.Cgroups && state.Record == nil && state.Boot == e.sup.boot:
+		return nil, errors.New("it runs without cgroups; open the node without them, as its last manager did")
+	case !state.Cgroups:
+		return nil, nil
+	}
+
+	// The last manager's claims end with its lock, or just after.
+	patience := dyingPatience / 10
+	if mayBeThere {
+		patience = dyingPatience
+	}
+	pause := syncx.Backoff{First: 10 * time.Millisecond, Max: time.Second / 2}
+	for began := time.Now(); e.sup.hasCgroups(); {
+		isLastTry := time.Since(began) > patience || state.Boot != e.sup.boot
+		steps, err := node.RecoverSteps(ctx, []jobstep.StepID{state.ID})
+		if len(steps) > 0 {
+			return steps[0], nil
+		}
+		if err = errors.Join(err, pause.Wait(ctx)); err != nil {
+			return nil, err
+		}
+		if isLastTry {
+			break
+		}
+	}
+	switch {
+	case isThere:
+		return nil, fmt.Errorf("its cgroups are at %s, which a live manager has or is not under this node's prefix; "+
+			"use the same prefix, or for a relative one run from the same cgroup", state.CgroupDir)
+	case mayBeThere:
+		return nil, errors.New("its cgroups are not under this node's prefix, or a live manager has them")
+	}
+	return nil, nil
+}
+
+func (e *effects) account(news []wire.TaskState, outcome proc.Outcome, isLaunched bool) {
+	if e.kept == nil {
+		return
+	}
+	for _, task := range news {
+		e.tell(task)
+	}
+	e.kept.Emptied(outcome)
+	if isLaunched {
+		e.kept.Launched()
+	}
+}
+
+func (e *effects) tell(task wire.TaskState) {
+	news := kept.Task{Number: task.Task, First: task.Process, Orphans: task.Orphans}
+	if task.Exit != nil {
+		news.Rusage = &task.Exit.Rusage
+	}
+	if e.kept != nil {
+		e.kept.Tell(news)
+	}
+}
+
+// pause freezes in the place of a keeper that cannot: one of the first release, or
+// one on a fake tree.
+func (e *effects) pause(ctx context.Context, state life.Saved, on bool) error {
+	if !state.Step.Freezes && e.cgroup != nil {
+		isFrozen, err := e.cgroup.Suspended()
+		switch {
+		case err != nil || isFrozen == on:
+		case on:
+			err = e.cgroup.Suspend(ctx)
+		default:
+			err = e.cgroup.Resume(ctx)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	e.attendants.SetSuspended(on)
+	return nil
+}
+
+func (e *effects) freeze(wish life.Wish) error {
+	ctx := e.step.contextOf(wish)
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	wish.Request.Time = time.Minute
+	if deadline, has := ctx.Deadline(); has {
+		wish.Request.Time = time.Until(deadline)
+	}
+	// The keeper gives up by itself, and the step must know which way it went.
+	ctx, cancel := context.WithTimeout(context.Background(), min(wish.Request.Time, time.Hour)+keeperPatience)
+	defer cancel()
+	return e.keeper.client.Do(ctx, wish.Request)
+}
+
+func (e *effects) limit(wish life.Wish, state life.Saved) (d life.Done) {
+	ctx := e.step.contextOf(wish)
+	if err := ctx.Err(); err != nil || e.cgroup == nil {
+		return life.Done{Err: errors.Join(err, wire.ErrStopping)}
+	}
+	// The accounting of the first release did not save its limits.
+	if none := (cgroupacct.Limits{}); reflect.DeepEqual(e.cgroup.Limits(), none) && !reflect.DeepEqual(state.Limits, none) {
+		e.warn(e.cgroup.SetLimits(ctx, state.Limits))
+	}
+	d.Err = e.cgroup.SetLimits(ctx, *wish.Limits)
+	d.Limits = e.cgroup.Limits()
+	return d
+}
+
+func (e *effects) deposit(state life.Saved) error {
+	data, err := statedir.Encode(state)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), keeperPatience)
+	defer cancel()
+	return e.keeper.client.Do(ctx, wire.Request{Op: wire.OpDeposit, Data: data})
+}
+
+// ask makes a request that needs nothing of the manager.
+func (e *effects) ask(wish life.Wish) error {
+	ctx, request := e.step.contextOf(wish), wish.Request
+	if request.Op == wire.OpStop {
+		// A keeper that is only slow must not cost the job its grace.
+		ctx, cancel := context.WithTimeoutCause(context.Background(), min(request.Grace, 24*time.Hour)+keeperPatience, life.ErrKeeperSilent)
+		defer cancel()
+		return errors.Join(e.keeper.client.Do(ctx, request), context.Cause(ctx))
+	}
+	if request.Op == wire.OpSignal && e.keeper.client.IsVersion1() && e.cgroup != nil {
+		return e.cgroup.SignalTask(ctx, request.Task, request.Signal)
+	}
+	return e.keeper.client.Do(ctx, request)
+}
+
+func (e *effects) read(state life.Saved) (d life.Done) {
+	if state.Step.Trouble != "" {
+		e.warn(errors.New(state.Step.Trouble))
+	}
+	if e.cgroup == nil {
+		e.report, _, _ = cgroupacct.ParseState(state.Accounting) // the record says that it is incomplete
+		return d
+	}
+	ctx := context.Background()
+	if state.Step.Stuck { // the keeper has waited already
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, time.Second)
+		defer cancel()
+	}
+	var err error
+	if e.report, err = e.cgroup.Finish(ctx); err != nil {
+		e.warn(err)
+		d.Incomplete = []string{life.IncompleteAccounting}
+	}
+	d.OOMKills, _ = e.report.Usage.Get(cgroupacct.OOMKills)
+	return d
+}
+
+func (e *effects) conclude(state life.Saved) error {
+	tasks := make([]wire.TaskState, state.Tasks)
+	for i, number := range state.Numbers() {
+		tasks[i].Task = number
+	}
+	for _, task := range state.TaskStates {
+		if i := task.Task - state.FirstTask; 0 <= i && i < len(tasks) {
+			tasks[i] = task
+		}
+	}
+	e.attendants.Conclude(tasks, state.Step.Drained, e.source())
+	if state.Record == nil {
+		return nil
+	}
+	return e.warned("read the saved record", json.Unmarshal(state.Record, &e.record))
+}
+
+func (e *effects) summarize(state life.Saved, verdict life.Verdict) (d life.Done) {
+	e.record = makeRecord(state, verdict, e.sup.cfg.Host, e.report, e.attendants.Summarize())
+	if e.dir != nil {
+		d.Record, d.Err = json.Marshal(e.record)
+		d.Accounting = e.accounting(state)
+	}
+	return d
+}
+
+func (e *effects) saveRecord(state life.Saved) (d life.Done) {
+	isMarked, err := e.dir.WriteRecord(state)
+	return life.Done{IsMarked: isMarked, Err: e.warned("save the record", err)}
+}
+
+func (e *effects) store(ctx context.Context) error {
+	if e.sup.cfg.Store == nil {
+		return nil
+	}
+	return e.warned("store the record", e.sup.cfg.Store(ctx, e.record))
+}
+
+func (e *effects) dismissAttendants(detach bool) error {
+	var errs []error
+	for _, failure := range e.attendants.Dismiss(detach) {
+		if detach {
+			e.warn(failure)
+		} else {
+			errs = append(errs, e.cleanUpFailed((*AttendantError)(failure)))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (e *effects) cleanUpFailed(err error) error {
+	e.warn(err)
+	if report := e.sup.cfg.CleanUpFailed; err != nil && report != nil {
+		report(e.step.id, err)
+	}
+	return err
+}
+
+// remove undoes whatever there is of the step, and its state last.
+func (e *effects) remove() error {
+	if e.kept != nil {
+		e.kept.Launched()
+	}
+	if e.cgroup != nil {
+		if err := e.cgroup.Remove(context.Background()); err != nil {
+			return e.cleanUpFailed(err)
+		}
+	}
+	if e.dir == nil {
+		return nil
+	}
+	return e.cleanUpFailed(e.dir.Remove())
+}
+
+// release frees what the manager's process holds of the step.
+func (e *effects) release() {
+	if e.kept != nil {
+		e.kept.Launched()
+	}
+	e.keeper.close()
+	if e.dir != nil {
+		e.dir.Close()
+	}
+	e.sup.forget(e.step.id)
+}
