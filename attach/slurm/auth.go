@@ -41,13 +41,13 @@ func (b *Backend) sign(ctx context.Context, m *slurmwire.Message) error {
 	return b.explainAuth(m.Sign(ctx, b.auth))
 }
 
-// verify checks that m's credential was made for it, by a uid that passes checkUID.
-func (b *Backend) verify(ctx context.Context, m slurmwire.Message, checkUID func(uint32) error) error {
+// verify checks that m's credential was made for it, by root, SlurmUser or this user.
+func (b *Backend) verify(ctx context.Context, m slurmwire.Message) error {
 	ctx, cancel := context.WithTimeout(ctx, b.site.timeout)
 	defer cancel()
 	uid, err := m.Verify(ctx, b.auth)
 	if err == nil {
-		err = checkUID(uid)
+		err = b.checkSigner(uid)
 	}
 	return b.explainAuth(err)
 }
@@ -58,22 +58,17 @@ func (b *Backend) checkReply(ctx context.Context, reply slurmwire.Message) error
 	if reply.Credential == "" && reply.Type != slurmwire.TypeReattachReply {
 		return nil
 	}
-	return b.verify(ctx, reply, b.checkReplier)
+	return b.verify(ctx, reply)
 }
 
-// checkReplier lets any uid answer a request if SlurmUser's is not known.
-func (b *Backend) checkReplier(uid uint32) error {
-	if !b.site.slurmUserKnown {
+func (b *Backend) checkSigner(uid uint32) error {
+	switch {
+	case uid == 0 || uid == b.site.slurmUser || uid == b.uid:
 		return nil
+	case b.site.unknownUser != "":
+		return fmt.Errorf("%w: it is signed by uid %d, which is not root or this user, and %s", slurmwire.ErrUnauthentic, uid, b.site.unknownUser)
 	}
-	return b.checkSender(uid)
-}
-
-func (b *Backend) checkSender(uid uint32) error {
-	if uid != 0 && uid != b.site.slurmUser && uid != b.uid {
-		return fmt.Errorf("%w: it is signed by uid %d, which is not root, SlurmUser or this user", slurmwire.ErrUnauthentic, uid)
-	}
-	return nil
+	return fmt.Errorf("%w: it is signed by uid %d, which is not root, SlurmUser or this user", slurmwire.ErrUnauthentic, uid)
 }
 
 // openAddressToken reads the node addresses that the controller sent.
@@ -93,7 +88,7 @@ func (b *Backend) openAddressToken(ctx context.Context, token string) (map[strin
 	if err != nil {
 		return nil, err
 	}
-	if err := b.checkReplier(uid); err != nil {
+	if err := b.checkSigner(uid); err != nil {
 		return nil, err
 	}
 	return slurmwire.ParseAddresses(payload)

@@ -132,9 +132,6 @@ func open(ctx context.Context, cfg Config, sources confSources) (b *Backend, err
 	if b.site.tls && known.HasTLS() {
 		return nil, errTLS
 	}
-	if !b.site.slurmUserKnown {
-		b.log.Debug("SlurmUser is not a known user, so the controller's uid goes unchecked", "name", cfg.Conf.Get("SlurmUser"))
-	}
 	b.chooseAuth()
 	return b, nil
 }

@@ -85,7 +85,7 @@ func (l *link) receiveMessage(conn net.Conn, g group) error {
 	if err != nil {
 		return err
 	}
-	if err := l.backend.verify(l.life, message, l.backend.checkSender); err != nil {
+	if err := l.backend.verify(l.life, message); err != nil {
 		return err
 	}
 	if message.Type != slurmwire.TypeTaskExit {

@@ -122,7 +122,10 @@ func parseConfServers(list string) ([]controller, error) {
 // fetchConf asks with Slurm's defaults, having nothing else to go by.
 func (b *Backend) fetchConf(ctx context.Context, servers []controller) (*jobstep.Conf, error) {
 	b.site = defaultSite()
-	b.site.controllers, b.site.slurmUserKnown = servers, false
+	b.site.controllers = servers
+	// The file cannot vouch for its own signer, so only the customary account is trusted.
+	_ = b.site.readSlurmUser("slurm") // which never fails
+	b.site.unknownUser = "SlurmUser is not known before slurm.conf is. Name a copy of that in SLURM_CONF"
 	b.chooseAuth()
 	reply, _, err := b.callController(ctx, slurmwire.ConfigRequest)
 	if err != nil {

@@ -29,10 +29,11 @@ type site struct {
 	takeoverTimeout time.Duration // SlurmctldTimeout
 	slurmdPatience  time.Duration // for one that refuses connections
 
-	authSlurm      bool
-	munge          munge.Client
-	slurmUser      uint32
-	slurmUserKnown bool
+	authSlurm bool
+	munge     munge.Client
+	slurmUser uint32
+	// unknownUser says how to mend it if SlurmUser's uid is not known.
+	unknownUser string
 }
 
 func defaultSite() site {
@@ -42,7 +43,6 @@ func defaultSite() site {
 		connectTimeout:  2 * time.Second,
 		takeoverTimeout: 120 * time.Second,
 		munge:           munge.Client{Socket: munge.DefaultSocket},
-		slurmUserKnown:  true, // root
 	}
 }
 
@@ -122,8 +122,8 @@ func (s *site) readAuthInfo(value string) error {
 	return nil
 }
 
-// readSlurmUser tolerates an unknown name, because a static binary cannot see
-// the users of a directory service.
+// readSlurmUser tolerates an unknown name, because a static binary cannot see the
+// users of a directory service, and from Slurm 23.02 on only root signs most replies.
 func (s *site) readSlurmUser(value string) error {
 	if u, err := user.Lookup(value); err == nil {
 		value = u.Uid
@@ -131,7 +131,8 @@ func (s *site) readSlurmUser(value string) error {
 	if uid, err := strconv.ParseUint(value, 10, 32); err == nil {
 		s.slurmUser = uint32(uid)
 	} else {
-		s.slurmUserKnown = false
+		s.unknownUser = fmt.Sprintf("SlurmUser %.40q is not a user that this program can look up. Build it with cgo, or name in SLURM_CONF "+
+			"a file that includes slurm.conf and then sets SlurmUser to the number that `id -u` prints for that user", value)
 	}
 	return nil
 }

@@ -1,13 +1,16 @@
 package slurm
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/jobstep/jobstep/attach/internal/slurmwire"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -22,7 +25,7 @@ func TestSiteDefaults(t *testing.T) {
 	assert.Equal(t, site{
 		controllers: []controller{{"ctl", portRange{6817, 6817}}}, slurmdPort: 6818,
 		timeout: 10 * time.Second, connectTimeout: 2 * time.Second, takeoverTimeout: 2 * time.Minute, slurmdPatience: 10 * time.Second,
-		munge: munge.Client{Socket: munge.DefaultSocket}, slurmUserKnown: true,
+		munge: munge.Client{Socket: munge.DefaultSocket},
 	}, s)
 }
 
@@ -42,14 +45,14 @@ func TestSiteSettings(t *testing.T) {
 	assert.Equal(t, site{
 		controllers: []controller{{"10.0.0.1", ports}, {"b", ports}, {"fe80::1", ports}}, slurmdPort: 7100, listenPorts: portRange{60001, 63000},
 		timeout: 30 * time.Second, connectTimeout: 5 * time.Second, takeoverTimeout: 7 * time.Second, slurmdPatience: 10 * time.Second,
-		munge: munge.Client{Socket: "/x/y", TTL: time.Minute}, slurmUser: 64030, slurmUserKnown: true,
+		munge: munge.Client{Socket: "/x/y", TTL: time.Minute}, slurmUser: 64030,
 	}, s)
 
 	s, err = readSite(parseConf(t, "ControlMachine=a", "ControlAddr=10.0.0.1", "BackupController=b", "AuthInfo=/bare/socket", "SlurmUser=root"))
 	require.NoError(t, err)
 	assert.Equal(t, []string{"10.0.0.1", "b"}, controllerHosts(s))
 	assert.Equal(t, "/bare/socket", s.munge.Socket)
-	assert.True(t, s.slurmUserKnown)
+	assert.Empty(t, s.unknownUser)
 
 	s, err = readSite(parseConf(t, "SlurmctldHost=a", "SlurmctldHost=b", "SlurmctldAddr=floating"))
 	require.NoError(t, err)
@@ -62,6 +65,21 @@ func TestUnknownSlurmUserStillGuardsExits(t *testing.T) {
 	s := <-c.stepds[0]
 	assert.False(t, s.tell(signed(slurmUID, s.exitMessage(7, 1, 0, 0))))
 	s.finish()
+}
+
+func TestUnknownSlurmUserVouchesForNobody(t *testing.T) {
+	c := newCluster(t, []uint32{0})
+	c.controller.intercept(func(_ slurmwire.Message, next func() []byte) []byte {
+		reply, err := slurmwire.ReadMessage(bytes.NewReader(next()), slurmwire.MaxReply)
+		assert.NoError(t, err)
+		return signed(slurmUID, reply)
+	})
+	const unknown = "SlurmUser=known-only-to-a-directory"
+	_, err := c.backend(Config{Protocol: 38}, unknown).Layout(t.Context(), testStep)
+	require.ErrorIs(t, err, attach.ErrDenied)
+	assert.ErrorContains(t, err, "sets SlurmUser to the number")
+	_, err = c.backend(Config{Protocol: 38}, unknown, fmt.Sprint("SlurmUser=", slurmUID)).Layout(t.Context(), testStep)
+	assert.NoError(t, err)
 }
 
 func TestBadSettings(t *testing.T) {
