@@ -18,7 +18,11 @@ func (p *pass) enter(c *place) (entered, gone bool) {
 	if c.isSlurmV2Step() {
 		p.observe(*c) // it has no claim file to tell of its manager's end
 	}
+	p.noteUnknownPrefix(*c)
 	reason, err := p.protection(*c)
+	if err == nil && reason == "" {
+		reason, err = p.slurmProtection(c)
+	}
 	if err != nil {
 		return false, p.fail(*c, err)
 	}

@@ -17,10 +17,14 @@ type pass struct {
 	ctx     context.Context
 	cfg     SweepConfig
 	report  *Report
+	isSweep bool
 	watcher *watcher // nil unless it is the watcher's
 
 	turn     turn
 	lockless bool // the caller has the lock, or the pass only looks
+
+	unknownPrefixes []string // that hold jobs
+	sawKnownPrefix  bool
 
 	errs    []error
 	aborted error

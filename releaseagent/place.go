@@ -88,12 +88,13 @@ type place struct {
 	depth int
 	role  role
 
-	inJobs  bool            // it is in a job hierarchy, so it may be removed
-	user    cgroupfs.Cgroup // the nearest uid_U at or above it
-	step    jobstep.StepID  // of the nearest step at or above it
-	task    taskState       // of the nearest task at or above it
-	jobsOwn bool            // a job made it inside its task, without the lock
-	entered *enteredStep    // the nearest step at or above it that the pass is in
+	inJobs          bool            // it is in a job hierarchy, so it may be removed
+	user            cgroupfs.Cgroup // the nearest uid_U at or above it
+	step            jobstep.StepID  // of the nearest step at or above it
+	task            taskState       // of the nearest task at or above it
+	inLiveSlurmStep bool            // of the nearest step at or above it; see [pass.slurmProtection]
+	jobsOwn         bool            // a job made it inside its task, without the lock
+	entered         *enteredStep    // the nearest step at or above it that the pass is in
 }
 
 type taskState uint8
@@ -131,7 +132,7 @@ func (r prefixRule) child(parent place, name string) place {
 	case isUser:
 		c.role, c.user = userRole, c.Cgroup
 	case isStep:
-		c.role, c.step = stepRole, step
+		c.role, c.step, c.inLiveSlurmStep = stepRole, step, false
 	case c.V2 && name == cgroupfs.ManagerLeaf:
 		c.inJobs = true // a manager that was killed leaves it behind
 	}

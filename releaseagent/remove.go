@@ -72,7 +72,7 @@ func (p *pass) removeUnlisted(c place) (gone bool) {
 		return false
 	}
 	asksAboutTasks := p.cfg.MinAge > 0 || p.cfg.Keep != nil || p.watcher != nil
-	isPlainStep := c.role == stepRole && !asksAboutTasks
+	isPlainStep := c.role == stepRole && !asksAboutTasks && !c.inLiveSlurmStep
 	if c.role != taskRole && !isPlainStep {
 		return false
 	}

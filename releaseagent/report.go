@@ -20,12 +20,13 @@ type Reason string
 
 // The reasons.
 const (
-	InUse       Reason = "in use"                     // it has a process, or belongs to a task that has
-	HasChildren Reason = "has children"               // a cgroup below it stays
-	Claimed     Reason = "claimed by a live manager"  // which may still read the step's usage
-	ForRecovery Reason = "kept for recovery"          // see [SweepConfig.IgnoreRecovery]
-	TooYoung    Reason = "too young"                  // see [SweepConfig.MinAge]
-	Vetoed      Reason = "kept by the caller"         // see [SweepConfig.Keep]
-	SitePrefix  Reason = "prefix managed by the site" // see [Config.Prefix]
-	Failed      Reason = "failed"                     // the call's error says why
+	InUse         Reason = "in use"                     // it has a process, or belongs to a task that has
+	HasChildren   Reason = "has children"               // a cgroup below it stays
+	Claimed       Reason = "claimed by a live manager"  // which may still read the step's usage
+	ForRecovery   Reason = "kept for recovery"          // see [SweepConfig.IgnoreRecovery]
+	TooYoung      Reason = "too young"                  // see [SweepConfig.MinAge]
+	Vetoed        Reason = "kept by the caller"         // see [SweepConfig.Keep]
+	SitePrefix    Reason = "prefix managed by the site" // see [Config.Prefix]
+	UnknownPrefix Reason = "in no known job hierarchy"  // see [Config.Prefix]
+	Failed        Reason = "failed"                     // the call's error says why
 )

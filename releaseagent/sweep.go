@@ -31,6 +31,9 @@ type SweepConfig struct {
 // included. dir may lie above the job hierarchies, up to the directory that holds
 // the mount points; nothing outside them is touched. A dir that is gone is a
 // success. Sweep carries on past a failure, and the report beside an error is true.
+//
+// Jobs under a prefix that the agent does not know are kept as [UnknownPrefix]. If
+// dir is such a prefix, or inside one, the error also matches [ErrRefused].
 func (a *Agent) Sweep(ctx context.Context, dir string, cfg SweepConfig) (Report, error) {
 	if cfg.MinAge < 0 {
 		return Report{}, wrap("sweep", dir, fmt.Errorf("the minimum age %v is negative", cfg.MinAge))
@@ -39,9 +42,12 @@ func (a *Agent) Sweep(ctx context.Context, dir string, cfg SweepConfig) (Report,
 	targets, err := a.cgroupsAt(dir)
 	for _, target := range targets {
 		p := a.newPass(ctx, cfg, &report)
+		p.isSweep = true
 		route, arrived := p.reach(target)
 		if arrived {
-			p.clear(route[len(route)-1])
+			last := route[len(route)-1]
+			p.clear(last)
+			p.reportUnknownPrefixes(last)
 		}
 		err = errors.Join(err, p.finish())
 	}

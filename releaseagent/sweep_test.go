@@ -26,14 +26,14 @@ var sweepScenarios = []scenario{
 	sweepRemovesOnlyWhatIsEmpty, sweepStaysInJobHierarchies, sweepWithAConfiguredPrefix, sweepKeepsAPrefixWithALimit,
 	sweepTakesNamesAsNames, sweepHonoursKeepAndAge, sweepSparesALiveManager, sweepSparesStepsKeptForRecovery,
 	sweepSparesAHierarchyInAClaimedTask, sweepCleansAHierarchyInARunningTask, sweepIgnoresAForgedMark, sweepWaitsForTheLock,
-	sweepSparesALiveSlurmstepd,
+	sweepSparesALiveSlurmstepd, sweepSparesTheTasksOfALiveSlurmStep, sweepSaysWhichPrefixItDoesNotKnow,
 }
 
 // atTop has a manager put its steps in the same place on every bed.
 var atTop = cgroupacct.Config{Prefix: "/jobstep"}
 
 func sweepRemovesOnlyWhatIsEmpty(b *testbed.Bed) {
-	user := b.Memory + "/slurm/uid_7"
+	user := b.Memory + "/jobstep/uid_7"
 	step := user + "/job_1/step_0"
 	exit := b.Occupy(step + "/task_0/busy")
 	b.Mkdir(step + "/task_0/about to be used")
@@ -47,7 +47,7 @@ func sweepRemovesOnlyWhatIsEmpty(b *testbed.Bed) {
 	assert.ElementsMatch(b, []string{step + "/task_1/a", step + "/task_1", user + "/job_2/step_batch", user + "/job_2"}, report.Removed)
 	assert.Equal(b, map[string]releaseagent.Reason{
 		step + "/task_0": releaseagent.InUse, step: releaseagent.HasChildren, user + "/job_1": releaseagent.HasChildren,
-		user: releaseagent.HasChildren, b.Memory + "/slurm": releaseagent.HasChildren,
+		user: releaseagent.HasChildren, b.Memory + "/jobstep": releaseagent.HasChildren,
 	}, reasons(report))
 	assert.ElementsMatch(b, report.Removed, dry.Removed)
 	assert.ElementsMatch(b, report.Kept, dry.Kept)
@@ -55,7 +55,7 @@ func sweepRemovesOnlyWhatIsEmpty(b *testbed.Bed) {
 
 	exit()
 	sweep(b, user, releaseagent.SweepConfig{})
-	assert.Equal(b, []string{b.Memory + "/slurm"}, b.Cgroups(), "nothing above dir goes")
+	assert.Equal(b, []string{b.Memory + "/jobstep"}, b.Cgroups(), "nothing above dir goes")
 	assert.Zero(b, sweep(b, user, releaseagent.SweepConfig{}), "gone is a success")
 }
 
@@ -201,7 +201,7 @@ func sweepBesideSlurmstepd(b *testbed.Bed, job string) {
 	finished := b.Mkdir(step + "/user/task_0")
 	b.Mkdir(step + "/user/task_special")
 	b.Mkdir(stale + "/slurm")
-	assert.Zero(b, sweep(b, scope, releaseagent.SweepConfig{}), "its slurm leaves are no job hierarchies")
+	assert.Equal(b, releaseagent.Report{Kept: []releaseagent.Kept{{Dir: scope, Reason: releaseagent.UnknownPrefix}}}, sweepAll(b), "its slurm leaves are no job hierarchies")
 	agent := agentWith(b, releaseagent.Config{Prefix: "slurmstepd.scope"})
 	report, err := agent.Sweep(b.Context(), scope, releaseagent.SweepConfig{})
 	require.NoError(b, err)
@@ -215,6 +215,34 @@ func sweepBesideSlurmstepd(b *testbed.Bed, job string) {
 	_, err = agent.Sweep(b.Context(), scope, releaseagent.SweepConfig{})
 	require.NoError(b, err)
 	assert.Equal(b, []string{scope}, b.Cgroups())
+}
+
+func sweepSparesTheTasksOfALiveSlurmStep(b *testbed.Bed) {
+	const step = "/slurm/uid_1/job_1/step_0"
+	memory, freezer := b.V1("memory"), b.V1("freezer")
+	for _, live := range []string{memory + step, memory + step + "/task_1", freezer + step} {
+		exit := b.Occupy(live)
+		ended, stale := b.Mkdir(memory+step+"/task_0"), b.Mkdir(memory+"/slurm/uid_1/job_1/step_1/task_0")
+		report := sweepAll(b)
+		assert.Equal(b, releaseagent.Claimed, reasons(report)[ended], live)
+		assert.Contains(b, report.Removed, stale)
+		exit()
+		sweepAll(b)
+		assert.Empty(b, b.Cgroups())
+	}
+}
+
+func sweepSaysWhichPrefixItDoesNotKnow(b *testbed.Bed) {
+	prefix := b.Mkdir(b.Memory + "/mine")
+	want := releaseagent.Report{Kept: []releaseagent.Kept{{Dir: prefix, Reason: releaseagent.UnknownPrefix}}}
+	assert.Equal(b, want, sweep(b, prefix, releaseagent.SweepConfig{}))
+	b.Mkdir(prefix + "/uid_1/job_1/step_0")
+	assert.Equal(b, want, sweepAll(b))
+	for _, dir := range []string{prefix, prefix + "/uid_1/job_1"} {
+		_, err := agentOn(b).Sweep(b.Context(), dir, releaseagent.SweepConfig{})
+		assert.ErrorIs(b, err, releaseagent.ErrRefused)
+		assert.ErrorContains(b, err, `give the prefix "/mine"`)
+	}
 }
 
 func sweepWaitsForTheLock(b *testbed.Bed) {

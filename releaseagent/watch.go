@@ -59,7 +59,7 @@ func (a *Agent) watch(ctx context.Context, dir string, cfg WatchConfig) error {
 	if i < 0 {
 		return fmt.Errorf("cgroup v1 has no cgroup.events; install the hook instead: %w", errors.ErrUnsupported)
 	}
-	w := &watcher{Agent: a, root: roots[i], grace: cmp.Or(cfg.Grace, defaultGrace), due: map[plannedPass]time.Time{}}
+	w := &watcher{Agent: a, root: roots[i], grace: cmp.Or(cfg.Grace, defaultGrace), due: map[plannedPass]time.Time{}, warnedOf: map[string]bool{}}
 	if w.watches, err = newWatches(a.sys); err != nil {
 		return err
 	}
@@ -87,11 +87,12 @@ func (a *Agent) watch(ctx context.Context, dir string, cfg WatchConfig) error {
 // watcher is the state of one call of Watch.
 type watcher struct {
 	*Agent
-	root    cgroupfs.Cgroup
-	grace   time.Duration
-	watches *watches
-	due     map[plannedPass]time.Time
-	current plannedPass
+	root     cgroupfs.Cgroup
+	grace    time.Duration
+	watches  *watches
+	due      map[plannedPass]time.Time
+	current  plannedPass
+	warnedOf map[string]bool // unknown prefixes
 }
 
 // plannedPass is a pass that the watcher has to make.
@@ -221,6 +222,12 @@ func (w *watcher) run(ctx context.Context, e plannedPass) error {
 		}
 	}
 	err := p.finish()
+	for _, dir := range p.unknownPrefixes {
+		if !w.warnedOf[dir] {
+			w.warnedOf[dir] = true
+			w.logger.Warn("releaseagent: jobs stay, since their prefix is not known", "dir", dir, "known", w.prefix.String())
+		}
+	}
 	for _, dir := range report.Removed {
 		w.watches.forget(dir)
 		w.logger.Info("releaseagent: removed", "dir", dir)
