@@ -64,6 +64,7 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 	if err != nil {
 		return nil, err
 	}
+	limits = limits.without(cfg.Limits.untouched()) // a site's default must not replace another holder's limit
 	n.life.RLock()
 	defer n.life.RUnlock()
 	driver, err := n.openHierarchy()

@@ -152,7 +152,7 @@ func TestSwapExtendsTheSitesMemoryLimit(t *testing.T) {
 func TestSiteLimitsReachJobsAndChanges(t *testing.T) {
 	t.Parallel()
 	w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V2})
-	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes AllowedRAMSpace=200 MinRAMSpace=1 ConstrainSwapSpace=no"))
+	node, _ := choose(t, w.cfg, confOf(t, "ConstrainRAMSpace=yes AllowedRAMSpace=200 MinRAMSpace=1 MaxRAMPercent=90 ConstrainSwapSpace=no"))
 	allocate := func(memory jobstep.Size) cgroupacct.Limits {
 		return cgroupacct.Limits{Allocation: cgroupacct.Allocation{Memory: memory}}
 	}
@@ -160,6 +160,7 @@ func TestSiteLimitsReachJobsAndChanges(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, strconv.Itoa(200*mib), w.read(w.find("job_7")[0], "memory.max"))
 	require.NoError(t, job.SetLimits(t.Context(), allocate(50*mib)))
+	require.NoError(t, w.openJob(node, cgroupacct.Limits{}).Release(t.Context()), "a second holder that names no limit")
 	assert.Equal(t, strconv.Itoa(100*mib), w.read(w.find("job_7")[0], "memory.max"))
 	step := create(t, node, stepID, cgroupacct.StepConfig{})
 	require.NoError(t, step.SetLimits(t.Context(), allocate(10*mib)))
