@@ -101,12 +101,17 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 		<-signals
 		step.Cancel(syscall.SIGKILL, first.Error())
 	}()
+	hasTerminals := o.spec.Terminal && !o.resume // a resumed step still prints where it began
+	if hasTerminals {
+		restore := passKeysThrough(o.spec)
+		defer restore()
+	}
 	step, err := o.startOrResume(starting, sup)
 	if err != nil {
 		return record, err
 	}
 	started <- step
-	if o.spec.Terminal && !o.resume {
+	if hasTerminals {
 		go followWindow(starting, step, o.spec)
 	}
 	return step.Wait(ctx)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/json"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 	"github.com/jobstep/jobstep/fsacct/fsaccttest"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 func TestRunsTasksAndReports(t *testing.T) {
@@ -100,6 +102,7 @@ func TestRefusals(t *testing.T) {
 		{[]string{"-time", "90 min"}, exitUsage, "such as 90s, 15m, 1:30:00"},
 		{[]string{"-cpu-quota", "50%"}, exitUsage, "such as 0.5"},
 		{[]string{"-pids", "many"}, exitUsage, "such as 4"},
+		{[]string{"-pty=yes"}, exitUsage, "type the flag alone"},
 		{[]string{"-json", "--"}, exitUsage, "want a file's name"},
 		{[]string{"-id", "../x.0"}, exitUsage, "job id"},
 		{[]string{"-n", "0"}, exitUsage, "-n must be"},
@@ -278,6 +281,31 @@ func TestWindowSizeFollowsTheCallers(t *testing.T) {
 	require.NoError(t, pty.Setsize(master, &pty.Winsize{Rows: 60, Cols: 99}))
 	require.NoError(t, p.Process.Signal(syscall.SIGWINCH)) // it is not steprun's controlling terminal
 	p.exits(0)
+}
+
+func TestKeysReachATerminalOneByOne(t *testing.T) {
+	t.Parallel()
+	master, terminal, err := pty.Open()
+	require.NoError(t, err)
+	defer master.Close()
+	defer terminal.Close()
+	modes := func() *unix.Termios {
+		modes, err := unix.IoctlGetTermios(int(terminal.Fd()), unix.TCGETS)
+		require.NoError(t, err)
+		return modes
+	}
+	before := modes()
+	p := prepare(t, "-pty", "-time", "2m", "sh", "-c", `stty raw -echo; echo ready; echo "got $(head -c1)"`)
+	p.Stdin, p.Stdout, p.SysProcAttr = terminal, terminal, &syscall.SysProcAttr{Setsid: true, Setctty: true}
+	require.NoError(t, p.Start())
+	screen := bufio.NewScanner(master)
+	require.True(t, screen.Scan())
+	_, err = master.WriteString("q")
+	require.NoError(t, err)
+	require.NoError(t, p.Wait())
+	require.True(t, screen.Scan())
+	assert.Equal(t, "got q", screen.Text())
+	assert.Equal(t, before, modes())
 }
 
 // A terminal sends Ctrl-C to its whole foreground process group.

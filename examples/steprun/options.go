@@ -92,6 +92,9 @@ func parseOptions(args []string) (*options, error) {
 		f.PrintDefaults()
 		os.Exit(0)
 	}
+	if err != nil && strings.HasPrefix(err.Error(), "invalid boolean value") { // package flag has no type for it
+		err = fmt.Errorf("%w; type the flag alone, or with =false", err)
+	}
 	spec.Command = f.Args()
 	spec.Grace = cmp.Or(spec.Grace, -1) // a Spec's 0 is its default
 	if o.listen != "" {
