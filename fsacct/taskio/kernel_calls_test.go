@@ -40,7 +40,7 @@ func (j *countedJob) waited(t *testing.T) time.Duration {
 }
 
 // The parts share one gatherer, since placing the probes takes long in a guest.
-func TestKernelCountsCalls(t *testing.T) {
+func TestKernelMetadataMappingsAndWaits(t *testing.T) {
 	needLab(t)
 	g := open(t)
 	t.Run("metadata", func(t *testing.T) { testMetadata(t, g) })

@@ -89,6 +89,9 @@ func TestKernelNoticesEveryLoss(t *testing.T) {
 			}
 			_, err := s.maps.calls.BatchUpdate(keys, make([]note, maxNotes), nil)
 			require.NoError(t, err)
+			listed, err := s.maps.calls.list()
+			require.NoError(t, err)
+			require.Equal(t, maxNotes, len(listed))
 			writeToNFS(t, 1)
 			_, err = s.maps.calls.BatchDelete(keys, nil)
 			require.NoError(t, err)

@@ -74,8 +74,8 @@ func (f format) valueSizes() (rowSize, noteSize uintptr) {
 type sharedMaps struct {
 	steps    table[uint64, stepEntry]
 	totals   table[rowKey, row]
-	calls    table[uint64, note] // by thread and [callClass]
-	requests table[uint64, note] // by kiocb
+	calls    noteTable // by thread and [callClass]
+	requests noteTable // by kiocb
 	tallies  tallies
 }
 
@@ -84,7 +84,7 @@ func (m *sharedMaps) open(dir string, f format) error {
 	rowSize, noteSize := f.valueSizes()
 	return errors.Join(
 		m.steps.open(dir, "steps", maxSteps, unsafe.Sizeof(stepEntry{})), m.totals.open(dir, "totals", maxRows, rowSize),
-		m.calls.open(dir, "calls", maxNotes, noteSize), m.requests.open(dir, "requests", maxNotes, noteSize),
+		m.calls.open(dir, "calls", noteSize), m.requests.open(dir, "requests", noteSize),
 		m.tallies.open(dir),
 	)
 }
@@ -186,24 +186,6 @@ func (t *table[K, V]) keys() (map[K]struct{}, error) {
 		return nil, fmt.Errorf("list %v: it changes too fast", t.Map)
 	}
 	return nil, fmt.Errorf("list %v: %w", t.Map, err)
-}
-
-// each calls visit for every entry, and stops at the first error.
-func (t *table[K, V]) each(visit func(K, V) error) error {
-	keys, err := t.keys()
-	if err != nil {
-		return err
-	}
-	for key := range keys {
-		value, err := t.get(key)
-		if err == nil {
-			err = visit(key, value)
-		}
-		if err := ignoreAbsent(err); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func ignoreAbsent(err error) error {

@@ -25,8 +25,8 @@ const (
 )
 
 // set is one process's hold on a set. Methods that take a nodeLock change what
-// the managers share. mu guards the indexes of rows and calls, and no other lock is taken
-// under it.
+// the managers share. mu guards the indexes of rows and calls, and only a noteTable's
+// lock is taken under it.
 type set struct {
 	place       place
 	dir         *os.File // under a shared flock
@@ -168,13 +168,12 @@ func (s *set) unregister(_ nodeLock, id uint64) error {
 		err = errors.Join(err, s.maps.totals.delete(key))
 	}
 	s.maps.tallies.increment(rowChangesTally)
-	for _, notes := range s.noteTables() {
-		err = errors.Join(err, notes.each(func(key uint64, n note) error {
-			if n.Row.Step != id {
-				return nil
-			}
-			return notes.delete(key)
-		}))
+	for _, table := range s.noteTables() {
+		notes, listErr := table.of(id)
+		err = errors.Join(err, listErr)
+		for key := range notes {
+			err = errors.Join(err, table.delete(key))
+		}
 	}
 	if err != nil {
 		return err
@@ -182,8 +181,8 @@ func (s *set) unregister(_ nodeLock, id uint64) error {
 	return ignoreAbsent(os.Remove(s.stepLink(id)))
 }
 
-func (s *set) noteTables() []*table[uint64, note] {
-	return []*table[uint64, note]{&s.maps.calls, &s.maps.requests}
+func (s *set) noteTables() []*noteTable {
+	return []*noteTable{&s.maps.calls, &s.maps.requests}
 }
 
 // rowsOf lists the node's rows anew only if some have come or gone meanwhile.

@@ -185,13 +185,12 @@ func (st *Step) Check(ctx context.Context, ended bool) (all [TypeCount]Status, e
 	if !ended {
 		return all, nil
 	}
-	for _, notes := range st.set.noteTables() {
-		err = errors.Join(err, notes.each(func(_ uint64, n note) error {
-			if n.Row.Step == st.id {
-				all[n.Row.Type].Causes = append(all[n.Row.Type].Causes, CallUnfinished)
-			}
-			return nil
-		}))
+	for _, table := range st.set.noteTables() {
+		notes, listErr := table.of(st.id)
+		err = errors.Join(err, listErr)
+		for _, n := range notes {
+			all[n.Row.Type].Causes = append(all[n.Row.Type].Causes, CallUnfinished)
+		}
 	}
 	return all, err
 }

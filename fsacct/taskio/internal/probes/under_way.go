@@ -43,15 +43,14 @@ func (s *set) callsOf(of rowKey) ([]uint64, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if time.Since(s.callsListed) > maxCallListAge {
-		keys := map[rowKey][]uint64{}
-		err := s.maps.calls.each(func(key uint64, call note) error {
-			keys[call.Row] = append(keys[call.Row], key)
-			return nil
-		})
+		calls, err := s.maps.calls.list()
 		if err != nil {
 			return nil, err
 		}
-		s.callKeys, s.callsListed = keys, time.Now()
+		s.callKeys, s.callsListed = map[rowKey][]uint64{}, time.Now()
+		for _, call := range calls {
+			s.callKeys[call.Row] = append(s.callKeys[call.Row], call.Key)
+		}
 	}
 	return s.callKeys[of], nil
 }
