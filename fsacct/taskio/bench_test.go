@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// BenchmarkCall times calls that the cache answers. Under kernel-lab --icount its
+// BenchmarkCall times calls, all but one of which the cache answers. Under kernel-lab --icount its
 // nanoseconds are the guest's instructions.
 func BenchmarkCall(b *testing.B) {
 	needLab(b)
@@ -28,6 +28,9 @@ func BenchmarkCall(b *testing.B) {
 		{"pread", func(fd int, _ string) error { return movedOneByte(unix.Pread(fd, block, 0)) }},
 		{"aio", func(fd int, _ string) error { return movedOneByte(requests.do(0, fd, block, 0)) }},
 		{"stat", func(fd int, _ string) error { return unix.Fstat(fd, new(unix.Stat_t)) }},
+		{"stat-uncached", func(fd int, _ string) error {
+			return unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_FORCE_SYNC, unix.STATX_SIZE, new(unix.Statx_t))
+		}},
 		{"open", func(_ int, path string) error { return openAndClose(path, unix.O_RDONLY) }},
 	}
 	shell(b, "umount /mnt/v3; mount.nfs 127.0.0.1:/export /mnt/v3 -o vers=3,nolock,nocto")

@@ -27,6 +27,10 @@ var chores = map[string]func(path string, size int) error{
 	"aio-read":    func(string, int) error { return movedOneByte(aio(0)(held.fd, held.block, 0)) },
 	"fsync":       func(string, int) error { return unix.Fsync(held.fd) },
 	"close":       func(string, int) error { return unix.Close(held.fd) },
+	"create":      func(path string, _ int) error { return openAndClose(path+"-new", unix.O_WRONLY|unix.O_CREAT) },
+	"stat": func(path string, _ int) error {
+		return unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_SIZE, new(unix.Statx_t))
+	},
 }
 
 // held is a worker's open file, with a byte that is not on the Go heap.

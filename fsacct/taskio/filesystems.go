@@ -27,7 +27,7 @@ type FileSystem struct {
 	// Metadata and Wait are zero for a step that a release without them began to
 	// count. [Gatherer.Gather] then leaves their metrics out.
 	Metadata fsacct.Metadata
-	Wait     time.Duration // see [WaitOf]
+	Wait     time.Duration // in reads, writes and flushes; other waits are known only by type
 }
 
 // FileSystems splits the figures of [Gatherer.Gather] by file system, in order of
@@ -45,6 +45,9 @@ func (g *Gatherer) FileSystems(target jobstep.Target) ([]FileSystem, error) {
 		}
 		sums := map[FileSystem]probes.Traffic{}
 		for _, part := range traffic {
+			if part.Device == "" {
+				continue
+			}
 			which := FileSystem{Type: part.Type.String(), Device: part.Device}
 			sum := sums[which]
 			add(&sum, part)

@@ -92,18 +92,19 @@ func testMmap(t *testing.T, g *taskio.Gatherer) {
 func testWaits(t *testing.T, g *taskio.Gatherer) {
 	type waiter struct {
 		*countedJob
-		name, call string
-		before     time.Duration
+		name, call, dir string
+		before          time.Duration
 	}
 	var waiters []waiter
 	for version, dir := range map[string]string{"3": "/mnt/v3", "4": "/mnt/v4"} {
 		for _, c := range [][2]string{
 			{"hold-direct", "aio-read"}, {"hold-direct", "read"}, {"hold", "fsync"}, {"hold", "close"},
 			{"hold-sync", "write"}, // which calls fsync within
+			{"hold-sync", "stat"}, {"hold-sync", "create"},
 		} {
 			job := startJob(t, g, c[1]+version)
 			job.do(t, c[0], dir, 1, 1)
-			waiters = append(waiters, waiter{job, job.step.ID.Job(), c[1], job.waited(t)})
+			waiters = append(waiters, waiter{job, job.step.ID.Job(), c[1], dir, job.waited(t)})
 		}
 	}
 	idle, outsider := startJob(t, g, "idle"), startWorker(t, memoryHierarchy(), "outsider")
@@ -114,7 +115,7 @@ func testWaits(t *testing.T, g *taskio.Gatherer) {
 	shell(t, "ip link set lo down")
 	outsider.begin(t, "fsync", "-", 1, 1)
 	for _, w := range waiters {
-		w.begin(t, w.call, "-", 1, 1)
+		w.begin(t, w.call, w.dir, 1, 1)
 	}
 	const delay = 2 * time.Second
 	for _, w := range waiters {

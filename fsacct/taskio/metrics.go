@@ -21,8 +21,8 @@ func MetricsOf(fsType string) fsacct.Metrics {
 }
 
 // WaitOf returns lustre_task_wait_nanoseconds or nfs_task_wait_nanoseconds: the
-// time that a task has spent in reads, writes and flushes, summed over its threads
-// and asynchronous requests.
+// time that a task has spent in reads, writes and flushes, and waiting for a server's
+// reply in any other call, summed over its threads and asynchronous requests.
 func WaitOf(fsType string) jobstep.Metric {
 	return jobstep.Metric{Name: fsType + "_task_wait_nanoseconds", Unit: jobstep.Nanoseconds, Kind: jobstep.Counter, Scope: jobstep.TaskScope}
 }

@@ -1,6 +1,7 @@
 package probes
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,20 +22,21 @@ const (
 // String returns the type's name, which is also that of its kernel module.
 func (t Type) String() string { return [TypeCount]string{"lustre", "nfs"}[t] }
 
-func (t Type) moduleDir() string { return filepath.Join("/sys/module", t.String()) }
+func moduleDir(name string) string { return filepath.Join("/sys/module", name) }
 
 // moduleID changes each time that the module is loaded, and is 0 while it is not.
 func (t Type) moduleID() uint64 {
 	var stat unix.Stat_t
-	if err := unix.Stat(t.moduleDir(), &stat); err != nil {
+	if err := unix.Stat(moduleDir(t.String()), &stat); err != nil {
 		return 0
 	}
 	return stat.Ino
 }
 
-func (t Type) isBuiltIn() bool {
-	_, err := os.Stat(filepath.Join(t.moduleDir(), "initstate"))
-	return err != nil && t.moduleID() != 0
+func isBuiltIn(module string) bool {
+	_, dirErr := os.Stat(moduleDir(module))
+	_, stateErr := os.Stat(filepath.Join(moduleDir(module), "initstate"))
+	return dirErr == nil && stateErr != nil
 }
 
 // activity is what a call of a function is counted as.
@@ -43,10 +45,10 @@ type activity uint8
 const (
 	reading activity = iota
 	writing
-	flushing // waiting for earlier writes to reach the server
+	waiting // for earlier writes to reach the server, or for a reply
 
 	// The others are only counted. Timing them would take a return probe, which
-	// more than doubles the cost.
+	// more than doubles the cost of a call that the cache answers.
 	opening
 	statting
 	removing
@@ -55,7 +57,7 @@ const (
 )
 
 func (a activity) movesData() bool { return a == reading || a == writing }
-func (a activity) isTimed() bool   { return a.movesData() || a == flushing }
+func (a activity) isTimed() bool   { return a.movesData() || a == waiting }
 
 // subject is the argument that leads from a call to its file system.
 type subject uint8
@@ -67,6 +69,7 @@ const (
 	inodeSecond
 	pathSecond
 	areaFirst // a struct vm_area_desc
+	noSubject // the call is booked under device 0
 )
 
 // function is a kernel function through which a file system serves a call.
@@ -75,6 +78,7 @@ type function struct {
 	fsType   Type
 	activity activity
 	subject  subject
+	module   string // if it is not the type's own, but one that that needs
 	optional bool   // some kernels do without it
 	onlyNFS4 bool   // calls for other versions are passed over
 	renamed  string // the function that later kernels have in its place
@@ -85,7 +89,7 @@ type function struct {
 var functions = []function{
 	{symbol: "ll_file_read_iter", fsType: Lustre, activity: reading, subject: kiocbFirst},
 	{symbol: "ll_file_write_iter", fsType: Lustre, activity: writing, subject: kiocbFirst},
-	{symbol: "ll_fsync", fsType: Lustre, activity: flushing, subject: fileFirst},
+	{symbol: "ll_fsync", fsType: Lustre, activity: waiting, subject: fileFirst},
 	{symbol: "ll_file_open", fsType: Lustre, activity: opening, subject: inodeFirst},
 	{symbol: "ll_getattr", fsType: Lustre, activity: statting, subject: pathSecond},
 	{symbol: "ll_unlink", fsType: Lustre, activity: removing, subject: inodeFirst},
@@ -95,13 +99,14 @@ var functions = []function{
 	{symbol: "ll_link", fsType: Lustre, activity: changingName, subject: inodeSecond},
 	{symbol: "ll_symlink", fsType: Lustre, activity: changingName, subject: inodeSecond},
 	{symbol: "ll_file_mmap", fsType: Lustre, activity: mapping, subject: fileFirst},
+	{symbol: "ptlrpc_queue_wait", module: "ptlrpc", fsType: Lustre, activity: waiting, subject: noSubject},
 
 	{symbol: "nfs_file_read", fsType: NFS, activity: reading, subject: kiocbFirst},
 	{symbol: "nfs_file_write", fsType: NFS, activity: writing, subject: kiocbFirst},
 	{symbol: "nfs_file_splice_read", fsType: NFS, activity: reading, subject: fileFirst, optional: true},
-	{symbol: "nfs_file_fsync", fsType: NFS, activity: flushing, subject: fileFirst},
+	{symbol: "nfs_file_fsync", fsType: NFS, activity: waiting, subject: fileFirst},
 	// Buffered writes wait here when their file is closed.
-	{symbol: "nfs_wb_all", fsType: NFS, activity: flushing, subject: inodeFirst},
+	{symbol: "nfs_wb_all", fsType: NFS, activity: waiting, subject: inodeFirst},
 	{symbol: "nfs_file_open", fsType: NFS, activity: opening, subject: inodeFirst},
 	// NFS 4's two open methods both end here, and one open can pass through both.
 	// NFS 3 comes here too, unless the compiler has inlined the call.
@@ -115,6 +120,8 @@ var functions = []function{
 	{symbol: "nfs_symlink", fsType: NFS, activity: changingName, subject: inodeSecond},
 	{symbol: "nfs_file_mmap", fsType: NFS, activity: mapping, subject: fileFirst, renamed: "nfs_file_mmap_prepare"},
 	{symbol: "nfs_file_mmap_prepare", fsType: NFS, activity: mapping, subject: areaFirst, optional: true},
+	// Any call sleeps here for the server's reply, so this times what the cache cannot answer.
+	{symbol: "rpc_wait_bit_killable", module: "sunrpc", fsType: NFS, activity: waiting, subject: noSubject},
 }
 
 // functionsOf returns the functions of one type that a set's format has probes for.
@@ -172,8 +179,9 @@ func (p probe) name() string { return string(p.role) + "_" + p.symbol }
 // target names the function for tracefs. Given the module's name, the kernel
 // places the probe whenever the module is loaded, even while no manager runs.
 func (p probe) target() string {
-	if p.role == onCompletion || p.fsType.isBuiltIn() {
+	module := cmp.Or(p.module, p.fsType.String())
+	if p.role == onCompletion || isBuiltIn(module) {
 		return p.symbol
 	}
-	return p.fsType.String() + ":" + p.symbol
+	return module + ":" + p.symbol
 }

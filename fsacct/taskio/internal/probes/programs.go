@@ -85,7 +85,7 @@ var rowCounters = map[activity]uintptr{
 type callClass int32
 
 func transferClass(t Type) callClass { return 2 * callClass(t) }
-func flushClass(t Type) callClass    { return 2*callClass(t) + 1 }
+func waitClass(t Type) callClass     { return 2*callClass(t) + 1 }
 
 // probeBuilder writes the program of one probe.
 type probeBuilder struct {
@@ -134,8 +134,8 @@ func (b *probeBuilder) entry() {
 	switch b.probe.activity {
 	case reading, writing:
 		b.beginTransfer()
-	case flushing:
-		b.beginFlush()
+	case waiting:
+		b.beginWait()
 	case mapping:
 		b.leaveIfCode()
 		b.count()
@@ -159,22 +159,24 @@ func (b *probeBuilder) beginTransfer() {
 	}
 }
 
-// beginFlush passes over a flush within a call that is being timed, such as a
-// write to a file with O_SYNC:
+// beginWait passes over a wait within a call that is being timed, such as the
+// fsync of a write to a file with O_SYNC:
 //
 //	if calls[thread, transfer]: return
-//	if calls[thread, flush] is another function's: return
-//	calls[thread, flush] = note
-func (b *probeBuilder) beginFlush() {
+//	if calls[thread, wait] is another function's: return
+//	make the note's row, by which a reading finds the wait while it lasts
+//	calls[thread, wait] = note
+func (b *probeBuilder) beginWait() {
 	noTransfer, outermost := b.newLabel(), b.newLabel()
 	b.storeThreadKey(transferClass(b.probe.fsType))
 	b.lookUp(b.maps.calls.Map, keySlot, noTransfer)
 	b.emit(asm.Ja.Label(exit))
 	b.mark(noTransfer)
-	b.storeThreadKey(flushClass(b.probe.fsType))
+	b.storeThreadKey(waitClass(b.probe.fsType))
 	b.lookUp(b.maps.calls.Map, keySlot, outermost)
 	b.leaveIfOthersNote()
 	b.mark(outermost)
+	b.findRow()
 	b.startClock()
 	b.remember(b.maps.calls.Map, keySlot)
 }
@@ -248,8 +250,8 @@ func (b *probeBuilder) count() {
 //	credit(note, result)
 func (b *probeBuilder) leave() {
 	b.increment(runTallies[b.probe.fsType][0])
-	if b.probe.activity == flushing {
-		b.storeThreadKey(flushClass(b.probe.fsType))
+	if b.probe.activity == waiting {
+		b.storeThreadKey(waitClass(b.probe.fsType))
 		b.lookUp(b.maps.calls.Map, keySlot, exit)
 		b.leaveIfOthersNote()
 		b.takeNote(b.maps.calls.Map)
@@ -359,6 +361,10 @@ func (b *probeBuilder) describeCall() {
 	)
 	b.zero(fileSlot, 8)
 	b.zero(requestSlot, 8)
+	if b.probe.subject == noSubject {
+		b.emit(asm.StoreImm(asm.RFP, deviceSlot, 0, asm.Word))
+		return
+	}
 	b.findSuperblock()
 	b.readMember(deviceSlot, scratchSlot, b.kernel.superDevice, asm.Word)
 }

@@ -22,7 +22,7 @@ import (
 type Traffic struct {
 	Task     int // jobstep.WholeStep for processes outside every task
 	Type     Type
-	Device   string // "MAJOR:MINOR"
+	Device   string // "MAJOR:MINOR", or "" for a wait whose file system is not known
 	Counters fsacct.Counters
 	Metadata fsacct.Metadata
 	Wait     time.Duration
@@ -139,8 +139,10 @@ func taskNumber(cgroupName string) int {
 
 func trafficOf(task int, key rowKey, r row) Traffic {
 	const minorBits = 20
-	device := fmt.Sprintf("%d:%d", key.Device>>minorBits, key.Device&(1<<minorBits-1))
-	part := Traffic{Task: task, Type: key.Type, Device: device, Metadata: r.Metadata, Mapped: r.Mappings > 0}
+	part := Traffic{Task: task, Type: key.Type, Metadata: r.Metadata, Mapped: r.Mappings > 0}
+	if key.Device != 0 {
+		part.Device = fmt.Sprintf("%d:%d", key.Device>>minorBits, key.Device&(1<<minorBits-1))
+	}
 	if key.Writes == 1 {
 		part.Counters = fsacct.Counters{Writes: r.Calls, WriteBytes: r.Bytes}
 	} else {
