@@ -55,6 +55,8 @@ type Request struct {
 
 // A Link is a backend's connection to one step. Its methods may be called
 // concurrently. It may also be a [Resizer] and a [Signaler].
+//
+// It only moves events. Filters, lines, labels and the result are the client's.
 type Link interface {
 	// Layout returns the step's nodes, those that were not reached included.
 	Layout() Layout

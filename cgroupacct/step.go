@@ -85,6 +85,14 @@ func (s *Step) Dir() (dir string, ok bool) {
 // instruction. Follow it with [Step.Wait]. ctx bounds the waits for the lock and
 // for the program's storage, not the command's life.
 //
+// On v1 the main thread cannot enter a memory cgroup, so a caller that is locked to
+// it starts under ptrace. Failing that, another thread forks without the caller's
+// namespaces, and Pdeathsig and Ptrace are refused.
+//
+// Before Linux 6.3 clone3 ignores the cpuset, so the CPUs are inherited from the
+// forking thread, or set under ptrace. Before 6.2 a new cpuset controller resets
+// affinities, so the threads are bound again.
+//
 // The command inherits neither the manager's CPU affinity nor its protection
 // from the OOM killer. What this host's way of starting cannot honour in cmd is
 // refused with an error that matches [errors.ErrUnsupported].

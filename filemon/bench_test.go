@@ -29,7 +29,7 @@ type rig struct {
 
 // BenchmarkWatches checks 100,000 real files once a second. An operation is one
 // second of that, so use -benchtime 10x. B/watch is live heap and stacks, with
-// the paths and ids.
+// the paths and ids. Four fifths of jobstep's time is the statx call.
 func BenchmarkWatches(b *testing.B) {
 	root := b.TempDir()
 	pathOf := func(i int) string { return fmt.Sprintf("%s/job%d/rank%d.out", root, i / *filesPerDir, i) }

@@ -18,7 +18,7 @@ import (
 )
 
 // BenchmarkLustre takes one whole sample of three busy mounts, the check for new
-// mounts included.
+// mounts included. Two thirds of jobstep's time is in system calls.
 func BenchmarkLustre(b *testing.B) {
 	tree := fsaccttest.NewLustre(b, "2.17")
 	for _, name := range []string{"home", "scratch", "work"} {

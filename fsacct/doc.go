@@ -9,4 +9,7 @@
 // and tells the mounts apart. Both go on counting through counter resets, mounts
 // that come and go, and restarts of the manager. Another file system gets all
 // of that by implementing [Reader].
+//
+// A reset shows as a counter that falls, a new start_time on Lustre, or an NFS
+// mount whose age lags the node's uptime.
 package fsacct

@@ -32,6 +32,10 @@ type SweepConfig struct {
 // the mount points; nothing outside them is touched. A dir that is gone is a
 // success. Sweep carries on past a failure, and the report beside an error is true.
 //
+// Sweep lets go of the lock every 200 ms, and removes a job's own sub-cgroups
+// without it. Past 128 levels or 4,096 bytes of path, a subtree goes or stays as a
+// whole, and only its top is judged and reported.
+//
 // Jobs under a prefix that the agent does not know are kept as [UnknownPrefix]. If
 // dir is such a prefix, or inside one, the error also matches [ErrRefused].
 func (a *Agent) Sweep(ctx context.Context, dir string, cfg SweepConfig) (Report, error) {

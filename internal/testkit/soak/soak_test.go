@@ -1,6 +1,12 @@
 // Package soak runs every package together for a long time on a real kernel:
 //
 //	internal/lab/kernel-test v2 --nfs -v ./internal/testkit/soak -steps 2000
+//
+// Steps go through the supervisor 50 at a time, with and without keepers. They meet
+// limits, OOM kills, daemons, stalls, suspension, viewers, a racing release agent,
+// and a new manager every 100 steps. --nfs turns taskio on. Each step must have its
+// usage, cgroups, descriptors and goroutines must return to their baseline, and the
+// heap must stay flat. Go keeps idle threads, so those only have a bound.
 package soak
 
 import (
