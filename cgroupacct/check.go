@@ -249,7 +249,7 @@ func (s survey) killing() Finding {
 }
 
 func (s survey) clone3() Finding {
-	if kernel.ProcessesOf(s.Sys).CanCloneInto() {
+	if kernel.Of(s.Sys).CanCloneInto() {
 		return supported(FeatureClone3, "CLONE_INTO_CGROUP")
 	}
 	return lacking(FeatureClone3, "on cgroup v2, tasks start under ptrace, which is slower",

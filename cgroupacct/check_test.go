@@ -190,7 +190,7 @@ func ExampleFindings() {
 type prunedMeanwhile struct {
 	fs.FS
 	cgroupfs.System
-	kernel.Processes
+	kernel.Kernel
 	dir           string
 	remade, spent bool
 }
@@ -213,7 +213,7 @@ func TestPrefixThatIsPrunedMeanwhileCostsNoHierarchy(t *testing.T) {
 			w := fakeWorld(t, cgrouptest.Config{Layout: cgrouptest.V1})
 			own, err := w.mounts().V1(w.sys, controller).Own(w.sys)
 			require.NoError(t, err)
-			host := &prunedMeanwhile{FS: w.cfg.FS, System: w.sys, Processes: kernel.ProcessesOf(w.sys), dir: own.Child("jobstep").Dir, remade: remade}
+			host := &prunedMeanwhile{FS: w.cfg.FS, System: w.sys, Kernel: kernel.Of(w.sys), dir: own.Child("jobstep").Dir, remade: remade}
 			require.NoError(t, w.sys.Mkdir(host.dir, 0o755))
 			findings, err := cgroupacct.Check(t.Context(), cgroupacct.Config{FS: host}, nil)
 			require.NoError(t, err)

@@ -16,6 +16,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/cgrouptest"
 	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/testkit/testbed"
 	"github.com/jobstep/jobstep/internal/testkit/workload"
@@ -110,6 +111,7 @@ func TestKernelTellsWhoseFlockItIs(t *testing.T) {
 type spiedSystem struct {
 	fs.FS
 	cgroupfs.System
+	kernel.Kernel
 	before func(call, path string)
 }
 
@@ -129,7 +131,7 @@ func (s spiedSystem) OpenCursor(dir string) (cgroupfs.Cursor, error) {
 }
 
 func spiedNode(b *testbed.Bed, before func(call, path string)) *cgroupacct.Node {
-	node, err := cgroupacct.Open(cgroupacct.Config{Prefix: "/jobstep", FS: spiedSystem{b.FS, b.Sys, before}})
+	node, err := cgroupacct.Open(cgroupacct.Config{Prefix: "/jobstep", FS: spiedSystem{b.FS, b.Sys, kernel.Of(b.Sys), before}})
 	require.NoError(b, err)
 	b.Cleanup(func() { assert.NoError(b, node.Close()) })
 	return node

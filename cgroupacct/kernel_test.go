@@ -132,11 +132,11 @@ func TestKernelUnkillableProcessIsNamed(t *testing.T) {
 	step := create(t, w.open(), stepID, cgroupacct.StepConfig{})
 	task := start(t, step, 0, exec.Command("sleep", "600"))
 	require.NoError(t, w.sys.WriteFile(ice.File("cgroup.procs"), strconv.Itoa(task.Process.Pid)))
-	require.NoError(t, w.sys.Freeze(ice))
+	require.NoError(t, kernel.Of(w.sys).Freeze(ice))
 
 	// Before Linux 6.1 each signal wakes a frozen process for a moment, so its state varies.
 	checkUnkillable(t, step, task.Process.Pid, fmt.Sprintf(`pid %d "sleep" in state `, task.Process.Pid))
-	require.NoError(t, w.sys.Thaw(ice))
+	require.NoError(t, kernel.Of(w.sys).Thaw(ice))
 	assert.Equal(t, 137, wait(t, step, 0, task))
 	require.NoError(t, os.Remove(ice.Dir))
 }
@@ -204,7 +204,7 @@ func (w *world) inService(uid uint32, cmds ...*exec.Cmd) {
 	var last *task
 	for _, cmd := range cmds {
 		last = launchTask(w.T, cmd, func(cmd *exec.Cmd) error {
-			_, err := kernel.ProcessesOf(w.sys).Start(cmd, in, 0)
+			_, err := kernel.Of(w.sys).Start(cmd, in, 0)
 			return err
 		})
 	}

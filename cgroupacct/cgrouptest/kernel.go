@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	kernelapi "github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
@@ -81,7 +82,7 @@ type cgroup struct {
 	population     int // processes in and below it
 	peakPopulation int
 
-	devices []cgroupfs.DeviceRules // each of which must allow a device
+	devices []kernelapi.DeviceRules // each of which must allow a device
 
 	own, total quantities
 	peak       uint64

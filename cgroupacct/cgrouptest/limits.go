@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep"
+	kernelapi "github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -37,7 +38,7 @@ func (t *Tree) Allows(id jobstep.StepID, task int, demand Demand) (allowed bool)
 		if len(processes) == 0 {
 			return fmt.Errorf("task %d of step %s has no process", task, id)
 		}
-		var device cgroupfs.Device
+		var device kernelapi.Device
 		if demand.Device != "" {
 			var err error
 			device, err = k.FindDevice(demand.Device)
@@ -74,23 +75,23 @@ func (c *cgroup) allowsAmounts(d Demand) bool {
 		return wanted == 0 || err != nil || used+wanted <= limit
 	}
 	for size, bytes := range d.HugePages {
-		prefix := "hugetlb." + cgroupfs.HugePageName(uint64(size))
+		prefix := "hugetlb." + kernelapi.HugePageName(uint64(size))
 		if !fits(uint64(bytes), 0, prefix+".limit_in_bytes", prefix+".max") {
 			return false
 		}
 	}
 	return fits(uint64(d.Memory), c.total.current(), "memory.limit_in_bytes", "memory.max") &&
-		fits(uint64(d.CPUQuota*cgroupfs.CPUPeriod), 0, "cpu.cfs_quota_us", "cpu.max") &&
+		fits(uint64(d.CPUQuota*kernelapi.CPUPeriod), 0, "cpu.cfs_quota_us", "cpu.max") &&
 		fits(uint64(d.Pids), uint64(c.population), "pids.max", "")
 }
 
-func (c *cgroup) allowsDevice(device cgroupfs.Device) bool {
-	return !slices.ContainsFunc(c.devices, func(rules cgroupfs.DeviceRules) bool { return !rules.Allows(device) })
+func (c *cgroup) allowsDevice(device kernelapi.Device) bool {
+	return !slices.ContainsFunc(c.devices, func(rules kernelapi.DeviceRules) bool { return !rules.Allows(device) })
 }
 
 // spellLimit returns a limit as its file has it.
 func spellLimit(limit int64, none string) string {
-	if limit == cgroupfs.NoLimit {
+	if limit == kernelapi.NoLimit {
 		return none
 	}
 	return strconv.FormatInt(limit, 10)
@@ -98,12 +99,12 @@ func spellLimit(limit int64, none string) string {
 
 func (k *kernel) LimitMemory(c cgroupfs.Cgroup, memory, swap int64) error {
 	memoryFile, swapFile, none := "memory.max", "memory.swap.max", "max"
-	unlimitedSwap := memory == cgroupfs.NoLimit || swap == cgroupfs.NoLimit
+	unlimitedSwap := memory == kernelapi.NoLimit || swap == kernelapi.NoLimit
 	if !c.V2 {
 		memoryFile, swapFile, none, swap = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", unlimitedV1, memory+swap
 	}
 	if unlimitedSwap {
-		swap = cgroupfs.NoLimit
+		swap = kernelapi.NoLimit
 	}
 	if err := k.WriteFile(c.File(memoryFile), spellLimit(memory, none)); err != nil {
 		return err
@@ -113,7 +114,7 @@ func (k *kernel) LimitMemory(c cgroupfs.Cgroup, memory, swap int64) error {
 
 func (k *kernel) LimitCPU(c cgroupfs.Cgroup, quota int64) error {
 	if c.V2 {
-		return k.WriteFile(c.File("cpu.max"), fmt.Sprint(spellLimit(quota, "max"), " ", cgroupfs.CPUPeriod))
+		return k.WriteFile(c.File("cpu.max"), fmt.Sprint(spellLimit(quota, "max"), " ", kernelapi.CPUPeriod))
 	}
 	// On v1 no quota may exceed one above it.
 	k.mu.Lock()
@@ -121,7 +122,7 @@ func (k *kernel) LimitCPU(c cgroupfs.Cgroup, quota int64) error {
 	return k.onFile(OpWrite, c.File("cpu.cfs_quota_us"), func(c *cgroup, file string) error {
 		before := c.values[file]
 		c.values[file] = spellLimit(quota, "-1")
-		if !c.hierarchy.top.quotasNest(cgroupfs.NoLimit) {
+		if !c.hierarchy.top.quotasNest(kernelapi.NoLimit) {
 			c.values[file] = before
 			return syscall.EINVAL
 		}
@@ -132,7 +133,7 @@ func (k *kernel) LimitCPU(c cgroupfs.Cgroup, quota int64) error {
 func (c *cgroup) quotasNest(above int64) bool {
 	own, _ := strconv.ParseInt(c.values["cpu.cfs_quota_us"], 10, 64)
 	if own > 0 {
-		if above != cgroupfs.NoLimit && own > above {
+		if above != kernelapi.NoLimit && own > above {
 			return false
 		}
 		above = own
@@ -154,18 +155,18 @@ func (k *kernel) LimitHugePages(c cgroupfs.Cgroup, pageSize string, bytes int64)
 	if c.V2 {
 		none = "max"
 	}
-	return k.WriteFile(cgroupfs.HugePageLimitFile(c, pageSize), spellLimit(bytes, none))
+	return k.WriteFile(kernelapi.HugePageLimitFile(c, pageSize), spellLimit(bytes, none))
 }
 
-func (k *kernel) LimitDevices(c cgroupfs.Cgroup, rules cgroupfs.DeviceRules) error {
+func (k *kernel) LimitDevices(c cgroupfs.Cgroup, rules kernelapi.DeviceRules) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.onCgroup(OpWrite, c.Dir, func(c *cgroup) error {
 		if c.hierarchy.isV2() || len(c.children) == 0 {
-			c.devices = []cgroupfs.DeviceRules{rules}
+			c.devices = []kernelapi.DeviceRules{rules}
 			return nil
 		}
-		hasList := slices.ContainsFunc(c.devices, func(r cgroupfs.DeviceRules) bool { return len(r.Allow) > 0 })
+		hasList := slices.ContainsFunc(c.devices, func(r kernelapi.DeviceRules) bool { return len(r.Allow) > 0 })
 		if len(rules.Allow) > 0 && !hasList {
 			return errors.ErrUnsupported
 		}
@@ -175,9 +176,9 @@ func (k *kernel) LimitDevices(c cgroupfs.Cgroup, rules cgroupfs.DeviceRules) err
 }
 
 // FindDevice makes a device up for any path in /dev, and never asks the real host.
-func (k *kernel) FindDevice(name string) (cgroupfs.Device, error) {
+func (k *kernel) FindDevice(name string) (kernelapi.Device, error) {
 	name = path.Clean(name)
-	known := map[string]cgroupfs.Device{
+	known := map[string]kernelapi.Device{
 		"/dev/null": {Major: 1, Minor: 3}, "/dev/zero": {Major: 1, Minor: 5}, "/dev/full": {Major: 1, Minor: 7},
 		"/dev/random": {Major: 1, Minor: 8}, "/dev/urandom": {Major: 1, Minor: 9},
 		"/dev/tty": {Major: 5, Minor: 0}, "/dev/ptmx": {Major: 5, Minor: 2},
@@ -188,11 +189,11 @@ func (k *kernel) FindDevice(name string) (cgroupfs.Device, error) {
 	case isKnown:
 		return device, nil
 	case strings.HasPrefix(name, "/dev/pts/"):
-		return cgroupfs.Device{Major: 136, Minor: madeUp}, nil
+		return kernelapi.Device{Major: 136, Minor: madeUp}, nil
 	case strings.HasPrefix(name, "/dev/"):
-		return cgroupfs.Device{Major: 240, Minor: madeUp}, nil
+		return kernelapi.Device{Major: 240, Minor: madeUp}, nil
 	}
-	return cgroupfs.Device{}, &fs.PathError{Op: "stat", Path: name, Err: syscall.ENOENT}
+	return kernelapi.Device{}, &fs.PathError{Op: "stat", Path: name, Err: syscall.ENOENT}
 }
 
 // admitsFork applies the limit on processes to a start in c. On v1 the thread that

@@ -10,10 +10,14 @@ import (
 	"testing/fstest"
 	"time"
 
+	kernelapi "github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-var _ cgroupfs.System = (*kernel)(nil)
+var (
+	_ cgroupfs.System  = (*kernel)(nil)
+	_ kernelapi.Kernel = (*kernel)(nil)
+)
 
 // access runs work unless a fault is in the way, and names the path in an error.
 func (k *kernel) access(op Op, name string, work func() error) error {

@@ -43,20 +43,20 @@ func (c Cgroup) Parent() Cgroup { return Cgroup{c.Hierarchy, filepath.Dir(c.Dir)
 const SubtreeControl = "cgroup.subtree_control"
 
 // Exists reports whether there is a file or directory at path.
-func Exists(sys System, path string) bool {
+func Exists(sys Files, path string) bool {
 	_, err := sys.Stat(path)
 	return err == nil
 }
 
 // Lists reports whether a file of words, such as cgroup.controllers, has one.
-func Lists(sys System, path, word string) (bool, error) {
+func Lists(sys Files, path, word string) (bool, error) {
 	data, err := sys.ReadFile(path)
 	return slices.Contains(strings.Fields(string(data)), word), err
 }
 
 // Pids returns the processes in dir itself. A process of another pid namespace
 // is listed as 0, which must never be signalled or moved: it means the caller.
-func Pids(sys System, dir string) ([]int, error) {
+func Pids(sys Files, dir string) ([]int, error) {
 	return parsePids(sys.ReadFile(dir + "/cgroup.procs"))
 }
 
@@ -78,7 +78,7 @@ func parsePids(list []byte, readErr error) ([]int, error) {
 }
 
 // TreePids is [Pids] for dir and every cgroup below it.
-func TreePids(sys System, dir string) ([]int, error) {
+func TreePids(sys Files, dir string) ([]int, error) {
 	var all []int
 	err := Walk(sys, dir, func(c Cursor) error {
 		pids, err := parsePids(c.ReadFile("cgroup.procs"))
@@ -90,7 +90,7 @@ func TreePids(sys System, dir string) ([]int, error) {
 
 // Populated reports whether a process lives in or below c. On v1 that takes a
 // walk, so it must not be asked with the [Lock] held.
-func Populated(sys System, c Cgroup) (populated bool, err error) {
+func Populated(sys Files, c Cgroup) (populated bool, err error) {
 	if c.V2 {
 		events, err := sys.ReadFile(c.File("cgroup.events"))
 		return bytes.Contains(events, []byte("populated 1")), IgnoreGone(err)
@@ -107,6 +107,6 @@ func Populated(sys System, c Cgroup) (populated bool, err error) {
 }
 
 // ThawTree thaws each cgroup in and below dir, in the v1 freezer hierarchy.
-func ThawTree(sys System, dir string) error {
+func ThawTree(sys Files, dir string) error {
 	return Walk(sys, dir, func(c Cursor) error { return c.WriteFile("freezer.state", "THAWED") })
 }

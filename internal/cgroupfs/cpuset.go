@@ -68,7 +68,7 @@ func (s Set) String() string {
 }
 
 // ReadSet reads a file such as cpuset.cpus.
-func ReadSet(sys System, path string) (Set, error) {
+func ReadSet(sys Files, path string) (Set, error) {
 	data, err := sys.ReadFile(path)
 	if err != nil {
 		return nil, err
@@ -81,13 +81,13 @@ func ReadSet(sys System, path string) (Set, error) {
 }
 
 // WriteSet writes one. The newline matters: an empty write changes nothing.
-func WriteSet(sys System, path string, set Set) error {
+func WriteSet(sys Files, path string, set Set) error {
 	return sys.WriteFile(path, set.String()+"\n")
 }
 
 // InheritCpuset gives a v1 cpuset that has no CPUs or no memory nodes its
 // parent's. Until it has both, no process can join it.
-func InheritCpuset(sys System, c Cgroup) error {
+func InheritCpuset(sys Files, c Cgroup) error {
 	for _, file := range []string{CPUsFile, MemsFile} {
 		set, err := ReadSet(sys, c.File(file))
 		if err == nil && len(set) == 0 {

@@ -17,7 +17,7 @@ const noDescriptor = -1
 // allocates nothing: the descriptor stays open while the budget allows, and is
 // opened anew each time otherwise. It is not safe for concurrent use.
 type File struct {
-	sys    System
+	sys    Files
 	budget *Budget
 	path   string // ends in NUL, ready for the kernel
 	// cached is taken out for the length of a read, so that the budget, which may
@@ -26,7 +26,7 @@ type File struct {
 }
 
 // NewFile prepares to read path, which need not exist yet.
-func NewFile(sys System, path string, budget *Budget) *File {
+func NewFile(sys Files, path string, budget *Budget) *File {
 	f := &File{sys: sys, budget: budget, path: path + "\x00"}
 	f.cached.Store(noDescriptor)
 	return f

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/opencontainers/cgroups"
@@ -90,7 +89,7 @@ func (h Host) close(f *os.File) {
 	h.Budget.refill()
 }
 
-// ReadFile implements [System].
+// ReadFile implements [Files].
 func (h Host) ReadFile(path string) ([]byte, error) {
 	fd, err := h.openDescriptor(path, unix.O_RDONLY)
 	if err != nil {
@@ -121,7 +120,7 @@ func readAll(fd int) ([]byte, error) {
 	}
 }
 
-// WriteFile implements [System]. It writes to nothing but a cgroup file.
+// WriteFile implements [Files]. It writes to nothing but a cgroup file.
 func (h Host) WriteFile(path, data string) error {
 	dir, name := filepath.Dir(path), filepath.Base(path)
 	if len(path) >= unix.PathMax {
@@ -138,7 +137,7 @@ func (h Host) WriteFile(path, data string) error {
 // hasSubdirs goes by the link that each child has to its parent.
 func hasSubdirs(dir *unix.Stat_t) bool { return dir.Nlink != 2 }
 
-// Stat implements [System].
+// Stat implements [Files].
 func (Host) Stat(path string) (Info, error) {
 	var st unix.Stat_t
 	err := at("stat", path, func(dir int, name string) error {
@@ -161,29 +160,23 @@ func (Host) Stat(path string) (Info, error) {
 	return info, nil
 }
 
-// Writable implements [System].
+// Writable implements [Files].
 func (Host) Writable(path string) bool {
 	return unix.Faccessat(unix.AT_FDCWD, path, unix.W_OK, unix.AT_EACCESS) == nil
 }
 
-// Mkdir implements [System].
+// Mkdir implements [Files].
 func (Host) Mkdir(dir string, mode fs.FileMode) error { return os.Mkdir(dir, mode) }
 
-// Rmdir implements [System].
+// Rmdir implements [Files].
 func (Host) Rmdir(dir string) error {
 	return at("rmdir", dir, func(parent int, name string) error {
 		return unix.Unlinkat(parent, name, unix.AT_REMOVEDIR)
 	})
 }
 
-// Chmod implements [System].
+// Chmod implements [Files].
 func (Host) Chmod(path string, mode fs.FileMode) error { return os.Chmod(path, mode) }
 
-// Chown implements [System].
+// Chown implements [Files].
 func (Host) Chown(path string, uid uint32) error { return os.Lchown(path, int(uid), -1) }
-
-// Signal implements [System].
-func (Host) Signal(pid int, signal syscall.Signal) error { return unix.Kill(pid, signal) }
-
-// Self implements [System].
-func (Host) Self() int { return os.Getpid() }

@@ -19,7 +19,7 @@ type hostCursor struct {
 	names []string // from top down to fd
 }
 
-// OpenCursor implements [System].
+// OpenCursor implements [Files].
 func (h Host) OpenCursor(dir string) (Cursor, error) {
 	fd, err := h.openDescriptor(dir, unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {

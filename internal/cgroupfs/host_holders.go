@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// FlockHolders implements [System]. /proc/locks names the pid that took a lock,
+// FlockHolders implements [Flocks]. /proc/locks names the pid that took a lock,
 // which may have died or been reused since. So a process counts as a holder only
 // if one of its descriptors shows the lock.
 func (h Host) FlockHolders(dir string, search bool) (Holders, error) {

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Subdirs implements [System].
+// Subdirs implements [Files].
 func (h Host) Subdirs(dir string) ([]string, error) {
 	fd, err := h.openDescriptor(dir, unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {

@@ -13,10 +13,10 @@ import (
 // whoever can read a file can keep others from locking it.
 const rootLockFile = "/run/jobstep.lock"
 
-// TryLock implements [System].
+// TryLock implements [Flocks].
 func (h Host) TryLock(dir string) (func(), error) { return h.flock(dir, unix.LOCK_EX) }
 
-// TrySharedLock implements [System].
+// TrySharedLock implements [Flocks].
 func (h Host) TrySharedLock(dir string) (func(), error) { return h.flock(dir, unix.LOCK_SH) }
 
 func (h Host) flock(dir string, kind int) (unlock func(), err error) {
@@ -35,7 +35,7 @@ func (h Host) flock(dir string, kind int) (unlock func(), err error) {
 	}), nil
 }
 
-// TryRootLock implements [System].
+// TryRootLock implements [Flocks].
 func (h Host) TryRootLock(mount string) (func(), error) {
 	if os.Geteuid() != 0 {
 		return func() {}, nil
@@ -66,7 +66,7 @@ func (h Host) TryRootLock(mount string) (func(), error) {
 	}, nil
 }
 
-// OpenByteLocks implements [System]. The file stays open for as long as a step
+// OpenByteLocks implements [ClaimFiles]. The file stays open for as long as a step
 // lives, so it does not draw on the reserve.
 func (h Host) OpenByteLocks(path string) (ByteLocks, error) {
 	h.Budget.MakeRoom()
@@ -77,7 +77,7 @@ func (h Host) OpenByteLocks(path string) (ByteLocks, error) {
 	return ofdLocks{h, f}, nil
 }
 
-// ProbeByteLocks implements [System].
+// ProbeByteLocks implements [ClaimFiles].
 func (h Host) ProbeByteLocks(path string) (ByteProbe, error) {
 	f, err := h.open(path, unix.O_RDONLY)
 	if err != nil {

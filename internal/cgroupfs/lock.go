@@ -37,7 +37,7 @@ const looksBeforePassing = 16
 //
 // Nobody holds two Locks at once, so none can deadlock.
 type Lock struct {
-	sys     System
+	sys     Flocks
 	mount   string
 	timeout time.Duration
 
@@ -69,7 +69,7 @@ type Holders struct {
 }
 
 // NewLock returns the lock of a hierarchy. A timeout of 0 is the default.
-func NewLock(sys System, mount string, timeout time.Duration) *Lock {
+func NewLock(sys Flocks, mount string, timeout time.Duration) *Lock {
 	if timeout <= 0 {
 		timeout = defaultLockTimeout
 	}

@@ -31,14 +31,14 @@ func (h *Hierarchy) Top() Cgroup { return Cgroup{h, h.Mount} }
 
 // Own returns the cgroup that the calling process is in. The error matches
 // [errors.ErrUnsupported] if that lies outside the mounted part of the tree.
-func (h *Hierarchy) Own(sys System) (Cgroup, error) { return h.listedIn(sys, "/proc/self/cgroup") }
+func (h *Hierarchy) Own(sys Files) (Cgroup, error) { return h.listedIn(sys, "/proc/self/cgroup") }
 
 // Of is [Hierarchy.Own] for another process.
-func (h *Hierarchy) Of(sys System, pid int) (Cgroup, error) {
+func (h *Hierarchy) Of(sys Files, pid int) (Cgroup, error) {
 	return h.listedIn(sys, fmt.Sprintf("/proc/%d/cgroup", pid))
 }
 
-func (h *Hierarchy) listedIn(sys System, path string) (Cgroup, error) {
+func (h *Hierarchy) listedIn(sys Files, path string) (Cgroup, error) {
 	table, err := sys.ReadFile(path)
 	if err != nil {
 		return Cgroup{}, err
@@ -87,7 +87,7 @@ func IsWithin(dir, path string) bool {
 type Mounts []*Hierarchy
 
 // ReadMounts reads the mount table.
-func ReadMounts(sys System) (Mounts, error) {
+func ReadMounts(sys Files) (Mounts, error) {
 	table, err := sys.ReadFile("/proc/self/mountinfo")
 	if err != nil {
 		return nil, err
@@ -121,18 +121,18 @@ func parseMounts(table []byte) (Mounts, error) {
 }
 
 // V1 returns the v1 hierarchy of a controller, or nil.
-func (m Mounts) V1(sys System, controller string) *Hierarchy {
+func (m Mounts) V1(sys Files, controller string) *Hierarchy {
 	return m.best(sys, func(h *Hierarchy) bool { return h.Has(controller) })
 }
 
 // V2 returns the unified hierarchy, or nil.
-func (m Mounts) V2(sys System) *Hierarchy {
+func (m Mounts) V2(sys Files) *Hierarchy {
 	return m.best(sys, func(h *Hierarchy) bool { return h.V2 })
 }
 
 // best picks among several mounts of one tree: first one that shows the
 // caller's own cgroup, then one on which that is writable, then the widest.
-func (m Mounts) best(sys System, match func(*Hierarchy) bool) *Hierarchy {
+func (m Mounts) best(sys Files, match func(*Hierarchy) bool) *Hierarchy {
 	var best *Hierarchy
 	bestRank := -1
 	for _, h := range m {

@@ -13,9 +13,18 @@ import (
 	"time"
 )
 
-// System is the kernel as far as cgroups go. Paths are absolute, and errors
-// wrap the kernel's errno.
+// System is what a manager and a release agent both need of the kernel. A caller
+// keeps only the part that it needs.
 type System interface {
+	Files
+	Flocks
+	ClaimFiles
+	NewNotifier() (Notifier, error)
+}
+
+// Files is the cgroup mounts and /proc. Paths are absolute, and errors wrap the
+// kernel's errno.
+type Files interface {
 	ReadFile(path string) ([]byte, error)
 	// WriteFile makes one write to a file that exists.
 	WriteFile(path, data string) error
@@ -29,26 +38,15 @@ type System interface {
 	Chmod(path string, mode fs.FileMode) error
 	Chown(path string, uid uint32) error
 	OpenCursor(dir string) (Cursor, error)
+}
 
-	Flocks
+// ClaimFiles opens the files whose bytes are locked as [Claims].
+type ClaimFiles interface {
 	// OpenByteLocks opens a file for writing, in order to lock bytes of it.
 	OpenByteLocks(path string) (ByteLocks, error)
 	// ProbeByteLocks opens a file for reading, so that closing it does not look
 	// like the end of a lock's holder.
 	ProbeByteLocks(path string) (ByteProbe, error)
-	NewNotifier() (Notifier, error)
-
-	// LimitMemory allows a cgroup memory bytes, and swap bytes beyond them.
-	// [NoLimit] for memory, with 0 for swap, lifts both limits, and for swap that one.
-	LimitMemory(c Cgroup, memory, swap int64) error
-	Limiter
-	// Freeze stops every process below c, or gives up within about a second.
-	Freeze(c Cgroup) error
-	Thaw(c Cgroup) error
-
-	Signal(pid int, signal syscall.Signal) error
-	// Self returns the caller's pid.
-	Self() int
 }
 
 // ByteLocks holds exclusive locks on single bytes of a file. They end with

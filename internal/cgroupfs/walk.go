@@ -30,7 +30,7 @@ type Cursor interface {
 
 // Walk visits dir and every cgroup below it, each before its children. What
 // vanishes meanwhile is passed over. visit may end the walk with [fs.SkipAll].
-func Walk(sys System, dir string, visit func(Cursor) error) error {
+func Walk(sys Files, dir string, visit func(Cursor) error) error {
 	err := walker{
 		enter:   visit,
 		descend: Cursor.Down,
@@ -45,7 +45,7 @@ func Walk(sys System, dir string, visit func(Cursor) error) error {
 // RemoveBelow removes every cgroup below dir. It fails with EBUSY at the first
 // one that has a process. It needs no [Lock] if dir is a claimed step, or a
 // job's own.
-func RemoveBelow(ctx context.Context, sys System, dir string) error {
+func RemoveBelow(ctx context.Context, sys Files, dir string) error {
 	return walker{
 		enter: func(Cursor) error { return nil },
 		descend: func(c Cursor, child string) error {
@@ -69,7 +69,7 @@ func RemoveBelow(ctx context.Context, sys System, dir string) error {
 }
 
 // RemoveTree is [RemoveBelow] and then the removal of dir.
-func RemoveTree(ctx context.Context, sys System, dir string) error {
+func RemoveTree(ctx context.Context, sys Files, dir string) error {
 	if err := RemoveBelow(ctx, sys, dir); err != nil {
 		return err
 	}
@@ -84,7 +84,7 @@ type walker struct {
 }
 
 // walk does not recurse, because a goroutine's stack has a limit too.
-func (w walker) walk(sys System, dir string) error {
+func (w walker) walk(sys Files, dir string) error {
 	c, err := sys.OpenCursor(dir)
 	if err != nil {
 		return IgnoreGone(err)

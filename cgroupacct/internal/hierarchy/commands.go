@@ -81,7 +81,7 @@ func (g *Group) Exited(_ int, state *os.ProcessState) {
 	cmd, known := c.byGroup[g][state.Pid()]
 	c.mu.Unlock()
 	// A newer command may have the pid by now.
-	if known && errors.Is(g.procs.SignalProcess(cmd.Process, 0), syscall.ESRCH) {
+	if known && errors.Is(g.kernel.SignalProcess(cmd.Process, 0), syscall.ESRCH) {
 		c.forget(g, cmd)
 	}
 }
@@ -99,7 +99,7 @@ func (g *Group) escapedCommands(inside []int) ([]command, error) {
 		if isInside || seen[cmd.Pid] {
 			continue
 		}
-		err := g.procs.SignalProcess(cmd.Process, 0)
+		err := g.kernel.SignalProcess(cmd.Process, 0)
 		if errors.Is(err, syscall.ESRCH) {
 			g.driver.commands.forget(g, cmd)
 			continue
@@ -111,7 +111,7 @@ func (g *Group) escapedCommands(inside []int) ([]command, error) {
 		seen[cmd.Pid] = true
 		escaped = append(escaped, cmd)
 		g.driver.commands.add(g, cmd)
-		for _, child := range g.procs.Children(cmd.Process) {
+		for _, child := range g.kernel.Children(cmd.Process) {
 			queue = append(queue, command{child, cmd.task})
 		}
 	}

@@ -20,6 +20,7 @@ import (
 // Driver knows which hierarchy does which job. On v2 one does them all.
 type Driver struct {
 	sys    cgroupfs.System
+	kernel kernel.Kernel
 	cfg    Config
 	claims *cgroupfs.Claims
 	budget *cgroupfs.Budget
@@ -57,7 +58,7 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 	if isHost {
 		sys = cgroupfs.Host{Budget: budget}
 	}
-	d := &Driver{sys: sys, cfg: cfg, claims: cgroupfs.NewClaims(sys), budget: budget, bootID: strings.TrimSpace(string(bootID))}
+	d := &Driver{sys: sys, kernel: kernel.Of(sys), cfg: cfg, claims: cgroupfs.NewClaims(sys), budget: budget, bootID: strings.TrimSpace(string(bootID))}
 	mounts, err := cgroupfs.ReadMounts(sys)
 	if err == nil {
 		var right systemd.Delegation
@@ -124,7 +125,7 @@ func (d *Driver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err e
 	// On a hybrid host the unified tree stands in for two v1 ones, kills without
 	// a race, and keeps tasks out of the cpu controller that shares cpuacct's mount.
 	preferred := unified
-	if !memory.V2 && !kernel.ProcessesOf(d.sys).CanCloneInto() {
+	if !memory.V2 && !d.kernel.CanCloneInto() {
 		preferred = nil
 	}
 	d.cpu = firstUsable(preferred, v1("cpuacct"), unified)

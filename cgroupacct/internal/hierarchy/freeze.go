@@ -72,7 +72,7 @@ func (g *Group) whileFrozen(work func() error) error {
 	}
 	err := g.sys.Chmod(freezerFile(step), markedFileMode)
 	if err == nil {
-		err = g.sys.Freeze(step)
+		err = g.kernel.Freeze(step)
 	}
 	if err != nil {
 		g.driver.cfg.Logger.Debug("cgroupacct: carrying on without freezing", "step", g.id, "reason", err)
@@ -83,7 +83,7 @@ func (g *Group) whileFrozen(work func() error) error {
 
 // thaw ends a freeze of either kind.
 func (g *Group) thaw(step cgroupfs.Cgroup) error {
-	if err := g.sys.Thaw(step); err != nil {
+	if err := g.kernel.Thaw(step); err != nil {
 		return cgroupfs.IgnoreGone(err)
 	}
 	g.suspended.Store(false)
@@ -141,7 +141,7 @@ func (g *Group) trySuspend(step cgroupfs.Cgroup) error {
 		return err
 	}
 	g.suspended.Store(true)
-	return g.sys.Freeze(step)
+	return g.kernel.Freeze(step)
 }
 
 // Resume thaws the step.

@@ -29,7 +29,7 @@ import (
 type Group struct {
 	driver   *Driver
 	sys      cgroupfs.System
-	procs    kernel.Processes
+	kernel   kernel.Kernel
 	id       jobstep.StepID
 	uid      uint32
 	instance string
@@ -38,7 +38,7 @@ type Group struct {
 	isKept       atomic.Bool // for recovery, whatever the driver's configuration says
 	oomScore     int
 	oomKillsStep bool
-	devices      *cgroupfs.DeviceRules // in force, or nil if unknown; only a change of limits uses it
+	devices      *kernel.DeviceRules // in force, or nil if unknown; only a change of limits uses it
 	suspended    atomic.Bool
 	forking      syncx.Mutex // held by a start in a v1 pids cgroup
 
@@ -68,7 +68,7 @@ type part struct {
 
 func newGroup(d *Driver, id jobstep.StepID, uid uint32) *Group {
 	return &Group{
-		driver: d, sys: d.sys, procs: kernel.ProcessesOf(d.sys), id: id, uid: uid,
+		driver: d, sys: d.sys, kernel: d.kernel, id: id, uid: uid,
 		pending: map[int]int{}, readers: map[int]*stat.Reader{},
 	}
 }

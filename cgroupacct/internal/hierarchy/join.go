@@ -26,7 +26,7 @@ func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 				return err
 			}
 			defer restore()
-			process, err := g.procs.Start(cmd, in, g.oomScore)
+			process, err := g.kernel.Start(cmd, in, g.oomScore)
 			if err == nil {
 				g.driver.commands.add(g, command{process, task})
 			}
@@ -37,7 +37,7 @@ func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 
 // Attach moves a running process into a task's cgroups.
 func (g *Group) Attach(ctx context.Context, task, pid int) error {
-	if err := proctree.CheckAdoptable(g.sys, pid); err != nil {
+	if err := proctree.CheckAdoptable(g.sys, g.kernel.Self(), pid); err != nil {
 		return err
 	}
 	err := g.join(ctx, task, func(in []cgroupfs.Cgroup) error { return g.move(pid, in) })

@@ -46,7 +46,7 @@ func (g *Group) Place(ctx context.Context, tasks []int) (kept.Places, error) {
 			_, err = g.makeTask(ctx, in)
 		}
 		if err == nil {
-			places.Env[task], err = g.procs.Expect(in)
+			places.Env[task], err = g.kernel.Expect(in)
 		}
 		if err != nil {
 			return kept.Places{}, fmt.Errorf("task %d: %w", task, err)
@@ -86,7 +86,7 @@ func (g *Group) checkRoomForProcesses(count int) error {
 func (g *Group) Tell(task kept.Task) {
 	g.addReader(task.Number)
 	if in, err := g.cgroupsOf(task.Number); err == nil {
-		g.procs.Arrived(in, task.First)
+		g.kernel.Arrived(in, task.First)
 	}
 	if task.Rusage == nil {
 		g.driver.commands.add(g, command{task.First, task.Number})

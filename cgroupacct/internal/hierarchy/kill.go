@@ -87,11 +87,11 @@ func (g *Group) send(to processes, signal syscall.Signal) error {
 	}
 	for _, pid := range to.inside {
 		if pid != 0 {
-			note(pid, g.sys.Signal(pid, signal))
+			note(pid, g.kernel.Signal(pid, signal))
 		}
 	}
 	for _, cmd := range to.escaped {
-		note(cmd.Pid, g.procs.SignalProcess(cmd.Process, signal))
+		note(cmd.Pid, g.kernel.SignalProcess(cmd.Process, signal))
 	}
 	return first
 }
@@ -106,7 +106,7 @@ func (g *Group) pids() ([]int, error) {
 	}
 	slices.Sort(all)
 	// We are listed while a thread of ours visits to start a task.
-	all = slices.DeleteFunc(slices.Compact(all), func(pid int) bool { return pid == g.sys.Self() })
+	all = slices.DeleteFunc(slices.Compact(all), func(pid int) bool { return pid == g.kernel.Self() })
 	return all, errors.Join(errs...)
 }
 

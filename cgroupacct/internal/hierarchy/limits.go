@@ -5,10 +5,9 @@ import (
 	"math"
 	"slices"
 
-	_ "github.com/opencontainers/cgroups/devices" // teaches its managers device rules
-
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -35,15 +34,15 @@ const (
 )
 
 // standardDevices are those that nearly every program takes for granted.
-var standardDevices = []cgroupfs.Device{
-	{Major: 1, Minor: 3},                   // null
-	{Major: 1, Minor: 5},                   // zero
-	{Major: 1, Minor: 7},                   // full
-	{Major: 1, Minor: 8},                   // random
-	{Major: 1, Minor: 9},                   // urandom
-	{Major: 5, Minor: 0},                   // tty
-	{Major: 5, Minor: 2},                   // ptmx
-	{Major: 136, Minor: cgroupfs.AnyMinor}, // pts
+var standardDevices = []kernel.Device{
+	{Major: 1, Minor: 3},                 // null
+	{Major: 1, Minor: 5},                 // zero
+	{Major: 1, Minor: 7},                 // full
+	{Major: 1, Minor: 8},                 // random
+	{Major: 1, Minor: 9},                 // urandom
+	{Major: 5, Minor: 0},                 // tty
+	{Major: 5, Minor: 2},                 // ptmx
+	{Major: 136, Minor: kernel.AnyMinor}, // pts
 }
 
 func (l Limits) hasCpuset() bool { return len(l.CPUs)+len(l.MemoryNodes) > 0 }
@@ -51,7 +50,7 @@ func (l Limits) hasCpuset() bool { return len(l.CPUs)+len(l.MemoryNodes) > 0 }
 // plan is limits that are ready to be written to a step or a job.
 type plan struct {
 	Limits
-	devices     cgroupfs.DeviceRules
+	devices     kernel.DeviceRules
 	controllers []string // that the cgroup must have
 	trees       []*tree  // that it must be in
 }
@@ -88,10 +87,10 @@ func (d *Driver) newPlan(limits Limits) (plan, error) {
 	return p, nil
 }
 
-func (d *Driver) findDevices(paths []string) ([]cgroupfs.Device, error) {
-	var found []cgroupfs.Device
+func (d *Driver) findDevices(paths []string) ([]kernel.Device, error) {
+	var found []kernel.Device
 	for _, path := range paths {
-		device, err := d.sys.FindDevice(path)
+		device, err := d.kernel.FindDevice(path)
 		if err != nil {
 			return nil, err
 		}
@@ -108,7 +107,7 @@ func (d *Driver) prepare(t *tree, c cgroupfs.Cgroup, p plan) error {
 	}
 	if t == d.controllers[hugetlbController] {
 		for size := range p.HugePages {
-			if !cgroupfs.Exists(d.sys, cgroupfs.HugePageLimitFile(c, cgroupfs.HugePageName(uint64(size)))) {
+			if !cgroupfs.Exists(d.sys, kernel.HugePageLimitFile(c, kernel.HugePageName(uint64(size)))) {
 				return failure.Unsupported(fmt.Sprintf("the host has no huge pages of %s; /sys/kernel/mm/hugepages lists its sizes", size))
 			}
 		}
@@ -153,7 +152,7 @@ func (d *Driver) writeLimits(t *tree, c cgroupfs.Cgroup, p plan) error {
 		case value > 0:
 			return set(value)
 		case lift && cgroupfs.Exists(d.sys, file):
-			return set(cgroupfs.NoLimit)
+			return set(kernel.NoLimit)
 		}
 		return nil
 	}
@@ -165,11 +164,11 @@ func (d *Driver) writeLimits(t *tree, c cgroupfs.Cgroup, p plan) error {
 	if err != nil {
 		return err
 	}
-	quota := int64(math.Round(p.CPUQuota * cgroupfs.CPUPeriod))
-	if err := write(cpuController, cpuQuotaFile(c), quota, p.Lift.CPUQuota, func(n int64) error { return d.sys.LimitCPU(c, n) }); err != nil {
+	quota := int64(math.Round(p.CPUQuota * kernel.CPUPeriod))
+	if err := write(cpuController, cpuQuotaFile(c), quota, p.Lift.CPUQuota, func(n int64) error { return d.kernel.LimitCPU(c, n) }); err != nil {
 		return err
 	}
-	if err := write(pidsController, c.File("pids.max"), int64(p.Pids), p.Lift.Pids, func(n int64) error { return d.sys.LimitPids(c, n) }); err != nil {
+	if err := write(pidsController, c.File("pids.max"), int64(p.Pids), p.Lift.Pids, func(n int64) error { return d.kernel.LimitPids(c, n) }); err != nil {
 		return err
 	}
 	if t == d.controllers[hugetlbController] {
@@ -183,12 +182,12 @@ func (d *Driver) writeHugePages(c cgroupfs.Cgroup, p plan) error {
 		return nil
 	}
 	for size := jobstep.Size(SmallestHugePage); size <= LargestHugePage; size *= 2 {
-		name := cgroupfs.HugePageName(uint64(size))
+		name := kernel.HugePageName(uint64(size))
 		var err error
 		if limit, limited := p.HugePages[size]; limited {
-			err = d.sys.LimitHugePages(c, name, int64(limit))
-		} else if p.Lift.HugePages && cgroupfs.Exists(d.sys, cgroupfs.HugePageLimitFile(c, name)) {
-			err = d.sys.LimitHugePages(c, name, cgroupfs.NoLimit)
+			err = d.kernel.LimitHugePages(c, name, int64(limit))
+		} else if p.Lift.HugePages && cgroupfs.Exists(d.sys, kernel.HugePageLimitFile(c, name)) {
+			err = d.kernel.LimitHugePages(c, name, kernel.NoLimit)
 		}
 		if err != nil {
 			return err
@@ -206,7 +205,7 @@ func (d *Driver) limitNew(t *tree, c cgroupfs.Cgroup, p plan) error {
 		return err
 	}
 	if t == d.controllers[devicesController] && !p.devices.IsZero() {
-		return d.sys.LimitDevices(c, p.devices)
+		return d.kernel.LimitDevices(c, p.devices)
 	}
 	return nil
 }

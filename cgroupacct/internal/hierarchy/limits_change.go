@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -157,7 +158,7 @@ func (g *Group) changeDevices(ctx context.Context, p plan) error {
 	g.devices = nil // a failure may leave some of the rules
 	var err error
 	if t.V2 || g.holdsJob() {
-		err = g.sys.LimitDevices(c, p.devices)
+		err = g.kernel.LimitDevices(c, p.devices)
 	} else {
 		err = g.frozenForChange(func() error { return g.replaceDevicesV1(ctx, t, c, p.devices) })
 	}
@@ -169,7 +170,7 @@ func (g *Group) changeDevices(ctx context.Context, p plan) error {
 
 // replaceDevicesV1 takes the task cgroups away for a moment, because the kernel
 // takes back a denial only in a cgroup without children. They hold no usage.
-func (g *Group) replaceDevicesV1(ctx context.Context, t *tree, step cgroupfs.Cgroup, rules cgroupfs.DeviceRules) error {
+func (g *Group) replaceDevicesV1(ctx context.Context, t *tree, step cgroupfs.Cgroup, rules kernel.DeviceRules) error {
 	if slices.Contains(g.driver.joined, t) {
 		return failure.Unsupported("device rules cannot be changed where the devices controller shares its mount with the accounting")
 	}
@@ -181,7 +182,7 @@ func (g *Group) replaceDevicesV1(ctx context.Context, t *tree, step cgroupfs.Cgr
 	return errors.Join(err, g.moveTasks(context.WithoutCancel(ctx), t, step))
 }
 
-func (g *Group) replaceWithoutTasks(ctx context.Context, step cgroupfs.Cgroup, pids []int, rules cgroupfs.DeviceRules) error {
+func (g *Group) replaceWithoutTasks(ctx context.Context, step cgroupfs.Cgroup, pids []int, rules kernel.DeviceRules) error {
 	for _, pid := range pids {
 		if pid == 0 {
 			continue
@@ -193,5 +194,5 @@ func (g *Group) replaceWithoutTasks(ctx context.Context, step cgroupfs.Cgroup, p
 	if err := cgroupfs.RemoveBelow(ctx, g.sys, step.Dir); err != nil {
 		return err
 	}
-	return g.sys.LimitDevices(step, rules)
+	return g.kernel.LimitDevices(step, rules)
 }

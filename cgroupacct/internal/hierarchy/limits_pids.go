@@ -52,7 +52,7 @@ func (g *Group) addToPidsLimit(ctx context.Context, t *tree, c cgroupfs.Cgroup, 
 		if !limited {
 			return nil
 		}
-		return g.sys.LimitPids(c, limit+change)
+		return g.kernel.LimitPids(c, limit+change)
 	})
 }
 

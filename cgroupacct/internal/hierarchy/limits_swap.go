@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -17,9 +18,9 @@ const UnlimitedSwap = math.MaxInt64 / 2
 func (d *Driver) limitMemory(c cgroupfs.Cgroup, p plan, memory int64) error {
 	swap := int64(p.Swap)
 	if swap == UnlimitedSwap {
-		swap = cgroupfs.NoLimit
+		swap = kernel.NoLimit
 	}
-	return d.sys.LimitMemory(c, memory, swap)
+	return d.kernel.LimitMemory(c, memory, swap)
 }
 
 // steerReclaim tells v1 what to take first when the node runs short. It has no
@@ -29,7 +30,7 @@ func (d *Driver) steerReclaim(c cgroupfs.Cgroup, p plan) error {
 		return nil
 	}
 	if d.cfg.SoftLimits && (p.Memory > 0 || p.Lift.Memory) {
-		soft := cmp.Or(int64(min(p.AllocatedMemory, p.Memory)), cgroupfs.NoLimit)
+		soft := cmp.Or(int64(min(p.AllocatedMemory, p.Memory)), kernel.NoLimit)
 		if err := d.sys.WriteFile(c.File("memory.soft_limit_in_bytes"), strconv.FormatInt(soft, 10)); err != nil {
 			return err
 		}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -50,7 +51,7 @@ func (t *tree) tryController(name string) error {
 		if _, err := t.mkdir(probe, privateMode); err != nil {
 			return err
 		}
-		err := t.sys.LimitDevices(probe, cgroupfs.DeviceRules{Deny: standardDevices[:1]})
+		err := t.kernel.LimitDevices(probe, kernel.DeviceRules{Deny: standardDevices[:1]})
 		return errors.Join(err, t.sys.Rmdir(probe.Dir))
 	case t.V2:
 		return cmp.Or(listsController(t.sys, t.base, name), t.checkCanHandDown(name))

@@ -36,7 +36,7 @@ func (g *Group) processesOf(task int) (processes, error) {
 	// A command that is not here may be in another task, and must not pass for escaped.
 	isOutside := func(cmd command) bool {
 		_, isInside := slices.BinarySearch(inside, cmd.Pid)
-		return cmd.task == task && !isInside && !errors.Is(g.procs.SignalProcess(cmd.Process, 0), syscall.ESRCH)
+		return cmd.task == task && !isInside && !errors.Is(g.kernel.SignalProcess(cmd.Process, 0), syscall.ESRCH)
 	}
 	if !slices.ContainsFunc(g.driver.commands.of(g), isOutside) {
 		return processes{inside: inside}, err
@@ -55,5 +55,5 @@ func (g *Group) pidsInside(task int) ([]int, error) {
 		all, errs = append(all, pids...), append(errs, err)
 	}
 	slices.Sort(all)
-	return slices.DeleteFunc(slices.Compact(all), func(pid int) bool { return pid == g.sys.Self() }), errors.Join(errs...)
+	return slices.DeleteFunc(slices.Compact(all), func(pid int) bool { return pid == g.kernel.Self() }), errors.Join(errs...)
 }

@@ -24,8 +24,9 @@ const (
 // tree is our part of one hierarchy: the prefix, and the way to it.
 type tree struct {
 	*cgroupfs.Hierarchy
-	sys  cgroupfs.System
-	lock *cgroupfs.Lock
+	sys    cgroupfs.System
+	kernel kernel.Kernel
+	lock   *cgroupfs.Lock
 
 	base, prefix cgroupfs.Cgroup // base was there before us
 	delegates    bool            // this is v2, and hands the memory controller down
@@ -45,7 +46,7 @@ func SplitPrefix(prefix string) ([]string, error) {
 // newTree finds the prefix in a hierarchy, and changes nothing.
 func newTree(sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates bool) (*tree, error) {
 	t := &tree{
-		Hierarchy: h, sys: sys, lock: cgroupfs.NewLock(sys, h.Mount, cfg.LockTimeout),
+		Hierarchy: h, sys: sys, kernel: kernel.Of(sys), lock: cgroupfs.NewLock(sys, h.Mount, cfg.LockTimeout),
 		base: h.Top(), delegates: delegates, ours: map[string]bool{},
 	}
 	names, err := SplitPrefix(cfg.Prefix)
@@ -72,7 +73,7 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 	if err := t.checkAccess(); err != nil {
 		return nil, err
 	}
-	err = kernel.ProcessesOf(sys).CheckStart(t.prefix)
+	err = t.kernel.CheckStart(t.prefix)
 	if errors.Is(err, errors.ErrUnsupported) {
 		return nil, failure.Mendable{
 			Problem: "no task could start: " + err.Error(),

@@ -71,7 +71,7 @@ func (t *tree) handDownCpusetEarly(c cgroupfs.Cgroup) {
 
 func (t *tree) isAloneIn(c cgroupfs.Cgroup) bool {
 	pids, err := cgroupfs.Pids(t.sys, c.Dir)
-	return err == nil && len(pids) > 0 && !slices.ContainsFunc(pids, func(pid int) bool { return pid != t.sys.Self() })
+	return err == nil && len(pids) > 0 && !slices.ContainsFunc(pids, func(pid int) bool { return pid != t.kernel.Self() })
 }
 
 // enterManagerLeaf moves the caller from c into a child, so that c has no process left.
@@ -79,7 +79,7 @@ func (t *tree) enterManagerLeaf(c cgroupfs.Cgroup) error {
 	leaf := c.Child(cgroupfs.ManagerLeaf)
 	made, err := t.mkdir(leaf, openMode)
 	if err == nil {
-		err = t.sys.WriteFile(leaf.File("cgroup.procs"), strconv.Itoa(t.sys.Self()))
+		err = t.sys.WriteFile(leaf.File("cgroup.procs"), strconv.Itoa(t.kernel.Self()))
 	}
 	if err != nil && made {
 		_ = t.sys.Rmdir(leaf.Dir)
@@ -114,7 +114,7 @@ func (t *tree) leaveManagerLeaf() error {
 			return err
 		}
 	}
-	err = t.sys.WriteFile(home.File("cgroup.procs"), strconv.Itoa(t.sys.Self()))
+	err = t.sys.WriteFile(home.File("cgroup.procs"), strconv.Itoa(t.kernel.Self()))
 	if err == nil {
 		err = t.sys.Rmdir(leaf.Dir)
 	}

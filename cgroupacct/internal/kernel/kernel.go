@@ -1,77 +1,25 @@
 // Package kernel is what cgroupacct asks of a kernel beyond its cgroup files:
-// starting processes in cgroups, and reaching them wherever they go.
+// limits, freezing, and starting and signalling processes.
 package kernel
 
-import (
-	"os/exec"
-	"syscall"
+import "github.com/jobstep/jobstep/internal/cgroupfs"
 
-	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
-	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
-	"github.com/jobstep/jobstep/internal/cgroupfs"
-)
-
-// Processes is implemented for the host here, and by each fake tree.
-type Processes interface {
-	// Start starts cmd inside one cgroup of each of some hierarchies.
-	Start(cmd *exec.Cmd, in []cgroupfs.Cgroup, oomScore int) (proc.Process, error)
-	// CheckStart says why no command could start in c, which need not exist.
-	CheckStart(c cgroupfs.Cgroup) error
-	// CanCloneInto reports whether Start can use clone3 for a v2 cgroup.
-	CanCloneInto() bool
-
-	// Expect is Start for a command that a keeper will start, with env added to its
-	// environment. Arrived follows if it does. A real kernel needs neither, but a
-	// fake one has no other way to learn of the process.
-	Expect(in []cgroupfs.Cgroup) (env []string, err error)
-	Arrived(in []cgroupfs.Cgroup, p proc.Process)
-
-	// SignalProcess reaches a process wherever it is, and fails with ESRCH once
-	// that has ended.
-	SignalProcess(p proc.Process, signal syscall.Signal) error
-	Children(p proc.Process) []proc.Process
+// Kernel is implemented for the host here, and by each fake tree. A caller keeps
+// only the part that it needs.
+type Kernel interface {
+	Limiter
+	Freezer
+	Starter
+	Signaller
 }
 
-// ProcessesOf returns those of the kernel or the fake tree that has sys's files.
-func ProcessesOf(sys cgroupfs.System) Processes {
-	if fake, isFake := sys.(Processes); isFake {
-		return fake
+// Of returns the kernel that has those files. Any but the host's must be a Kernel
+// themselves, so that a fake tree can never reach the real one.
+func Of(files cgroupfs.Files) Kernel {
+	if hostFiles, isHost := files.(cgroupfs.Host); isHost {
+		return host{hostFiles}
 	}
-	files, _ := sys.(cgroupfs.Host)
-	return host{files.Budget}
+	return files.(Kernel)
 }
 
-// ForSpawn returns c as plain data.
-func ForSpawn(c cgroupfs.Cgroup) spawn.Cgroup {
-	return spawn.Cgroup{Dir: c.Dir, Mount: c.Mount, Root: c.Root, V2: c.V2, Options: c.Options}
-}
-
-type host struct{ budget *cgroupfs.Budget }
-
-func (h host) Start(cmd *exec.Cmd, in []cgroupfs.Cgroup, oomScore int) (proc.Process, error) {
-	placement := spawn.Placement{OOMScore: oomScore}
-	for _, c := range in {
-		placement.Cgroups = append(placement.Cgroups, ForSpawn(c))
-	}
-	h.budget.MakeRoom()
-	if err := spawn.Start(cmd, placement); err != nil {
-		return proc.Process{}, err
-	}
-	// One that has ended already, or that /proc hides, has no birth to match later.
-	var process proc.Process
-	_ = h.budget.Borrow(func() (err error) {
-		process, err = proc.Identify(cmd.Process.Pid)
-		return err
-	})
-	return process, nil
-}
-
-func (host) CheckStart(c cgroupfs.Cgroup) error         { return spawn.Check(ForSpawn(c)) }
-func (host) CanCloneInto() bool                         { return spawn.CanCloneInto() }
-func (host) Expect([]cgroupfs.Cgroup) ([]string, error) { return nil, nil }
-func (host) Arrived([]cgroupfs.Cgroup, proc.Process)    {}
-func (host) Children(p proc.Process) []proc.Process     { return p.Children() }
-
-func (h host) SignalProcess(p proc.Process, signal syscall.Signal) error {
-	return h.budget.Borrow(func() error { return p.Signal(signal) })
-}
+type host struct{ cgroupfs.Host }

@@ -8,9 +8,9 @@ import (
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-// CheckAdoptable refuses the pids that the kernel would wrongly accept.
-func CheckAdoptable(sys cgroupfs.System, pid int) error {
-	if pid == sys.Self() || cgroupfs.Exists(sys, fmt.Sprintf("/proc/self/task/%d", pid)) {
+// CheckAdoptable refuses the pids that the kernel would wrongly accept. self is the caller's.
+func CheckAdoptable(sys cgroupfs.Files, self, pid int) error {
+	if pid == self || cgroupfs.Exists(sys, fmt.Sprintf("/proc/self/task/%d", pid)) {
 		return fmt.Errorf("pid %d is the manager itself, which would be killed with the step", pid)
 	}
 	status, err := sys.ReadFile(fmt.Sprintf("/proc/%d/status", pid))

@@ -35,7 +35,7 @@ func (g Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
 
 // Attach adopts a running process, with its present children.
 func (g Group) Attach(_ context.Context, task, pid int) error {
-	if err := CheckAdoptable(cgroupfs.Host{}, pid); err != nil {
+	if err := CheckAdoptable(cgroupfs.Host{}, os.Getpid(), pid); err != nil {
 		return err
 	}
 	return g.step.Attach(task, pid)

@@ -21,7 +21,7 @@ type cpuFiles struct {
 	user, system uint64 // as last reported
 }
 
-func newCPUFiles(sys cgroupfs.System, c cgroupfs.Cgroup, budget *cgroupfs.Budget) *cpuFiles {
+func newCPUFiles(sys cgroupfs.Files, c cgroupfs.Cgroup, budget *cgroupfs.Budget) *cpuFiles {
 	if c.V2 {
 		return &cpuFiles{stat: optionalFile(sys, c.File("cpu.stat"), budget), unit: uint64(time.Microsecond)}
 	}

@@ -16,7 +16,7 @@ import (
 // ReadDetails sets in usage the metrics that a plain sample leaves out, from one
 // cgroup's directories in any hierarchies. It holds no descriptors, since it is
 // called seldom and controllers may be enabled at any time.
-func ReadDetails(sys cgroupfs.System, cgroups []cgroupfs.Cgroup, usage *jobstep.Usage) error {
+func ReadDetails(sys cgroupfs.Files, cgroups []cgroupfs.Cgroup, usage *jobstep.Usage) error {
 	var errs []error
 	for _, c := range cgroups {
 		d := details{sys, c, usage}
@@ -41,7 +41,7 @@ func ReadDetails(sys cgroupfs.System, cgroups []cgroupfs.Cgroup, usage *jobstep.
 
 // details reads one directory into usage.
 type details struct {
-	sys    cgroupfs.System
+	sys    cgroupfs.Files
 	cgroup cgroupfs.Cgroup
 	usage  *jobstep.Usage
 }

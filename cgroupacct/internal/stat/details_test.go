@@ -13,7 +13,7 @@ import (
 
 // textFiles is a host that has only these files. An empty one refuses to be read.
 type textFiles struct {
-	cgroupfs.System
+	cgroupfs.Files
 	text map[string]string
 }
 

@@ -10,7 +10,7 @@ import (
 
 // memoryFiles reads a cgroup's memory controller. A file that is lacking is nil.
 type memoryFiles struct {
-	sys                            cgroupfs.System
+	sys                            cgroupfs.Files
 	cgroup                         cgroupfs.Cgroup
 	stat, current, peak, oom, swap *cgroupfs.File
 	dir                            *cgroupfs.File
@@ -20,7 +20,7 @@ type memoryFiles struct {
 	below    oomKillsBelow
 }
 
-func newMemoryFiles(sys cgroupfs.System, c cgroupfs.Cgroup, budget *cgroupfs.Budget) *memoryFiles {
+func newMemoryFiles(sys cgroupfs.Files, c cgroupfs.Cgroup, budget *cgroupfs.Budget) *memoryFiles {
 	file := func(name string) *cgroupfs.File { return optionalFile(sys, c.File(name), budget) }
 	m := &memoryFiles{sys: sys, cgroup: c, stat: file("memory.stat"), oom: file(oomFile(c)), dir: cgroupfs.NewFile(sys, c.Dir, budget)}
 	if c.V2 {

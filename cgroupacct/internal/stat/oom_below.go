@@ -22,7 +22,7 @@ type oomKillsBelow struct {
 	settled bool
 }
 
-func (o *oomKillsBelow) read(sys cgroupfs.System, c cgroupfs.Cgroup) (uint64, error) {
+func (o *oomKillsBelow) read(sys cgroupfs.Files, c cgroupfs.Cgroup) (uint64, error) {
 	var nodeKills NodeKills
 	if o.cgroups >= largeTree {
 		nodeKills = NodeOOMKills(sys)
@@ -67,7 +67,7 @@ type NodeKills reading
 func (k NodeKills) Known() bool { return k.ok }
 
 // NodeOOMKills reads /proc/vmstat.
-func NodeOOMKills(sys cgroupfs.System) NodeKills {
+func NodeOOMKills(sys cgroupfs.Files) NodeKills {
 	vmstat, _ := sys.ReadFile("/proc/vmstat")
 	_, rest, _ := bytes.Cut(vmstat, []byte("\noom_kill "))
 	number, _, _ := bytes.Cut(rest, []byte("\n"))

@@ -58,7 +58,7 @@ func (r *Reader) SampleDetails(usage *jobstep.Usage) error {
 	return ReadDetails(host, r.details.cgroups, usage)
 }
 
-var host cgroupfs.System = cgroupfs.Host{}
+var host cgroupfs.Files = cgroupfs.Host{}
 
 // directory is a cgroup of the host, or plain files that stand in for one.
 type directory struct{ cgroupfs.Cgroup }

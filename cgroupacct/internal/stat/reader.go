@@ -23,7 +23,7 @@ type detailSource struct{ cgroups []cgroupfs.Cgroup }
 
 // NewReader reads memory from one cgroup and CPU time from another, which on v2
 // is the same. Either may be nil.
-func NewReader(sys cgroupfs.System, memory, cpu *cgroupfs.Cgroup, budget *cgroupfs.Budget) *Reader {
+func NewReader(sys cgroupfs.Files, memory, cpu *cgroupfs.Cgroup, budget *cgroupfs.Budget) *Reader {
 	r := new(Reader)
 	if memory != nil {
 		r.memory = newMemoryFiles(sys, *memory, budget)
@@ -73,7 +73,7 @@ func (r *Reader) Close() error {
 }
 
 // optionalFile returns nil for a file that this kernel does not have.
-func optionalFile(sys cgroupfs.System, path string, budget *cgroupfs.Budget) *cgroupfs.File {
+func optionalFile(sys cgroupfs.Files, path string, budget *cgroupfs.Budget) *cgroupfs.File {
 	if _, err := sys.Stat(path); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}

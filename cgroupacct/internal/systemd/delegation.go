@@ -45,13 +45,13 @@ type Delegation struct {
 // process and so every other Node along.
 var scopeTurn syncx.Mutex
 
-func runsSystemd(sys cgroupfs.System) bool {
+func runsSystemd(sys cgroupfs.Files) bool {
 	_, isHost := sys.(cgroupfs.Host)
 	return isHost && cgroupfs.Exists(sys, "/run/systemd/system")
 }
 
 // Obtain refuses a prefix that is systemd's, or moves to a scope.
-func Obtain(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) (Delegation, error) {
+func Obtain(ctx context.Context, sys cgroupfs.Files, mounts cgroupfs.Mounts, cfg Config) (Delegation, error) {
 	if cfg.AllowScope && runsSystemd(sys) {
 		if err := scopeTurn.Lock(ctx); err != nil {
 			return Delegation{}, err
@@ -89,7 +89,7 @@ func askSystemd(ctx context.Context, request func(context.Context) error) error 
 }
 
 // Find returns the right that there is to the prefix, and changes nothing.
-func Find(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg Config) (d Delegation, err error) {
+func Find(ctx context.Context, sys cgroupfs.Files, mounts cgroupfs.Mounts, cfg Config) (d Delegation, err error) {
 	if !runsSystemd(sys) {
 		return d, nil
 	}
@@ -116,7 +116,7 @@ func Find(ctx context.Context, sys cgroupfs.System, mounts cgroupfs.Mounts, cfg 
 
 // systemdHost is a host that systemd has booted.
 type systemdHost struct {
-	sys     cgroupfs.System
+	sys     cgroupfs.Files
 	mounts  cgroupfs.Mounts
 	memory  *cgroupfs.Hierarchy
 	tracker *cgroupfs.Hierarchy // in which every unit has a cgroup
@@ -161,7 +161,7 @@ func (h systemdHost) delegationOfPrefix(prefix string) (Delegation, error) {
 // unified tree, systemd counts them to the caller's unit, and pulls them back
 // there whenever a neighbour changes which controllers that unit has.
 func (h systemdHost) checkTasksStayPut(prefix string) error {
-	joinsUnified := h.tracker.V2 && kernel.ProcessesOf(h.sys).CanCloneInto()
+	joinsUnified := h.tracker.V2 && kernel.Of(h.sys).CanCloneInto()
 	if h.memory.V2 || joinsUnified {
 		return nil
 	}

@@ -58,7 +58,7 @@ func Kernel(tb testing.TB) *Bed {
 			for _, dir := range b.Cgroups() {
 				pids, _ := cgroupfs.Pids(b.Sys, dir)
 				for _, pid := range pids {
-					_ = b.Sys.Signal(pid, syscall.SIGKILL)
+					_ = syscall.Kill(pid, syscall.SIGKILL)
 				}
 				_ = b.Sys.Rmdir(dir)
 			}

@@ -1,4 +1,4 @@
-package cgroupfs
+package kernel
 
 import (
 	"errors"
@@ -9,9 +9,11 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/syncx"
 	"github.com/moby/sys/userns"
 	"github.com/opencontainers/cgroups"
+	_ "github.com/opencontainers/cgroups/devices" // teaches its managers device rules
 	devices "github.com/opencontainers/cgroups/devices/config"
 	"golang.org/x/sys/unix"
 
@@ -22,8 +24,7 @@ import (
 // devices.list shows only this, whatever single devices are denied.
 const allDevices = "a *:* rwm"
 
-// FindDevice implements [Limiter].
-func (Host) FindDevice(path string) (Device, error) {
+func (host) FindDevice(path string) (Device, error) {
 	var st unix.Stat_t
 	if err := unix.Stat(path, &st); err != nil {
 		return Device{}, &fs.PathError{Op: "stat", Path: path, Err: err}
@@ -44,9 +45,7 @@ func (d Device) rule(allow bool) *devices.Rule {
 	return rule
 }
 
-// LimitDevices implements [Limiter]. On v2 the program must have imported
-// opencontainers' package devices. This package does not, as that links D-Bus.
-func (h Host) LimitDevices(c Cgroup, rules DeviceRules) error {
+func (h host) LimitDevices(c cgroupfs.Cgroup, rules DeviceRules) error {
 	// There opencontainers would report success without having set anything.
 	if userns.RunningInUserNS() {
 		if rules.IsZero() {
@@ -66,7 +65,7 @@ func (h Host) LimitDevices(c Cgroup, rules DeviceRules) error {
 	return err
 }
 
-func (h Host) limitDevicesV2(c Cgroup, rules DeviceRules) error {
+func (h host) limitDevicesV2(c cgroupfs.Cgroup, rules DeviceRules) error {
 	list := []*devices.Rule{{
 		Type: devices.WildcardDevice, Major: devices.Wildcard, Minor: devices.Wildcard,
 		Permissions: "rwm", Allow: len(rules.Allow) == 0,
@@ -83,7 +82,7 @@ func (h Host) limitDevicesV2(c Cgroup, rules DeviceRules) error {
 // limitDevicesV1 writes the files itself. opencontainers begins every list of
 // denials by allowing all devices, which the kernel refuses in a cgroup that has
 // children, or whose parent allows only some.
-func (h Host) limitDevicesV1(c Cgroup, rules DeviceRules) error {
+func (h host) limitDevicesV1(c cgroupfs.Cgroup, rules DeviceRules) error {
 	info, err := h.Stat(c.Dir)
 	if err != nil {
 		return err
@@ -106,13 +105,13 @@ func (h Host) limitDevicesV1(c Cgroup, rules DeviceRules) error {
 	return h.checkDenied(c, rules.Deny)
 }
 
-func (h Host) allowedDevices(c Cgroup) ([]string, error) {
+func (h host) allowedDevices(c cgroupfs.Cgroup) ([]string, error) {
 	list, err := h.ReadFile(c.File("devices.list"))
 	return strings.FieldsFunc(string(list), func(r rune) bool { return r == '\n' }), err
 }
 
 // inheritDevices gives a cgroup without children the rules of its parent.
-func (h Host) inheritDevices(c Cgroup) error {
+func (h host) inheritDevices(c cgroupfs.Cgroup) error {
 	inherited, err := h.allowedDevices(c.Parent())
 	if err != nil {
 		return err
@@ -135,7 +134,7 @@ func (h Host) inheritDevices(c Cgroup) error {
 	return nil
 }
 
-func (h Host) allowOnly(c Cgroup, allow []Device) error {
+func (h host) allowOnly(c cgroupfs.Cgroup, allow []Device) error {
 	present, err := h.allowedDevices(c)
 	if err != nil {
 		return err
@@ -166,7 +165,7 @@ func (h Host) allowOnly(c Cgroup, allow []Device) error {
 
 // checkDenied finds the denials that the kernel accepts and then ignores: those
 // of one device where a range around it is allowed.
-func (h Host) checkDenied(c Cgroup, deny []Device) error {
+func (h host) checkDenied(c cgroupfs.Cgroup, deny []Device) error {
 	allowed, err := h.allowedDevices(c)
 	if err != nil {
 		return err

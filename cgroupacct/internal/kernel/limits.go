@@ -1,21 +1,26 @@
-package cgroupfs
+package kernel
 
 import (
 	"fmt"
 	"slices"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
-// Limiter is the part of a [System] that sets limits. Each method needs the
-// cgroup to have the controller, and takes [NoLimit] to lift the limit.
+// Limiter sets limits. Each method needs the cgroup to have the controller,
+// and takes [NoLimit] to lift the limit.
 type Limiter interface {
+	// LimitMemory allows a cgroup memory bytes, and swap bytes beyond them.
+	// [NoLimit] for memory, with 0 for swap, lifts both limits, and for swap that one.
+	LimitMemory(c cgroupfs.Cgroup, memory, swap int64) error
 	// LimitCPU allows that many microseconds of CPU time in each [CPUPeriod].
-	LimitCPU(c Cgroup, quota int64) error
-	LimitPids(c Cgroup, pids int64) error
+	LimitCPU(c cgroupfs.Cgroup, quota int64) error
+	LimitPids(c cgroupfs.Cgroup, pids int64) error
 	// LimitHugePages takes a page size as [HugePageName] spells it.
-	LimitHugePages(c Cgroup, pageSize string, bytes int64) error
+	LimitHugePages(c cgroupfs.Cgroup, pageSize string, bytes int64) error
 	// LimitDevices replaces the cgroup's rules. On v1, while it has children,
 	// whatever was denied before stays denied.
-	LimitDevices(c Cgroup, rules DeviceRules) error
+	LimitDevices(c cgroupfs.Cgroup, rules DeviceRules) error
 	// FindDevice returns the device that a path leads to.
 	FindDevice(path string) (Device, error)
 }
@@ -70,7 +75,7 @@ func HugePageName(bytes uint64) string {
 }
 
 // HugePageLimitFile returns the file that limits a cgroup's pages of one size.
-func HugePageLimitFile(c Cgroup, pageSize string) string {
+func HugePageLimitFile(c cgroupfs.Cgroup, pageSize string) string {
 	if c.V2 {
 		return c.File("hugetlb." + pageSize + ".max")
 	}

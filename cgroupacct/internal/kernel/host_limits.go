@@ -1,4 +1,4 @@
-package cgroupfs
+package kernel
 
 import (
 	"errors"
@@ -9,6 +9,8 @@ import (
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fs"
 	"github.com/opencontainers/cgroups/fs2"
+
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
 // v1Controller is one of the controllers of opencontainers' package fs.
@@ -17,7 +19,7 @@ type v1Controller interface {
 }
 
 // setResources writes the limits of one controller.
-func (h Host) setResources(c Cgroup, v1 v1Controller, limits *cgroups.Resources) error {
+func (h host) setResources(c cgroupfs.Cgroup, v1 v1Controller, limits *cgroups.Resources) error {
 	limits.SkipDevices = len(limits.Devices) == 0
 	return h.Budget.Borrow(func() error {
 		if !c.V2 {
@@ -31,8 +33,7 @@ func (h Host) setResources(c Cgroup, v1 v1Controller, limits *cgroups.Resources)
 	})
 }
 
-// LimitCPU implements [Limiter].
-func (h Host) LimitCPU(c Cgroup, quota int64) error {
+func (h host) LimitCPU(c cgroupfs.Cgroup, quota int64) error {
 	err := h.setResources(c, new(fs.CpuGroup), &cgroups.Resources{CpuQuota: quota, CpuPeriod: CPUPeriod})
 	if !c.V2 && errors.Is(err, syscall.EINVAL) {
 		return fmt.Errorf("%w (on cgroup v1 no quota may exceed that of a cgroup above it)", err)
@@ -40,16 +41,26 @@ func (h Host) LimitCPU(c Cgroup, quota int64) error {
 	return err
 }
 
-// LimitPids implements [Limiter].
-func (h Host) LimitPids(c Cgroup, pids int64) error {
+func (h host) LimitPids(c cgroupfs.Cgroup, pids int64) error {
 	return h.setResources(c, new(fs.PidsGroup), &cgroups.Resources{PidsLimit: &pids})
 }
 
-// LimitHugePages implements [Limiter].
-func (h Host) LimitHugePages(c Cgroup, pageSize string, bytes int64) error {
+func (h host) LimitHugePages(c cgroupfs.Cgroup, pageSize string, bytes int64) error {
 	if bytes == NoLimit {
 		bytes = math.MaxInt64
 	}
 	limit := &cgroups.HugepageLimit{Pagesize: pageSize, Limit: uint64(bytes)}
 	return h.setResources(c, new(fs.HugetlbGroup), &cgroups.Resources{HugetlbLimit: []*cgroups.HugepageLimit{limit}})
+}
+
+func (h host) LimitMemory(c cgroupfs.Cgroup, memory, swap int64) error {
+	limits := &cgroups.Resources{Memory: memory}
+	// A kernel that does not account for swap has neither file.
+	if cgroups.PathExists(c.File("memory.swap.max")) || cgroups.PathExists(c.File("memory.memsw.limit_in_bytes")) {
+		limits.MemorySwap = memory + swap
+		if swap == NoLimit {
+			limits.MemorySwap = NoLimit
+		}
+	}
+	return h.setResources(c, new(fs.MemoryGroup), limits)
 }

@@ -1,30 +1,24 @@
-package cgroupfs
+package kernel
 
 import (
 	"bytes"
 	"fmt"
 	"time"
 
+	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/syncx"
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fs"
 )
 
-// LimitMemory implements [System].
-func (h Host) LimitMemory(c Cgroup, memory, swap int64) error {
-	limits := &cgroups.Resources{Memory: memory}
-	// A kernel that does not account for swap has neither file.
-	if cgroups.PathExists(c.File("memory.swap.max")) || cgroups.PathExists(c.File("memory.memsw.limit_in_bytes")) {
-		limits.MemorySwap = memory + swap
-		if swap == NoLimit {
-			limits.MemorySwap = NoLimit
-		}
-	}
-	return h.setResources(c, new(fs.MemoryGroup), limits)
+// Freezer stops and continues every process in and below a cgroup.
+type Freezer interface {
+	// Freeze gives up within about a second.
+	Freeze(c cgroupfs.Cgroup) error
+	Thaw(c cgroupfs.Cgroup) error
 }
 
-// Freeze implements [System].
-func (h Host) Freeze(c Cgroup) error {
+func (h host) Freeze(c cgroupfs.Cgroup) error {
 	if !c.V2 {
 		return h.Budget.Borrow(func() error {
 			return new(fs.FreezerGroup).Set(c.Dir, &cgroups.Resources{Freezer: cgroups.Frozen})
@@ -45,8 +39,7 @@ func (h Host) Freeze(c Cgroup) error {
 	return fmt.Errorf("%s does not freeze", c.Dir)
 }
 
-// Thaw implements [System].
-func (h Host) Thaw(c Cgroup) error {
+func (h host) Thaw(c cgroupfs.Cgroup) error {
 	if c.V2 {
 		return h.WriteFile(c.File("cgroup.freeze"), "0")
 	}
