@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 )
 
 // Allocation is what a scheduler granted to a step or a job. It limits nothing by
@@ -37,7 +37,7 @@ func (n *Node) Enforced(limits Limits) Limits {
 		limits.Memory, limits.Swap = s.memoryLimits(allocated, limits.Memory, limits.Swap)
 	}
 	if n.cgroups != nil && limits.Memory > 0 {
-		limits.HugePages = denying(n.cgroups.ChargedHugePages(), limits.HugePages)
+		limits.HugePages = denying(n.cgroups.HugePages().Charged(), limits.HugePages)
 	}
 	if s.constrainCores == yes && len(limits.CPUs) == 0 {
 		limits.CPUs = granted.CPUs
@@ -90,7 +90,7 @@ func (s site) memoryLimits(allocated, memory, swap jobstep.Size) (jobstep.Size, 
 	case s.constrainSwap == yes:
 		swap = min(total-memory, share(s.swapPercent))
 	case s.constrainSwap == no:
-		swap = hierarchy.UnlimitedSwap
+		swap = limit.UnlimitedSwap
 	}
 	return memory, swap
 }
@@ -103,7 +103,7 @@ func (n *Node) enforceable(asked Limits) (Limits, error) {
 	}
 	limits, err := n.Enforced(asked).checked()
 	if n.cgroups != nil && err == nil {
-		err = n.cgroups.CheckHugePages(limits.forHierarchy())
+		err = n.cgroups.HugePages().Check(limits.forHierarchy())
 	}
 	return limits, err
 }
@@ -117,8 +117,8 @@ func (n *Node) enforcedOn(cfg StepConfig) (StepConfig, error) {
 }
 
 // forHierarchy converts limits that are enforced and checked.
-func (l Limits) forHierarchy() hierarchy.Limits {
-	return hierarchy.Limits{
+func (l Limits) forHierarchy() limit.Limits {
+	return limit.Limits{
 		Memory: l.Memory, Swap: l.Swap, AllocatedMemory: l.Allocation.Memory,
 		CPUs: l.CPUs, MemoryNodes: l.MemoryNodes, CPUQuota: l.CPUQuota, Pids: l.Pids,
 		HugePages: l.HugePages, AllowDevices: l.AllowDevices, DenyDevices: l.DenyDevices,

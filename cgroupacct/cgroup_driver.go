@@ -7,6 +7,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -38,7 +39,7 @@ func (c Config) forHierarchy() hierarchy.Config {
 	return hierarchy.Config{
 		Prefix: c.Prefix, KeepForRecovery: c.KeepForRecovery, SystemdScope: c.SystemdScope,
 		Controllers: strings.Fields(c.Controllers), LockTimeout: c.LockTimeout, MaxOpenFiles: c.MaxOpenFiles, FS: c.FS, Logger: c.Logger,
-		Details: c.Details, SoftLimits: c.site.constrainRAM == yes, Swappiness: c.site.swappinessInForce(),
+		Details: c.Details, Reclaim: limit.Reclaim{SoftLimits: c.site.constrainRAM == yes, Swappiness: c.site.swappinessInForce()},
 	}
 }
 
@@ -58,7 +59,7 @@ type freezer interface {
 }
 
 type limiter interface {
-	SetLimits(ctx context.Context, limits hierarchy.Limits) error
+	SetLimits(ctx context.Context, limits limit.Limits) error
 	ReadControl(name string) (string, error)
 	WriteControl(name, value string) error
 }

@@ -9,8 +9,9 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
-	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
 	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
+	"github.com/jobstep/jobstep/cgroupacct/internal/survey"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 )
 
@@ -90,9 +91,9 @@ func (fs Findings) String() string {
 // whether a [Config.SystemdScope] could be had, but asks for none.
 func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error) {
 	cfg, err := cfg.with(conf)
-	var s survey
+	var s examiner
 	if err == nil {
-		s.Survey, err = hierarchy.SurveyHost(ctx, cfg.forHierarchy())
+		s.Survey, err = survey.Host(ctx, cfg.forHierarchy())
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cgroupacct: check: %w", err)
@@ -105,8 +106,8 @@ func Check(ctx context.Context, cfg Config, conf *jobstep.Conf) (Findings, error
 	return append(findings, cfg.site.limitsOn(findings, s.refusesMemoryLimits()), cfg.site.settings(conf, s.Mounts.V1(s.Sys, "memory") != nil)), nil
 }
 
-// survey draws findings from what was seen of the host.
-type survey struct{ *hierarchy.Survey }
+// examiner draws findings from what was seen of the host.
+type examiner struct{ *survey.Survey }
 
 func supported(feature Feature, detail string) Finding { return Finding{feature, true, detail, ""} }
 
@@ -119,11 +120,11 @@ func unknown(feature Feature) Finding {
 }
 
 // lacksInnerCgroup reports whether only the root of a v2 hierarchy was seen.
-func (s survey) lacksInnerCgroup() bool {
+func (s examiner) lacksInnerCgroup() bool {
 	return s.Freezer != nil && s.Freezer.V2 && s.Freezer.Dir == s.Freezer.Mount
 }
 
-func (s survey) layout() Finding {
+func (s examiner) layout() Finding {
 	// Not memory alone: a hybrid host may have had that controller disabled.
 	hasV1 := slices.ContainsFunc([]string{"memory", "cpuacct", "cpuset", "freezer"},
 		func(controller string) bool { return s.Mounts.V1(s.Sys, controller) != nil })
@@ -141,7 +142,7 @@ func (s survey) layout() Finding {
 // oneLine is for the text of joined errors.
 func oneLine(text string) string { return strings.ReplaceAll(text, "\n", ", ") }
 
-func (s survey) delegation() Finding {
+func (s examiner) delegation() Finding {
 	finding := s.rightToPrefix()
 	if blkio, isUnsteady := s.Right.Unsteady["blkio"]; isUnsteady && finding.Supported {
 		finding.Detail += "; disk I/O is not measured: " + blkio.Error()
@@ -149,7 +150,7 @@ func (s survey) delegation() Finding {
 	return finding
 }
 
-func (s survey) rightToPrefix() Finding {
+func (s examiner) rightToPrefix() Finding {
 	if m, ok := errors.AsType[failure.Mendable](s.Refusal); ok {
 		return lacking(FeatureDelegation, oneLine(m.Problem), m.Remedy)
 	}
@@ -166,7 +167,7 @@ func (s survey) rightToPrefix() Finding {
 	return supported(FeatureDelegation, s.Prefix)
 }
 
-func (s survey) memoryAccounting() Finding {
+func (s examiner) memoryAccounting() Finding {
 	if s.Memory.Has("memory.stat") || s.Memory.Lists("cgroup.controllers", "memory") {
 		return supported(FeatureMemory, "the memory controller of "+s.Memory.Mount)
 	}
@@ -175,7 +176,7 @@ func (s survey) memoryAccounting() Finding {
 }
 
 // ofMemory is for what shows only in a cgroup that has the memory controller.
-func (s survey) ofMemory(feature Feature, found bool, source, loss, remedy string) Finding {
+func (s examiner) ofMemory(feature Feature, found bool, source, loss, remedy string) Finding {
 	switch {
 	case !s.Memory.Has("memory.current") && !s.Memory.Has("memory.usage_in_bytes"):
 		return unknown(feature)
@@ -185,32 +186,32 @@ func (s survey) ofMemory(feature Feature, found bool, source, loss, remedy strin
 	return lacking(feature, loss, remedy)
 }
 
-func (s survey) peak() Finding {
+func (s examiner) peak() Finding {
 	file := s.Memory.Either("memory.max_usage_in_bytes", "memory.peak")
 	return s.ofMemory(FeaturePeak, s.Memory.Has(file), file,
 		"the peak is the highest sample, and may be too low", "use Linux 5.19 or later")
 }
 
-func (s survey) swap() Finding {
+func (s examiner) swap() Finding {
 	file := s.Memory.Either("memory.memsw.limit_in_bytes", "memory.swap.current")
 	return s.ofMemory(FeatureSwap, s.Memory.Has(file), file,
 		"swap is neither measured nor limited", "boot with swapaccount=1, on a kernel built with CONFIG_SWAP")
 }
 
-func (s survey) oomKills() Finding {
+func (s examiner) oomKills() Finding {
 	file := s.Memory.Either("memory.oom_control", "memory.events")
 	return s.ofMemory(FeatureOOMKills, s.Memory.Lists(file, "oom_kill"), file,
 		"OOM kills are not counted", "use Linux 4.13 or later")
 }
 
-func (s survey) cpuTime() Finding {
+func (s examiner) cpuTime() Finding {
 	if file := s.CPU.Either("cpuacct.stat", "cpu.stat"); s.CPU.Has(file) {
 		return supported(FeatureCPUTime, file)
 	}
 	return lacking(FeatureCPUTime, "CPU time is not measured", "mount the cpuacct controller or cgroup v2 where the manager may write")
 }
 
-func (s survey) cpusets() Finding {
+func (s examiner) cpusets() Finding {
 	onV1 := s.Cpuset.Has("cpuset.cpus") && !s.Cpuset.V2
 	if onV1 || s.Cpuset.Lists("cgroup.controllers", "cpuset") {
 		return supported(FeatureCpuset, "the cpuset controller of "+s.Cpuset.Mount)
@@ -224,7 +225,7 @@ func (s survey) cpusets() Finding {
 	return lacking(FeatureCpuset, "steps cannot be confined to CPUs or memory nodes", remedy)
 }
 
-func (s survey) freezing() Finding {
+func (s examiner) freezing() Finding {
 	// The top of a v1 hierarchy has no such file, but every cgroup below does.
 	onV1 := s.Freezer != nil && !s.Freezer.V2
 	file := s.Freezer.Either("freezer.state", "cgroup.freeze")
@@ -238,7 +239,7 @@ func (s survey) freezing() Finding {
 		"mount the freezer controller where the manager may write, or use cgroup v2 on Linux 5.2 or later")
 }
 
-func (s survey) killing() Finding {
+func (s examiner) killing() Finding {
 	if s.Freezer.Has("cgroup.kill") || s.CPU.Has("cgroup.kill") {
 		return supported(FeatureKill, "cgroup.kill")
 	}
@@ -248,7 +249,7 @@ func (s survey) killing() Finding {
 	return lacking(FeatureKill, "steps are killed by signals, repeated until no process is left", "use cgroup v2 on Linux 5.14 or later")
 }
 
-func (s survey) clone3() Finding {
+func (s examiner) clone3() Finding {
 	if kernel.Of(s.Sys).CanCloneInto() {
 		return supported(FeatureClone3, "CLONE_INTO_CGROUP")
 	}
@@ -256,18 +257,18 @@ func (s survey) clone3() Finding {
 		"use Linux 5.7 or later, and let any seccomp filter pass clone3")
 }
 
-func (s survey) chargesHugePages() bool {
-	return s.Memory != nil && hierarchy.ChargesHugePages(s.Memory.Hierarchy)
+func (s examiner) chargesHugePages() bool {
+	return s.Memory != nil && limit.ChargesHugePages(s.Memory.Hierarchy)
 }
 
 // refusesMemoryLimits reports whether the host has huge pages that a step with a
 // memory limit must be denied, and cannot be.
-func (s survey) refusesMemoryLimits() bool {
-	return s.chargesHugePages() && len(hierarchy.HugePagesOnOffer(s.Sys)) > 0 && s.Controllers["hugetlb"].Problem != nil
+func (s examiner) refusesMemoryLimits() bool {
+	return s.chargesHugePages() && len(limit.HugePagesOnOffer(s.Sys)) > 0 && s.Controllers["hugetlb"].Problem != nil
 }
 
-func (s survey) hugePages() Finding {
-	spin := hierarchy.ErrHugePagesSpin
+func (s examiner) hugePages() Finding {
+	spin := limit.ErrHugePagesSpin
 	switch {
 	case s.refusesMemoryLimits():
 		return lacking(FeatureHugePages, "memory limits are refused, since huge pages cannot be denied: "+spin.Problem, spin.Remedy)
@@ -278,7 +279,7 @@ func (s survey) hugePages() Finding {
 }
 
 // limit is for a limit that takes one further controller.
-func (s survey) limit(feature Feature, controller string) Finding {
+func (s examiner) limit(feature Feature, controller string) Finding {
 	found := s.Controllers[controller]
 	switch {
 	case found.Problem == nil && found.V2 && feature == FeatureDevices:

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -79,13 +79,13 @@ func (l Limits) checked() (Limits, error) {
 	case len(l.AllowDevices)+len(l.DenyDevices) > maxDevices:
 		return l, fmt.Errorf("more than %d devices are allowed or denied", maxDevices)
 	}
-	for size, limit := range l.HugePages {
-		if bits.OnesCount64(uint64(size)) != 1 || size < hierarchy.SmallestHugePage || size > hierarchy.LargestHugePage {
+	for size, most := range l.HugePages {
+		if bits.OnesCount64(uint64(size)) != 1 || size < limit.SmallestHugePage || size > limit.LargestHugePage {
 			return l, fmt.Errorf("no huge page has %d bytes: want a page size such as 2M or 1G", uint64(size))
 		}
 		// The kernel would round down in silence, perhaps to none.
-		if limit%size != 0 || limit > maxMemoryLimit {
-			return l, fmt.Errorf("a limit of %d bytes in huge pages of %s: want a whole number of pages, below %s", uint64(limit), size, jobstep.Size(maxMemoryLimit))
+		if most%size != 0 || most > maxMemoryLimit {
+			return l, fmt.Errorf("a limit of %d bytes in huge pages of %s: want a whole number of pages, below %s", uint64(most), size, jobstep.Size(maxMemoryLimit))
 		}
 	}
 	return l, nil

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 )
 
 // Lift names the limits that [Step.SetLimits] is to take away, each with its part
@@ -149,7 +149,7 @@ func (l Limits) untouched() Lift {
 // planChange returns the limits after a change, and what the kernel must be told.
 // Those that the change leaves alone are not written again: a job's other holder, or
 // a manager that died before it saved, may have set newer ones.
-func (n *Node) planChange(known knownLimits, change Limits) (next knownLimits, write hierarchy.Limits, err error) {
+func (n *Node) planChange(known knownLimits, change Limits) (next knownLimits, write limit.Limits, err error) {
 	if change.untouched() == (Limits{}).untouched() {
 		return known, write, errors.New("the change names no limit; to take one away, set Limits.Lift")
 	}
@@ -161,6 +161,6 @@ func (n *Node) planChange(known knownLimits, change Limits) (next knownLimits, w
 	changed.Lift.Memory = changed.Lift.Memory || changed.Memory > 0
 	next.Enforced = known.Enforced.with(changed)
 	write = changed.forHierarchy()
-	write.Lift = hierarchy.Lift(changed.Lift)
+	write.Lift = limit.Lift(changed.Lift)
 	return next, write, err
 }

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 )
 
@@ -23,12 +24,11 @@ type Config struct {
 	FS              fs.FS
 	Logger          *slog.Logger
 
-	// These come from cgroup.conf, and act only on v1.
-	SoftLimits bool // the allocated memory is a soft limit
-	Swappiness *int
+	Reclaim limit.Reclaim // from cgroup.conf
 }
 
-func (c Config) forSystemd() systemd.Config {
+// ForSystemd returns the fields that decide whether the prefix may be used.
+func (c Config) ForSystemd() systemd.Config {
 	return systemd.Config{Prefix: c.Prefix, KeepForRecovery: c.KeepForRecovery, AllowScope: c.SystemdScope, Logger: c.Logger}
 }
 
@@ -36,7 +36,7 @@ func (c Config) forSystemd() systemd.Config {
 type StepConfig struct {
 	UID            uint32
 	LeaderJob      string
-	Limits         Limits
+	Limits         limit.Limits
 	OOMKillsStep   bool
 	OOMScoreAdjust int
 }

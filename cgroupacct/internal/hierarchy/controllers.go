@@ -9,21 +9,10 @@ import (
 	"strings"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/errkind"
 )
-
-// A step gets these controllers only when something asks for them. On v1 each
-// further hierarchy makes a launch slower, and on either version the cpu
-// controller changes how the kernel shares out time.
-const (
-	cpuController     = "cpu"
-	pidsController    = "pids"
-	hugetlbController = "hugetlb"
-	devicesController = "devices"
-)
-
-var optionalControllers = []string{cpuController, pidsController, hugetlbController, devicesController}
 
 // controllerName spells a controller as a version of cgroups does.
 func controllerName(name string, v2 bool) string {
@@ -40,7 +29,7 @@ func controllerName(name string, v2 bool) string {
 // writes nothing, so that a host pays for a controller only once it is used.
 func (d *Driver) findControllers(mounts cgroupfs.Mounts) error {
 	d.controllers = map[string]*tree{"memory": d.memory, "cpuset": d.cpuset}
-	for _, name := range slices.Concat(optionalControllers, detailControllers, d.cfg.Controllers) {
+	for _, name := range slices.Concat(limit.OptionalControllers(), detailControllers, d.cfg.Controllers) {
 		h := cmp.Or(mounts.V1(d.sys, controllerName(name, false)), mounts.V2(d.sys))
 		if _, known := d.controllers[name]; known || h == nil {
 			continue
@@ -99,7 +88,7 @@ func (d *Driver) checkSteady(controller string) error {
 func (d *Driver) enable(t *tree, c cgroupfs.Cgroup, controllers []string) error {
 	for _, name := range controllers {
 		// On v2, device rules are a program and no controller.
-		if !t.V2 || d.controllers[name] != t || name == devicesController {
+		if !t.V2 || d.controllers[name] != t || name == limit.DevicesController {
 			continue
 		}
 		if err := t.checkCanHandDown(name); err != nil {

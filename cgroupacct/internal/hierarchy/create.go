@@ -27,7 +27,7 @@ func (d *Driver) create(ctx context.Context, id jobstep.StepID, cfg StepConfig, 
 	g := newGroup(d, id, cfg.UID)
 	g.oomScore, g.oomKillsStep = cfg.OOMScoreAdjust, cfg.OOMKillsStep
 	if !g.holdsJob() {
-		g.devices = &p.devices
+		g.devices = &p.Devices
 	}
 	job, step := cgroupfs.StepNames(id, cfg.LeaderJob)
 	trees := distinctTrees(slices.Concat(d.joined, p.trees, d.treesOfJob(cfg.UID, job))...)

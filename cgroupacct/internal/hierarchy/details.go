@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
@@ -32,7 +33,7 @@ func (j *Job) SampleDetails(usage *jobstep.Usage) error {
 
 // detailControllers are those that Config.Details asks for. The cpu controller is not
 // among them: it changes how time is shared out, and only a quota has figures in it.
-var detailControllers = []string{pidsController, "io", hugetlbController}
+var detailControllers = []string{limit.PidsController, "io", limit.HugetlbController}
 
 // addDetailControllers gives every step those of them that this process can use.
 func (d *Driver) addDetailControllers() {

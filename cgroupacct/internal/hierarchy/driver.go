@@ -62,7 +62,7 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 	mounts, err := cgroupfs.ReadMounts(sys)
 	if err == nil {
 		var right systemd.Delegation
-		right, err = systemd.Obtain(ctx, sys, mounts, cfg.forSystemd())
+		right, err = systemd.Obtain(ctx, sys, mounts, cfg.ForSystemd())
 		d.unsteady = right.Unsteady
 	}
 	if err == nil {

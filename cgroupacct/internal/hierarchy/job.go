@@ -10,6 +10,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
@@ -58,7 +59,7 @@ type JobMember interface {
 }
 
 // OpenJob makes a job or joins it. Limits that are absent stay as they are.
-func (d *Driver) OpenJob(ctx context.Context, id string, uid uint32, limits Limits, steps Joiner) (*Job, error) {
+func (d *Driver) OpenJob(ctx context.Context, id string, uid uint32, limits limit.Limits, steps Joiner) (*Job, error) {
 	p, err := d.newPlan(limits)
 	if err != nil {
 		return nil, err
@@ -201,7 +202,7 @@ func (j *Job) ID() string { return j.hold.id.Job() }
 func (j *Job) UID() uint32 { return j.hold.uid }
 
 // SetLimits changes the job's limits.
-func (j *Job) SetLimits(ctx context.Context, limits Limits, steps Joiner) error {
+func (j *Job) SetLimits(ctx context.Context, limits limit.Limits, steps Joiner) error {
 	d := j.hold.driver
 	p, err := d.newPlan(limits)
 	if err != nil {
@@ -212,7 +213,7 @@ func (j *Job) SetLimits(ctx context.Context, limits Limits, steps Joiner) error 
 	}
 	// Another holder may have set limits in further trees, or other device rules.
 	p.trees = distinctTrees(append(p.trees, d.treesOfJob(j.UID(), cgroupfs.JobPrefix+j.ID())...)...)
-	if t := d.controllers[devicesController]; t != nil && t.V2 {
+	if t := d.controllers[limit.DevicesController]; t != nil && t.V2 {
 		j.hold.devices = nil
 	}
 	return j.hold.change(ctx, p)

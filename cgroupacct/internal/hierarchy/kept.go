@@ -7,6 +7,7 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
 	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
@@ -68,15 +69,15 @@ func (g *Group) Place(ctx context.Context, tasks []int) (kept.Places, error) {
 // checkRoomForProcesses stands in for the kernel, which holds a fork to the limit
 // but not a process that moves itself into a cgroup, as a keeper's child may.
 func (g *Group) checkRoomForProcesses(count int) error {
-	step, has := g.partIn(g.driver.controllers[pidsController])
+	step, has := g.partIn(g.driver.controllers[limit.PidsController])
 	if !has {
 		return nil
 	}
 	for _, c := range []cgroupfs.Cgroup{step, step.Parent()} {
-		limit, limited := g.readCount(c.File("pids.max"))
-		current, _ := g.readCount(c.File("pids.current"))
-		if limited && current+int64(count) > limit {
-			return fmt.Errorf("%s has %d of at most %d processes, and no room for %d more: %w", c.Dir, current, limit, count, syscall.EAGAIN)
+		most, limited := limit.MostPids(g.sys, c)
+		current := limit.CurrentPids(g.sys, c)
+		if limited && current+int64(count) > most {
+			return fmt.Errorf("%s has %d of at most %d processes, and no room for %d more: %w", c.Dir, current, most, count, syscall.EAGAIN)
 		}
 	}
 	return nil

@@ -54,7 +54,7 @@ func newTree(sys cgroupfs.System, h *cgroupfs.Hierarchy, cfg Config, delegates b
 		return nil, err
 	}
 	if !filepath.IsAbs(cfg.Prefix) {
-		t.base, err = t.home()
+		t.base, err = Home(t.sys, t.Hierarchy)
 		if err != nil {
 			return nil, err
 		}
@@ -96,10 +96,11 @@ func openTree(ctx context.Context, sys cgroupfs.System, h *cgroupfs.Hierarchy, c
 	return t, nil
 }
 
-// home returns the caller's own cgroup, or its parent if that is the manager's leaf.
-func (t *tree) home() (cgroupfs.Cgroup, error) {
-	own, err := t.Own(t.sys)
-	if err == nil && t.V2 && own.Dir != t.Mount && filepath.Base(own.Dir) == cgroupfs.ManagerLeaf {
+// Home returns the caller's own cgroup, or its parent if that is the manager's leaf.
+// A relative prefix begins there.
+func Home(sys cgroupfs.Files, h *cgroupfs.Hierarchy) (cgroupfs.Cgroup, error) {
+	own, err := h.Own(sys)
+	if err == nil && h.V2 && own.Dir != h.Mount && filepath.Base(own.Dir) == cgroupfs.ManagerLeaf {
 		own = own.Parent()
 	}
 	return own, err

@@ -90,7 +90,7 @@ func (t *tree) enterManagerLeaf(c cgroupfs.Cgroup) error {
 // managerLeaf returns the manager's leaf, if the caller is in it.
 func (t *tree) managerLeaf() (leaf cgroupfs.Cgroup, ok bool) {
 	own, ownErr := t.Own(t.sys)
-	home, homeErr := t.home()
+	home, homeErr := Home(t.sys, t.Hierarchy)
 	return own, t.delegates && ownErr == nil && homeErr == nil && own.Dir != home.Dir
 }
 

@@ -1,4 +1,5 @@
-package hierarchy
+// Package survey finds out what steps could do on a host, and leaves it as it was.
+package survey
 
 import (
 	"cmp"
@@ -6,8 +7,8 @@ import (
 	"errors"
 	"path/filepath"
 	"slices"
-	"strings"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
@@ -26,63 +27,19 @@ type Survey struct {
 	Controllers map[string]Availability
 }
 
-// Snapshot is a copy of the files that show what a cgroup can do. The cgroup
-// itself may be gone by now.
-type Snapshot struct {
-	cgroupfs.Cgroup
-	files map[string]string
-}
-
-func takeSnapshot(sys cgroupfs.System, c cgroupfs.Cgroup) *Snapshot {
-	s := &Snapshot{c, map[string]string{}}
-	for _, name := range []string{
-		"cgroup.controllers", "cgroup.freeze", "cgroup.kill", "cpu.stat", "cpuacct.stat", "cpuset.cpus",
-		"memory.stat", "memory.current", "memory.peak", "memory.swap.current", "memory.events",
-		"memory.usage_in_bytes", "memory.max_usage_in_bytes", "memory.memsw.limit_in_bytes", "memory.oom_control",
-	} {
-		if cgroupfs.Exists(sys, c.File(name)) {
-			content, _ := sys.ReadFile(c.File(name)) // cgroup.kill cannot be read
-			s.files[name] = string(content)
-		}
-	}
-	return s
-}
-
-// Has reports whether the cgroup has a file.
-func (s *Snapshot) Has(file string) bool {
-	if s == nil {
-		return false
-	}
-	_, ok := s.files[file]
-	return ok
-}
-
-// Lists reports whether a file of the cgroup has a word.
-func (s *Snapshot) Lists(file, word string) bool {
-	return s != nil && slices.Contains(strings.Fields(s.files[file]), word)
-}
-
-// Either picks the name that suits the cgroup's version.
-func (s *Snapshot) Either(v1, v2 string) string {
-	if s != nil && s.V2 {
-		return v2
-	}
-	return v1
-}
-
-// SurveyHost tries the prefix, and undoes that.
-func SurveyHost(ctx context.Context, cfg Config) (*Survey, error) {
+// Host tries the prefix, and undoes that.
+func Host(ctx context.Context, cfg hierarchy.Config) (*Survey, error) {
 	sys, err := cgroupfs.SystemOf(cfg.FS)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := SplitPrefix(cfg.Prefix); err != nil {
+	if _, err := hierarchy.SplitPrefix(cfg.Prefix); err != nil {
 		return nil, err
 	}
 	s := &Survey{Sys: sys}
 	s.Mounts, s.Refusal = cgroupfs.ReadMounts(sys)
 	if s.Refusal == nil {
-		s.Right, s.Refusal = systemd.Find(ctx, sys, s.Mounts, cfg.forSystemd())
+		s.Right, s.Refusal = systemd.Find(ctx, sys, s.Mounts, cfg.ForSystemd())
 	}
 	if s.Refusal == nil && s.Right.Scope == nil {
 		cfg.SystemdScope = false
@@ -94,38 +51,43 @@ func SurveyHost(ctx context.Context, cfg Config) (*Survey, error) {
 	return s, ctx.Err()
 }
 
-// tryPrefix opens a driver, and looks at the prefix in each of its trees.
-func (s *Survey) tryPrefix(ctx context.Context, cfg Config) (err error) {
+// tryPrefix opens a driver, and looks at the prefix in each of its hierarchies.
+func (s *Survey) tryPrefix(ctx context.Context, cfg hierarchy.Config) (err error) {
 	restore := s.noteControllers(cfg)
 	defer func() { err = errors.Join(err, restore(context.WithoutCancel(ctx))) }()
-	d, err := Open(ctx, cfg)
+	d, err := hierarchy.Open(ctx, cfg)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()
-	snapshots := map[*tree]*Snapshot{}
 	s.tryControllers(ctx, d)
-	for _, t := range distinctTrees(d.memory, d.cpu, d.freezer, d.cpuset) {
-		err := t.lock.Do(ctx, func() error {
-			err := t.makePrefix()
-			snapshots[t] = takeSnapshot(s.Sys, t.prefix)
-			return errors.Join(err, t.prune(t.prefix))
+	memory, cpu, freezer, cpuset := d.AccountingSites()
+	// Several may be one hierarchy, and the zero Site is none.
+	snapshots := map[hierarchy.Site]*Snapshot{{}: nil}
+	for _, site := range []hierarchy.Site{memory, cpu, freezer, cpuset} {
+		if _, isTaken := snapshots[site]; isTaken {
+			continue
+		}
+		err := site.WithPrefix(ctx, func(prefix cgroupfs.Cgroup) error {
+			snapshots[site] = takeSnapshot(s.Sys, prefix)
+			return nil
 		})
 		if err != nil {
 			return err
 		}
 	}
-	s.Cpuset = snapshots[d.cpuset]
+	s.Cpuset = snapshots[cpuset]
 	if s.Cpuset != nil && s.Cpuset.V2 {
-		s.Cpuset = takeSnapshot(s.Sys, d.cpuset.base) // a step hands the controller down from there
+		s.Cpuset = takeSnapshot(s.Sys, cpuset.Base()) // a step hands the controller down from there
 	}
-	s.Prefix, s.Memory, s.CPU, s.Freezer = d.memory.prefix.Dir, snapshots[d.memory], snapshots[d.cpu], snapshots[d.freezer]
+	s.Memory, s.CPU, s.Freezer = snapshots[memory], snapshots[cpu], snapshots[freezer]
+	s.Prefix = s.Memory.Dir
 	return nil
 }
 
 // noteControllers returns a function that turns off the memory controller where
 // the way to the prefix did not hand it down before. A Node would leave it on.
-func (s *Survey) noteControllers(cfg Config) (restore func(context.Context) error) {
+func (s *Survey) noteControllers(cfg hierarchy.Config) (restore func(context.Context) error) {
 	h := s.Mounts.V2(s.Sys)
 	var off []string // deepest first
 	isOn := func(file string) bool {
@@ -134,7 +96,7 @@ func (s *Survey) noteControllers(cfg Config) (restore func(context.Context) erro
 	}
 	if h != nil {
 		base := h.Top()
-		if home, err := (&tree{Hierarchy: h, sys: s.Sys}).home(); err == nil && !filepath.IsAbs(cfg.Prefix) {
+		if home, err := hierarchy.Home(s.Sys, h); err == nil && !filepath.IsAbs(cfg.Prefix) {
 			base = home
 		}
 		names, _ := cgroupfs.SplitPrefix(cfg.Prefix)

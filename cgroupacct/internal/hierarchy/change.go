@@ -10,12 +10,13 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
 // SetLimits changes the step's limits. No process may be joining the step, and
 // no other change be under way.
-func (g *Group) SetLimits(ctx context.Context, limits Limits) error {
+func (g *Group) SetLimits(ctx context.Context, limits limit.Limits) error {
 	p, err := g.driver.newPlan(limits)
 	if err != nil {
 		return err
@@ -47,13 +48,8 @@ func (g *Group) change(ctx context.Context, p plan) error {
 		return err
 	}
 	for _, in := range g.liveParts() {
-		if err := d.writeLimits(in.tree, g.limited(in), p); err != nil {
+		if err := d.writerIn(in.tree).Change(g.limited(in), p.Plan); err != nil {
 			return err
-		}
-		if d.setsCpuset(in.tree, g.limited(in), p) {
-			if err := in.tree.changeCpuset(g.limited(in), p.Limits); err != nil {
-				return err
-			}
 		}
 	}
 	return g.moveInto(ctx, p.trees)
@@ -142,28 +138,28 @@ func (g *Group) movePid(pid int, c cgroupfs.Cgroup) error {
 
 // changeDevices writes a plan's device rules, unless they are known to be in force.
 func (g *Group) changeDevices(ctx context.Context, p plan) error {
-	t := g.driver.controllers[devicesController]
+	t := g.driver.controllers[limit.DevicesController]
 	c, has := g.partIn(t)
 	known := g.devices
-	unchanged := known != nil && p.devices.Within(*known) && known.Within(p.devices)
-	if !has || unchanged || (p.devices.IsZero() && !p.Lift.Devices) {
+	unchanged := known != nil && p.Devices.Within(*known) && known.Within(p.Devices)
+	if !has || unchanged || (p.Devices.IsZero() && !p.Lift.Devices) {
 		return nil
 	}
 	if g.holdsJob() {
 		c = c.Parent()
-		if !t.V2 && known != nil && !p.devices.Within(*known) {
+		if !t.V2 && known != nil && !p.Devices.Within(*known) {
 			return failure.Unsupported("on cgroup v1 a job cannot be given a device that it was denied")
 		}
 	}
 	g.devices = nil // a failure may leave some of the rules
 	var err error
 	if t.V2 || g.holdsJob() {
-		err = g.kernel.LimitDevices(c, p.devices)
+		err = g.kernel.LimitDevices(c, p.Devices)
 	} else {
-		err = g.frozenForChange(func() error { return g.replaceDevicesV1(ctx, t, c, p.devices) })
+		err = g.frozenForChange(func() error { return g.replaceDevicesV1(ctx, t, c, p.Devices) })
 	}
 	if err == nil {
-		g.devices = &p.devices
+		g.devices = &p.Devices
 	}
 	return err
 }

@@ -2,9 +2,8 @@ package hierarchy
 
 import (
 	"context"
-	"strconv"
-	"strings"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -13,7 +12,7 @@ import (
 // step's starts take turns, and a limit with room for just one more is raised by
 // one until restore is called.
 func (g *Group) makeRoomForFork(ctx context.Context) (restore func(), err error) {
-	t := g.driver.controllers[pidsController]
+	t := g.driver.controllers[limit.PidsController]
 	step, has := g.partIn(t)
 	if !has || t.V2 {
 		return func() {}, nil
@@ -31,9 +30,9 @@ func (g *Group) makeRoomForFork(ctx context.Context) (restore func(), err error)
 		}
 	}
 	for _, c := range []cgroupfs.Cgroup{step, step.Parent()} {
-		limit, limited := g.readCount(c.File("pids.max"))
-		current, _ := g.readCount(c.File("pids.current"))
-		if !limited || current != limit-1 {
+		most, limited := limit.MostPids(g.sys, c)
+		current := limit.CurrentPids(g.sys, c)
+		if !limited || current != most-1 {
 			continue
 		}
 		if err := g.addToPidsLimit(ctx, t, c, +1); err != nil {
@@ -48,17 +47,10 @@ func (g *Group) makeRoomForFork(ctx context.Context) (restore func(), err error)
 // addToPidsLimit takes the lock, because several managers may share a job's limit.
 func (g *Group) addToPidsLimit(ctx context.Context, t *tree, c cgroupfs.Cgroup, change int64) error {
 	return t.lock.Do(ctx, func() error {
-		limit, limited := g.readCount(c.File("pids.max"))
+		most, limited := limit.MostPids(g.sys, c)
 		if !limited {
 			return nil
 		}
-		return g.kernel.LimitPids(c, limit+change)
+		return g.kernel.LimitPids(c, most+change)
 	})
-}
-
-// readCount reports false for "max", and for a file that cannot be read.
-func (g *Group) readCount(path string) (count int64, ok bool) {
-	text, _ := g.sys.ReadFile(path)
-	count, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	return count, err == nil
 }

@@ -1,4 +1,4 @@
-package hierarchy
+package limit
 
 import (
 	"fmt"
@@ -28,7 +28,7 @@ func ChargesHugePages(memory *cgroupfs.Hierarchy) bool {
 }
 
 // HugePagesOnOffer returns the sizes of which a task could get a huge page now.
-func HugePagesOnOffer(sys cgroupfs.System) (sizes []jobstep.Size) {
+func HugePagesOnOffer(sys cgroupfs.Files) (sizes []jobstep.Size) {
 	for size := jobstep.Size(SmallestHugePage); size <= LargestHugePage; size *= 2 {
 		isAboveZero := func(file string) bool {
 			count, err := sys.ReadFile(fmt.Sprintf("/sys/kernel/mm/hugepages/hugepages-%dkB/%s", uint64(size>>10), file))
@@ -41,24 +41,30 @@ func HugePagesOnOffer(sys cgroupfs.System) (sizes []jobstep.Size) {
 	return sizes
 }
 
-// ChargedHugePages returns the sizes that a cgroup with a memory limit must be denied.
-func (d *Driver) ChargedHugePages() []jobstep.Size {
-	if !ChargesHugePages(d.memory.Hierarchy) {
-		return nil
-	}
-	return HugePagesOnOffer(d.sys)
+// HugePages is a host's huge pages, as they bear on memory limits.
+type HugePages struct {
+	Files  cgroupfs.Files
+	Memory cgroupfs.Cgroup // where the way to the prefix begins in the memory hierarchy
 }
 
-// CheckHugePages refuses limits under which a task could spin.
-func (d *Driver) CheckHugePages(limits Limits) error {
+// Charged returns the sizes that a cgroup with a memory limit must be denied.
+func (h HugePages) Charged() []jobstep.Size {
+	if !ChargesHugePages(h.Memory.Hierarchy) {
+		return nil
+	}
+	return HugePagesOnOffer(h.Files)
+}
+
+// Check refuses limits under which a task could spin.
+func (h HugePages) Check(limits Limits) error {
 	if limits.Memory == 0 {
 		return nil
 	}
-	for _, size := range d.ChargedHugePages() {
+	for _, size := range h.Charged() {
 		if limits.HugePages[size] > 0 {
 			return fmt.Errorf("huge pages cannot be granted beside a memory limit: %w", ErrHugePagesSpin)
 		}
-		if err := listsController(d.sys, d.memory.base, hugetlbController); err != nil {
+		if err := CheckController(h.Files, h.Memory, HugetlbController); err != nil {
 			return fmt.Errorf("a memory limit needs huge pages denied, but %w: %w", err, ErrHugePagesSpin)
 		}
 	}
