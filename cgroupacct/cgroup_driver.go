@@ -69,7 +69,14 @@ type oomWatcher interface {
 	OOMKillsStep() bool
 }
 
-var _ cgroupGroup = (*hierarchy.Group)(nil)
+// A step asks for these at run time, so a missing method would go unnoticed.
+var _ interface {
+	cgroupGroup
+	detailedGroup
+	TaskSignaller
+	ExitObserver
+	EmptyChecker
+} = (*hierarchy.Group)(nil)
 
 // cgroupDriver makes the job hierarchy a [Driver] and a [Recoverer].
 type cgroupDriver struct{ hierarchy *hierarchy.Driver }

@@ -105,8 +105,3 @@ func Populated(sys Files, c Cgroup) (populated bool, err error) {
 	})
 	return populated, err
 }
-
-// ThawTree thaws each cgroup in and below dir, in the v1 freezer hierarchy.
-func ThawTree(sys Files, dir string) error {
-	return Walk(sys, dir, func(c Cursor) error { return c.WriteFile("freezer.state", "THAWED") })
-}

@@ -126,16 +126,16 @@ func (t *tree) checkCanHandDown(controller string) error {
 
 // controlFile returns the path of one of the step's control files, in whichever
 // hierarchy has it.
-func (g *Group) controlFile(name string) (string, error) {
+func (f *footprint) controlFile(name string) (string, error) {
 	controller, _, hasDot := strings.Cut(name, ".")
 	if controller == "" || !hasDot || strings.ContainsAny(name, "/\x00") {
 		return "", fmt.Errorf("%.80q is not the name of a control file, such as io.max: %w", name, fs.ErrInvalid)
 	}
 	found := ""
-	for _, p := range g.liveParts() {
+	for _, p := range f.liveParts() {
 		// On a hybrid host the unified tree has a lesser cpu.stat of its own.
 		isPreferred := found == "" || p.tree.Has(controller)
-		if isPreferred && cgroupfs.Exists(g.sys, p.step.File(name)) {
+		if isPreferred && cgroupfs.Exists(f.sys, p.step.File(name)) {
 			found = p.step.File(name)
 		}
 	}
@@ -146,24 +146,24 @@ func (g *Group) controlFile(name string) (string, error) {
 }
 
 // ReadControl returns one of the step's control files without its last newline.
-func (g *Group) ReadControl(name string) (string, error) {
-	path, err := g.controlFile(name)
+func (f *footprint) ReadControl(name string) (string, error) {
+	path, err := f.controlFile(name)
 	if err != nil {
 		return "", err
 	}
-	data, err := g.sys.ReadFile(path)
+	data, err := f.sys.ReadFile(path)
 	return strings.TrimSuffix(string(data), "\n"), err
 }
 
 // WriteControl sets one of the step's control files.
-func (g *Group) WriteControl(name, value string) error {
+func (f *footprint) WriteControl(name, value string) error {
 	if strings.HasPrefix(name, "cgroup.") || strings.HasPrefix(name, "freezer.") {
 		return fmt.Errorf("%.80q moves, freezes or kills processes, which the step's own methods do: %w", name, fs.ErrInvalid)
 	}
-	path, err := g.controlFile(name)
+	path, err := f.controlFile(name)
 	if err != nil {
 		return err
 	}
 	// The kernel ignores a write of no bytes, so a newline stands for an empty value.
-	return g.sys.WriteFile(path, cmp.Or(value, "\n"))
+	return f.sys.WriteFile(path, cmp.Or(value, "\n"))
 }

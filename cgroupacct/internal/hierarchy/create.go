@@ -59,24 +59,24 @@ func (g *Group) create(ctx context.Context, trees []*tree, names []string, p pla
 }
 
 // stepMode is the mode of a step's directory once it is whole.
-func (g *Group) stepMode() fs.FileMode {
-	if g.isKept.Load() || g.driver.cfg.KeepForRecovery {
+func (f *footprint) stepMode() fs.FileMode {
+	if f.isKept.Load() || f.driver.cfg.KeepForRecovery {
 		return openMode | cgroupfs.KeepMode
 	}
 	return openMode
 }
 
 // addPart makes and claims the step in one tree.
-func (g *Group) addPart(ctx context.Context, t *tree, step cgroupfs.Cgroup, p plan) error {
+func (f *footprint) addPart(ctx context.Context, t *tree, step cgroupfs.Cgroup, p plan) error {
 	return retryIfGone(func() error {
-		if err := g.driver.clearStale(ctx, t, step); err != nil {
+		if err := f.driver.clearStale(ctx, t, step); err != nil {
 			return err
 		}
-		err := t.lock.Do(ctx, func() error { return g.createPart(t, step, p) })
+		err := t.lock.Do(ctx, func() error { return f.createPart(t, step, p) })
 		if err != nil || !t.lock.PassedBy() {
 			return err
 		}
-		return t.lock.Do(ctx, g.confirmLastPart)
+		return t.lock.Do(ctx, f.confirmLastPart)
 	})
 }
 
@@ -94,42 +94,42 @@ func retryIfGone(work func() error) (err error) {
 }
 
 // confirmLastPart drops the newest part, and fails, if its cgroup is gone.
-func (g *Group) confirmLastPart() error {
-	parts := g.allParts()
+func (f *footprint) confirmLastPart() error {
+	parts := f.allParts()
 	last := parts[len(parts)-1]
-	_, err := g.sys.Stat(last.step.Dir)
+	_, err := f.sys.Stat(last.step.Dir)
 	if cgroupfs.IsGone(err) {
 		last.release()
-		g.setParts(parts[:len(parts)-1])
+		f.setParts(parts[:len(parts)-1])
 	}
 	return err
 }
 
 // createPart needs the lock. If it fails, it leaves the tree as it was.
-func (g *Group) createPart(t *tree, step cgroupfs.Cgroup, p plan) error {
+func (f *footprint) createPart(t *tree, step cgroupfs.Cgroup, p plan) error {
 	err := t.makeJob(step.Parent())
-	if err == nil && cgroupfs.Exists(g.sys, step.Dir) {
+	if err == nil && cgroupfs.Exists(f.sys, step.Dir) {
 		err = inTheWay(step, "was just made by another manager")
 	}
 	// Before the hold is there, since v1 takes any device rules only without children.
-	if err == nil && g.holdsJob() {
-		err = g.driver.limitNew(t, step.Parent(), p)
+	if err == nil && f.holdsJob() {
+		err = f.driver.limitNew(t, step.Parent(), p)
 	}
 	if err != nil {
 		return errors.Join(err, t.prune(step.Parent()))
 	}
 	var release func()
 	_, err = t.makeInner(step, privateMode)
-	if err == nil && !g.holdsJob() {
-		err = g.driver.limitNew(t, step, p)
+	if err == nil && !f.holdsJob() {
+		err = f.driver.limitNew(t, step, p)
 	}
 	if err == nil {
-		release, err = g.driver.claims.Claim(step)
+		release, err = f.driver.claims.Claim(step)
 	}
 	if err != nil {
 		return errors.Join(err, t.prune(step))
 	}
-	g.appendPart(&part{tree: t, step: step, release: release})
+	f.appendPart(&part{tree: t, step: step, release: release})
 	return nil
 }
 

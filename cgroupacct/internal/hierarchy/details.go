@@ -10,16 +10,16 @@ import (
 )
 
 // SampleDetails sets in usage what the extra files of a task, or of the whole step, say.
-func (g *Group) SampleDetails(task int, usage *jobstep.Usage) error {
+func (m *meter) SampleDetails(task int, usage *jobstep.Usage) error {
 	var cgroups []cgroupfs.Cgroup
-	for _, p := range g.liveParts() {
+	for _, p := range m.liveParts() {
 		if task == jobstep.WholeStep {
 			cgroups = append(cgroups, p.step)
 		} else {
 			cgroups = append(cgroups, p.step.Child(cgroupfs.TaskName(task)))
 		}
 	}
-	return stat.ReadDetails(g.sys, cgroups, usage)
+	return stat.ReadDetails(m.sys, cgroups, usage)
 }
 
 // SampleDetails sets in usage what the job's extra files say.

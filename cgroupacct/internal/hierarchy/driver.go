@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/control"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
@@ -26,7 +27,7 @@ type Driver struct {
 	budget *cgroupfs.Budget
 	bootID string
 
-	commands commands
+	commands control.Commands
 	oom      oomMonitor
 
 	memory               *tree

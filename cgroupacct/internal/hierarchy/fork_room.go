@@ -11,31 +11,31 @@ import (
 // the thread that forks is inside the task's cgroup meanwhile, and counts. So a
 // step's starts take turns, and a limit with room for just one more is raised by
 // one until restore is called.
-func (g *Group) makeRoomForFork(ctx context.Context) (restore func(), err error) {
-	t := g.driver.controllers[limit.PidsController]
-	step, has := g.partIn(t)
+func (s *starter) makeRoomForFork(ctx context.Context) (restore func(), err error) {
+	t := s.driver.controllers[limit.PidsController]
+	step, has := s.partIn(t)
 	if !has || t.V2 {
 		return func() {}, nil
 	}
-	if err := g.forking.Lock(ctx); err != nil {
+	if err := s.forking.Lock(ctx); err != nil {
 		return nil, err
 	}
 	var raised []cgroupfs.Cgroup
 	restore = func() {
-		defer g.forking.Unlock()
+		defer s.forking.Unlock()
 		for _, c := range raised {
-			if err := g.addToPidsLimit(context.WithoutCancel(ctx), t, c, -1); err != nil {
-				g.driver.cfg.Logger.Warn("cgroupacct: a limit on processes stays one too high", "cgroup", c.Dir, "error", err)
+			if err := s.addToPidsLimit(context.WithoutCancel(ctx), t, c, -1); err != nil {
+				s.driver.cfg.Logger.Warn("cgroupacct: a limit on processes stays one too high", "cgroup", c.Dir, "error", err)
 			}
 		}
 	}
 	for _, c := range []cgroupfs.Cgroup{step, step.Parent()} {
-		most, limited := limit.MostPids(g.sys, c)
-		current := limit.CurrentPids(g.sys, c)
+		most, limited := limit.MostPids(s.sys, c)
+		current := limit.CurrentPids(s.sys, c)
 		if !limited || current != most-1 {
 			continue
 		}
-		if err := g.addToPidsLimit(ctx, t, c, +1); err != nil {
+		if err := s.addToPidsLimit(ctx, t, c, +1); err != nil {
 			restore()
 			return nil, err
 		}
@@ -45,12 +45,12 @@ func (g *Group) makeRoomForFork(ctx context.Context) (restore func(), err error)
 }
 
 // addToPidsLimit takes the lock, because several managers may share a job's limit.
-func (g *Group) addToPidsLimit(ctx context.Context, t *tree, c cgroupfs.Cgroup, change int64) error {
+func (s *starter) addToPidsLimit(ctx context.Context, t *tree, c cgroupfs.Cgroup, change int64) error {
 	return t.lock.Do(ctx, func() error {
-		most, limited := limit.MostPids(g.sys, c)
+		most, limited := limit.MostPids(s.sys, c)
 		if !limited {
 			return nil
 		}
-		return g.kernel.LimitPids(c, most+change)
+		return s.driver.kernel.LimitPids(c, most+change)
 	})
 }

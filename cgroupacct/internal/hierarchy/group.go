@@ -4,17 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
-	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep"
-	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
-	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
-	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
+	"github.com/jobstep/jobstep/cgroupacct/internal/control"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"github.com/jobstep/jobstep/internal/syncx"
@@ -23,53 +17,29 @@ import (
 // Group is one step's cgroups: a part in each tree, and below each part a
 // directory for each task. Its cgroupacct.Step owns it and closes it.
 //
-// A start takes setup and then a tree's lock to make the directories. It lets both
-// go before it passes starts and takes forking. A signal takes starts and then
-// signalling, or only tries for starts. mu guards readers, and comes last.
+// The group itself is made, recovered and removed. Each other job belongs to one
+// of the types that it embeds, which has the state and the locks for that job.
 type Group struct {
-	driver   *Driver
-	sys      cgroupfs.System
-	kernel   kernel.Kernel
-	id       jobstep.StepID
-	uid      uint32
-	instance string
-	parts    atomic.Pointer[[]*part] // memory first; a change of limits may add one
+	*footprint
+	*meter
+	*starter
+	*limiter
+	*control.Freezer
+	*control.Processes
 
-	isKept       atomic.Bool // for recovery, whatever the driver's configuration says
-	oomScore     int
+	instance     string
 	oomKillsStep bool
-	devices      *kernel.DeviceRules // in force, or nil if unknown; only a change of limits uses it
-	suspended    atomic.Bool
-	forking      syncx.Mutex // held by a start in a v1 pids cgroup
-
-	setup   syncx.Mutex // held while task directories are made or unmade
-	pending map[int]int // joins under way for each task; under setup
-
-	// partial has the recovered tasks that lack some of their cgroups, as when a
-	// manager died while making them. Their readers miss the files that a join adds.
-	partial sync.Map
-
-	lastLook     sync.Once
-	starts       startGate
-	signalling   sync.Mutex   // held from the freeze for a signal until the thaw
-	otherFreezer kept.Freezer // nil unless a keeper has the freezer; under signalling
-
-	mu      sync.RWMutex
-	readers map[int]*stat.Reader // of each task that has had a process, and the whole step
-}
-
-// part is a step's cgroup in one tree.
-type part struct {
-	tree    *tree
-	step    cgroupfs.Cgroup
-	release func() // ends the claim
-	removed atomic.Bool
 }
 
 func newGroup(d *Driver, id jobstep.StepID, uid uint32) *Group {
+	f := &footprint{driver: d, sys: d.sys, id: id, uid: uid}
+	m := &meter{footprint: f, readers: map[int]*stat.Reader{}}
+	freezer := control.NewFreezer(d.sys, d.kernel, f, d.cfg.Logger)
+	processes := control.NewProcesses(d.sys, d.kernel, f, freezer, &d.commands)
 	return &Group{
-		driver: d, sys: d.sys, kernel: d.kernel, id: id, uid: uid,
-		pending: map[int]int{}, readers: map[int]*stat.Reader{},
+		footprint: f, meter: m, Freezer: freezer, Processes: processes,
+		starter: &starter{footprint: f, meter: m, processes: processes, pending: map[int]int{}},
+		limiter: &limiter{footprint: f, meter: m, processes: processes, freezer: freezer},
 	}
 }
 
@@ -81,102 +51,13 @@ func (g *Group) open() error {
 	return err
 }
 
-// allParts returns a list that never changes.
-func (g *Group) allParts() []*part {
-	if parts := g.parts.Load(); parts != nil {
-		return *parts
-	}
-	return nil
-}
-
-// setParts has one caller at a time: a Create, a Recover or a change of limits.
-func (g *Group) setParts(parts []*part) { g.parts.Store(&parts) }
-
-func (g *Group) appendPart(p *part) { g.setParts(append(slices.Clip(g.allParts()), p)) }
-
-// partIn returns the step's cgroup in a tree. A recovered step may lack one.
-func (g *Group) partIn(t *tree) (cgroupfs.Cgroup, bool) {
-	for _, p := range g.allParts() {
-		if p.tree == t && !p.removed.Load() {
-			return p.step, true
-		}
-	}
-	return cgroupfs.Cgroup{}, false
-}
-
-// liveParts leaves out those whose names another step may have taken by now.
-func (g *Group) liveParts() []*part {
-	return slices.DeleteFunc(slices.Clone(g.allParts()), func(p *part) bool { return p.removed.Load() })
-}
-
-func (g *Group) reader(task int) *stat.Reader {
-	g.mu.RLock()
-	defer g.mu.RUnlock()
-	return g.readers[task]
-}
-
-func (g *Group) addReader(task int) {
-	_, wasPartial := g.partial.LoadAndDelete(task)
-	old := g.reader(task)
-	if old != nil && !wasPartial {
-		return
-	}
-	if old != nil {
-		defer old.Close()
-	}
-	in := func(t *tree) *cgroupfs.Cgroup {
-		c, ok := g.partIn(t)
-		if !ok {
-			return nil
-		}
-		if task != jobstep.WholeStep {
-			c = c.Child(cgroupfs.TaskName(task))
-		}
-		return &c
-	}
-	reader := stat.NewReader(g.sys, in(g.driver.memory), in(g.driver.cpu), g.driver.budget)
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	isWanted := g.readers != nil && g.readers[task] == old
-	if !isWanted {
-		_ = reader.Close()
-		return
-	}
-	g.readers[task] = reader
-}
-
-// Sample reads a task, or the whole step.
-func (g *Group) Sample(task int, usage *jobstep.Usage) error {
-	reader := g.reader(task)
-	if reader == nil {
-		return failure.ErrNoTask
-	}
-	return reader.Sample(usage)
-}
-
-// ID returns the step's id.
-func (g *Group) ID() jobstep.StepID { return g.id }
-
-// UID returns the step's user.
-func (g *Group) UID() uint32 { return g.uid }
-
 // Instance differs between two steps that had the same id at different times.
 func (g *Group) Instance() string { return g.instance }
 
-// Dir returns the step's directory in the memory hierarchy, while it has one.
-func (g *Group) Dir() (dir string, ok bool) {
-	step, ok := g.partIn(g.driver.memory)
-	if !ok || g.driver.cfg.FS != nil {
-		return "", false // no directory of the host is that of a fake tree
-	}
-	return step.Dir, true
-}
-
-// Tasks lists the tasks that have had a process, in order.
-func (g *Group) Tasks() []int {
-	g.mu.RLock()
-	defer g.mu.RUnlock()
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(g.readers)), func(task int) bool { return task == jobstep.WholeStep })
+// Kill is [control.Processes.Kill] after a last look at the memory in use.
+func (g *Group) Kill(ctx context.Context) error {
+	g.lastLook.Do(g.notePeaks)
+	return g.Processes.Kill(ctx)
 }
 
 // Remove deletes the step's cgroups, with all that the job made in them.
@@ -219,41 +100,10 @@ func (g *Group) forceEmpty(ctx context.Context, step cgroupfs.Cgroup) error {
 	}
 }
 
-// removeParts takes the memory cgroup last, since it holds most of the usage.
-func (g *Group) removeParts(ctx context.Context) error {
-	for _, p := range slices.Backward(g.allParts()) {
-		// The job chose how much there is below, so the lock is not held for that.
-		if !p.removed.Load() {
-			if err := cgroupfs.RemoveBelow(ctx, g.sys, p.step.Dir); err != nil {
-				return err
-			}
-		}
-		err := p.tree.lock.Do(ctx, func() error {
-			if !p.removed.Load() {
-				if err := cgroupfs.IgnoreGone(g.sys.Rmdir(p.step.Dir)); err != nil {
-					return err
-				}
-				p.removed.Store(true)
-				p.release()
-			}
-			return p.tree.prune(p.step.Parent())
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // Close ends the step's claims and harms no process.
 func (g *Group) Close() error {
-	g.driver.commands.forgetGroup(g)
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for _, reader := range g.readers {
-		_ = reader.Close()
-	}
-	g.readers = nil
+	g.ForgetAll()
+	g.closeReaders()
 	for _, p := range g.allParts() {
 		p.release()
 	}

@@ -23,7 +23,7 @@ const holdPrefix = "jobstep-hold-"
 
 func isHold(id jobstep.StepID) bool { return strings.HasPrefix(id.Step(), holdPrefix) }
 
-func (g *Group) holdsJob() bool { return isHold(g.id) }
+func (f *footprint) holdsJob() bool { return isHold(f.id) }
 
 // isHeld reports whether c is a job that somebody holds in this tree.
 func (t *tree) isHeld(c cgroupfs.Cgroup) bool {
@@ -146,32 +146,32 @@ func (d *Driver) extendSteps(ctx context.Context, uid uint32, id string, p plan,
 }
 
 // extendInto makes the step in further trees, and moves its processes there.
-func (g *Group) extendInto(ctx context.Context, trees []*tree) error {
-	if err := g.addParts(ctx, plan{trees: trees}); err != nil {
+func (l *limiter) extendInto(ctx context.Context, trees []*tree) error {
+	if err := l.addParts(ctx, plan{trees: trees}); err != nil {
 		return err
 	}
-	return g.moveInto(ctx, trees)
+	return l.moveInto(ctx, trees)
 }
 
 // missedTrees returns the trees in which the job has limits and the step is not.
-func (g *Group) missedTrees() []*tree {
-	parts := g.liveParts()
+func (f *footprint) missedTrees() []*tree {
+	parts := f.liveParts()
 	if len(parts) == 0 {
 		return nil
 	}
 	job := filepath.Base(parts[0].step.Parent().Dir)
-	return slices.DeleteFunc(g.driver.treesOfJob(g.uid, job), func(t *tree) bool {
-		_, has := g.partIn(t)
+	return slices.DeleteFunc(f.driver.treesOfJob(f.uid, job), func(t *tree) bool {
+		_, has := f.partIn(t)
 		return has
 	})
 }
 
 // MissesJobLimits reports whether the job has got a new kind of limit, on v1, while
 // the step was being made or had no process.
-func (g *Group) MissesJobLimits() bool { return len(g.missedTrees()) > 0 }
+func (f *footprint) MissesJobLimits() bool { return len(f.missedTrees()) > 0 }
 
 // FollowJob puts the step under those limits. No process may be joining it.
-func (g *Group) FollowJob(ctx context.Context) error { return g.extendInto(ctx, g.missedTrees()) }
+func (l *limiter) FollowJob(ctx context.Context) error { return l.extendInto(ctx, l.missedTrees()) }
 
 // RecoverJobs takes over the holds that no live manager has.
 func (d *Driver) RecoverJobs(ctx context.Context) ([]*Job, error) {

@@ -8,53 +8,65 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/control"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
 	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/syncx"
 )
 
+// starter gives a step's tasks their cgroups, and puts processes in them.
+//
+// A start takes setup and then a tree's lock to make the directories. It lets both
+// go before it launches the process and takes forking.
+type starter struct {
+	*footprint
+	meter     *meter
+	processes *control.Processes
+	oomScore  int
+
+	forking syncx.Mutex // held by a start in a v1 pids cgroup
+	setup   syncx.Mutex // held while task directories are made or unmade
+	pending map[int]int // joins under way for each task; under setup
+}
+
 // Start starts cmd in a task's cgroups.
-func (g *Group) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
-	return g.join(ctx, task, func(in []cgroupfs.Cgroup) error {
+func (s *starter) Start(ctx context.Context, task int, cmd *exec.Cmd) error {
+	return s.join(ctx, task, func(in []cgroupfs.Cgroup) error {
 		return spawn.WhenReadable(ctx, cmd, func(cmd *exec.Cmd) error {
-			if err := g.starts.begin(ctx); err != nil {
-				return err
-			}
-			defer g.starts.end()
-			restore, err := g.makeRoomForFork(ctx)
-			if err != nil {
-				return err
-			}
-			defer restore()
-			process, err := g.kernel.Start(cmd, in, g.oomScore)
-			if err == nil {
-				g.driver.commands.add(g, command{process, task})
-			}
-			return err
+			return s.processes.Launch(ctx, task, func() (proc.Process, error) {
+				restore, err := s.makeRoomForFork(ctx)
+				if err != nil {
+					return proc.Process{}, err
+				}
+				defer restore()
+				return s.driver.kernel.Start(cmd, in, s.oomScore)
+			})
 		})
 	})
 }
 
 // Attach moves a running process into a task's cgroups.
-func (g *Group) Attach(ctx context.Context, task, pid int) error {
-	if err := proctree.CheckAdoptable(g.sys, g.kernel.Self(), pid); err != nil {
+func (s *starter) Attach(ctx context.Context, task, pid int) error {
+	if err := proctree.CheckAdoptable(s.sys, s.driver.kernel.Self(), pid); err != nil {
 		return err
 	}
-	err := g.join(ctx, task, func(in []cgroupfs.Cgroup) error { return g.move(pid, in) })
+	err := s.join(ctx, task, func(in []cgroupfs.Cgroup) error { return s.move(pid, in) })
 	if err == nil {
-		g.driver.commands.handOver(pid, g, task)
+		s.processes.TakeOver(task, pid)
 	}
 	return err
 }
 
 // move puts a process in all the cgroups, or back where it was.
-func (g *Group) move(pid int, to []cgroupfs.Cgroup) error {
+func (s *starter) move(pid int, to []cgroupfs.Cgroup) error {
 	var origins []cgroupfs.Cgroup
 	for _, c := range to {
-		origin, originErr := c.Of(g.sys, pid)
-		if err := g.sys.WriteFile(c.File("cgroup.procs"), strconv.Itoa(pid)); err != nil {
+		origin, originErr := c.Of(s.sys, pid)
+		if err := s.sys.WriteFile(c.File("cgroup.procs"), strconv.Itoa(pid)); err != nil {
 			for _, origin := range origins {
-				_ = g.sys.WriteFile(origin.File("cgroup.procs"), strconv.Itoa(pid))
+				_ = s.sys.WriteFile(origin.File("cgroup.procs"), strconv.Itoa(pid))
 			}
 			return err
 		}
@@ -67,62 +79,62 @@ func (g *Group) move(pid int, to []cgroupfs.Cgroup) error {
 
 // join makes a task's cgroups and has enter put a process in them. The lock is
 // not held for that, because exec can wait on storage: the claim keeps agents away.
-func (g *Group) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup) error) error {
-	in, err := g.cgroupsOf(task)
+func (s *starter) join(ctx context.Context, task int, enter func([]cgroupfs.Cgroup) error) error {
+	in, err := s.cgroupsOf(task)
 	if err != nil {
 		return err
 	}
 
-	if err := g.setup.Lock(ctx); err != nil {
+	if err := s.setup.Lock(ctx); err != nil {
 		return err
 	}
-	g.pending[task]++
-	made, err := g.makeTask(ctx, in)
-	g.setup.Unlock()
+	s.pending[task]++
+	made, err := s.makeTask(ctx, in)
+	s.setup.Unlock()
 
 	if err == nil {
 		err = enter(in)
 	}
 	if err == nil {
-		g.addReader(task)
+		s.meter.addReader(task)
 	}
 
 	// The last join of a task that never got a process takes its cgroups away.
 	ctx = context.WithoutCancel(ctx)
-	_ = g.setup.Lock(ctx) // only a context can make it fail
-	defer g.setup.Unlock()
-	g.pending[task]--
-	if g.pending[task] > 0 {
+	_ = s.setup.Lock(ctx) // only a context can make it fail
+	defer s.setup.Unlock()
+	s.pending[task]--
+	if s.pending[task] > 0 {
 		return err
 	}
-	delete(g.pending, task)
-	if err != nil && g.reader(task) == nil {
-		err = errors.Join(err, g.unmakeTask(ctx, in[:made]))
+	delete(s.pending, task)
+	if err != nil && s.meter.reader(task) == nil {
+		err = errors.Join(err, s.unmakeTask(ctx, in[:made]))
 	}
 	return err
 }
 
 // cgroupsOf returns those of a task, which need not exist.
-func (g *Group) cgroupsOf(task int) ([]cgroupfs.Cgroup, error) {
-	for _, t := range g.driver.joined {
-		if _, ok := g.partIn(t); !ok {
+func (s *starter) cgroupsOf(task int) ([]cgroupfs.Cgroup, error) {
+	for _, t := range s.driver.joined {
+		if _, ok := s.partIn(t); !ok {
 			return nil, fmt.Errorf("its cgroup under %s has been removed", t.Mount)
 		}
 	}
 	var in []cgroupfs.Cgroup
-	for _, p := range g.allParts() {
+	for _, p := range s.allParts() {
 		in = append(in, p.step.Child(cgroupfs.TaskName(task)))
 	}
 	return in, nil
 }
 
 // makeTask returns how many of the cgroups it got to.
-func (g *Group) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int, err error) {
+func (s *starter) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int, err error) {
 	for i, c := range in {
-		t := g.allParts()[i].tree
+		t := s.allParts()[i].tree
 		err := t.lock.Do(ctx, func() error {
 			reached = i + 1
-			return t.makeTask(c, g.uid)
+			return t.makeTask(c, s.uid)
 		})
 		if err != nil {
 			return reached, err
@@ -131,11 +143,11 @@ func (g *Group) makeTask(ctx context.Context, in []cgroupfs.Cgroup) (reached int
 	return reached, nil
 }
 
-func (g *Group) unmakeTask(ctx context.Context, in []cgroupfs.Cgroup) error {
+func (s *starter) unmakeTask(ctx context.Context, in []cgroupfs.Cgroup) error {
 	var errs []error
 	for i, c := range in {
-		errs = append(errs, g.allParts()[i].tree.lock.Do(ctx, func() error {
-			err := g.sys.Rmdir(c.Dir)
+		errs = append(errs, s.allParts()[i].tree.lock.Do(ctx, func() error {
+			err := s.sys.Rmdir(c.Dir)
 			if errors.Is(err, syscall.EBUSY) {
 				return nil // the failed child is still on its way out; Remove gets it
 			}

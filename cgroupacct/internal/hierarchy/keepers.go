@@ -46,16 +46,16 @@ func (d *Driver) findTrackers(mounts cgroupfs.Mounts) error {
 // The process is moved there, not born there. Agents remove that cgroup whenever
 // it is empty, so only the lock could keep it for a birth, and exec may wait on
 // storage. Nothing of a keeper is accounted, so nothing is lost by the move.
-func (g *Group) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
-	g.driver.budget.MakeRoom()
+func (s *starter) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
+	s.driver.budget.MakeRoom()
 	if err := spawn.StartKeeper(cmd); err != nil {
 		return err
 	}
-	err := g.driver.placeKeeper(ctx, cmd.Process.Pid)
+	err := s.driver.placeKeeper(ctx, cmd.Process.Pid)
 	if err != nil {
 		_ = cmd.Process.Kill()
 		_ = cmd.Wait()
-		err = errors.Join(err, g.driver.pruneKeepers(context.WithoutCancel(ctx)))
+		err = errors.Join(err, s.driver.pruneKeepers(context.WithoutCancel(ctx)))
 	}
 	return err
 }

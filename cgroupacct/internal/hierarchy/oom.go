@@ -45,7 +45,7 @@ func (g *Group) NotifyOOM(wake syncx.Wakeup) (stop func()) {
 	}
 }
 
-func (m *oomMonitor) run(ctx context.Context, sys cgroupfs.System, last stat.NodeKills) {
+func (m *oomMonitor) run(ctx context.Context, sys cgroupfs.Files, last stat.NodeKills) {
 	// The kernel counts a kill for the node a moment before it does for the
 	// cgroup, so each change is announced twice.
 	changedBefore := true
@@ -102,7 +102,7 @@ func (g *Group) markOOMKillsStep(step cgroupfs.Cgroup) error {
 // recoverOOMKillsStep reads what markOOMKillsStep recorded.
 func (g *Group) recoverOOMKillsStep() (err error) {
 	if step, has := g.partIn(g.driver.memory); has {
-		g.oomKillsStep, err = g.isMarked(oomCountFile(step))
+		g.oomKillsStep, err = cgroupfs.IsMarked(g.sys, oomCountFile(step))
 	}
 	return err
 }

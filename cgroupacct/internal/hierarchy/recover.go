@@ -135,7 +135,7 @@ func (g *Group) recover(ctx context.Context, f foundStep) (whole bool, err error
 			g.partial.Store(task, true)
 		}
 	}
-	if err := errors.Join(g.recoverFreeze(), g.recoverOOMKillsStep()); err != nil {
+	if err := errors.Join(g.RecoverFreeze(), g.recoverOOMKillsStep()); err != nil {
 		return false, err
 	}
 	return true, g.open()
