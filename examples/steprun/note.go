@@ -21,7 +21,7 @@ import (
 const (
 	noteStart = "-set=JobAcctGatherType="
 
-	notedFlags = "sysroot watch watch-cpu watch-every watch-misses"
+	notedFlags = "sysroot watch watch-cpu watch-every watch-misses watch-blame-unseen"
 	notedKeys  = "JobAcctGatherFrequency JobAcctGatherParams CgroupPrefix UnkillableStepTimeout AcctGatherFilesystemType AcctGatherTaskIOType"
 
 	resultFiles = "json tls-cert tls-key tls-ca"

@@ -30,6 +30,17 @@ func TestGoldenNotes(t *testing.T) {
 	assert.Equal(t, "other", resumedFrom(t, "note-2", "-profile", "other").conf.Get(profileKey))
 }
 
+func TestNoteHasEveryFlagOfTheWatch(t *testing.T) {
+	first := newParts(mustParse(t, "-set", "JobAcctGatherType=linux", "-watch", "log", "-watch-cpu", "-watch-every", "7", "-watch-misses", "9", "-watch-blame-unseen", "true"))
+	defer first.close()
+	require.NoError(t, first.openNode(t.Context()))
+	first.writeNote()
+
+	o := mustParse(t, "-state", "unused", "-resume")
+	require.NoError(t, o.applyNote(string(first.spec.Note)))
+	assert.Equal(t, first.watch, o.watch)
+}
+
 func TestNoteHasTheSinkButNotItsPassword(t *testing.T) {
 	conf := t.TempDir() + "/acct_gather.conf"
 	require.NoError(t, os.WriteFile(conf, []byte("ProfileInfluxDBHost=db:8086\nProfileInfluxDBPass=secret\n"), 0o600))
