@@ -101,7 +101,7 @@ func TestUnkillableProcessIsNamed(t *testing.T) {
 		w.cfg.KillTimeout = 20 * time.Millisecond
 		step, pids := w.madeUpStep(w.open())
 		w.fake.SetUnkillable(pids[1])
-		checkUnkillable(w.T, step, pids[1], fmt.Sprintf(`alive after SIGKILL: pid %d "task" in state D (`, pids[1]))
+		checkUnkillable(w.T, step, pids[1], fmt.Sprintf(`alive after SIGKILL: pid %d "task" in state D (state D, or I on Lustre, `, pids[1]))
 		require.ErrorIs(w, step.Kill(w.Context()), context.DeadlineExceeded, "KillTimeout stands in for a deadline")
 		w.fake.ExitProcess(pids[1])
 		ctx, cancel := context.WithTimeout(w.Context(), patient)

@@ -47,7 +47,7 @@ func Survivors(pids []int, read func(path string) ([]byte, error), cause error) 
 }
 
 func (e *SurvivorsError) Error() string {
-	return fmt.Sprintf("alive after SIGKILL: %s (state D is a wait for storage or a driver): %v", strings.Join(e.names, ", "), e.cause)
+	return fmt.Sprintf("alive after SIGKILL: %s (state D, or I on Lustre, is a wait for storage or a driver): %v", strings.Join(e.names, ", "), e.cause)
 }
 
 func (e *SurvivorsError) Unwrap() error { return e.cause }
