@@ -7,6 +7,7 @@ import (
 	"os"
 	"syscall"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 )
 
@@ -15,7 +16,7 @@ const stdoutPath = "-"
 var errRecordNotWritten = errors.New("the record could not be written")
 
 // recordFile is where -json goes. It is opened before the step runs, while a wrong
-// path loses nothing, and keeps what it holds until there is a record to replace that.
+// path loses nothing, and keeps what it holds until there is the record of a step that ran.
 type recordFile struct {
 	*os.File
 	replaces bool // it is a regular file, and not one that the tasks print to
@@ -59,6 +60,10 @@ func (f *recordFile) write(record supervisor.Record) error {
 	}
 	if info.Sys().(*syscall.Stat_t).Nlink == 0 {
 		return fmt.Errorf("%s was removed while the step ran", f.Name())
+	}
+	launchFailed := len(record.Tasks) == 0 && record.State != jobstep.StepLost
+	if launchFailed && info.Size() > 0 {
+		return nil // a mistyped command must not cost the results of an earlier run
 	}
 	if err := f.Truncate(0); err != nil {
 		return err

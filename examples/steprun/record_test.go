@@ -17,6 +17,8 @@ func TestOnlyARecordReplacesAnEarlierOne(t *testing.T) {
 
 	require.NoError(t, os.WriteFile(path, []byte(earlier), 0o644))
 	steprun(t, "-json", path, "-mem", "1G", "true").exits(exitFailed)
+	steprun(t, "-json", path, "no-such-command").exits(exitNotFound)
+	steprun(t, "-json", path, "-state", t.TempDir()+"/state", "-output", path+"/below-a-file", "true").exits(exitFailed)
 	kept, err := os.ReadFile(path)
 	require.NoError(t, err)
 	assert.Equal(t, earlier, string(kept))
@@ -25,6 +27,13 @@ func TestOnlyARecordReplacesAnEarlierOne(t *testing.T) {
 	p.exits(1)
 	p.reportPath = path
 	assert.Equal(t, 1, p.report().Status())
+}
+
+func TestFailedLaunchIsRecordedWhereThatLosesNothing(t *testing.T) {
+	t.Parallel()
+	p := steprun(t, "no-such-command")
+	p.exits(exitNotFound)
+	assert.Contains(t, p.report().Cause, "no-such-command")
 }
 
 func TestNoStatusHidesARecordThatWasNotWritten(t *testing.T) {
