@@ -7,10 +7,13 @@ import (
 	"log"
 	"math"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/jobstep/jobstep/filemon"
 )
 
@@ -30,7 +33,7 @@ type watchOptions struct {
 }
 
 func (w *watchOptions) addFlags(f *flag.FlagSet) {
-	f.StringVar(&w.path, "watch", "", "end the step and exit 124 when `FILE` stops changing")
+	f.Var(parsed(&w.path, parsePath), "watch", "end the step and exit 124 when `FILE` stops changing; it may be a pattern, as for -output")
 	f.BoolVar(&w.cpu, "watch-cpu", false, "take CPU time as a sign of life, alone or beside -watch")
 	w.every, w.misses = defaultWatchEvery, defaultWatchMisses
 	f.Var(parsed(&w.every, jobstep.ParseDuration), "watch-every", "`TIME` between checks for a sign of life")
@@ -40,16 +43,24 @@ func (w *watchOptions) addFlags(f *flag.FlagSet) {
 
 func (w *watchOptions) isWanted() bool { return w.path != "" || w.cpu }
 
-func (w *watchOptions) validate() (err error) {
+func (w *watchOptions) validate(spec supervisor.Spec) (err error) {
 	switch {
 	case w.every <= 0 || w.every > 366*24*time.Hour:
 		return errors.New("-watch-every must be above 0 and at most 366 days")
 	case w.misses < 1 || w.misses > math.MaxInt32:
 		return fmt.Errorf("-watch-misses must be from 1 to %d", math.MaxInt32)
+	case spec.Tasks > 1 && expandPattern(w.path, spec.ID, 0) != expandPattern(w.path, spec.ID, 1):
+		return fmt.Errorf("-watch takes one file; in place of %%t, type a task's number, such as %d", spec.FirstTask)
 	case w.path != "":
-		w.path, err = filepath.Abs(w.path) // -resume may run elsewhere
+		w.path, err = filepath.Abs(expandPattern(w.path, spec.ID, spec.FirstTask)) // -resume may run elsewhere
 	}
 	return err
+}
+
+// expandPattern lets -watch be given what -output was. Taken literally, that would
+// name a file that never appears, and a healthy step would be killed for it.
+func expandPattern(pattern string, id jobstep.StepID, task int) string {
+	return strings.NewReplacer("%j", id.Job(), "%s", id.Step(), "%t", strconv.Itoa(task), "%%", "%").Replace(pattern)
 }
 
 func (w *watchOptions) checkAccounting(plugin string) error {

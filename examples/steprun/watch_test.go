@@ -41,3 +41,13 @@ func TestDefaultAllowanceSuitsNetworkFileSystems(t *testing.T) {
 	assert.GreaterOrEqual(t, o.watch.every*time.Duration(o.watch.misses), 3*time.Minute)
 	assert.False(t, o.watch.blameUnseen)
 }
+
+func TestWatchNamesTheFileThatItsUserMeans(t *testing.T) {
+	for typed, want := range map[string]string{"/out-%j.%s.%t": "/out-42.batch.7", "/50%/%%t": "/50%/%t"} {
+		assert.Equal(t, want, mustParse(t, "-watch", typed, "-id", "42.batch", "-first-task", "7", "true").watch.path)
+	}
+	_, err := parseOptions([]string{"-watch", "out-%t", "-n", "2", "true"})
+	require.ErrorContains(t, err, "type a task's number, such as 0")
+	_, err = parseOptions([]string{"-watch", "-watch-cpu", "true"})
+	require.ErrorContains(t, err, "want a file's name")
+}
