@@ -81,6 +81,8 @@ func (s site) memoryLimits(allocated, memory, swap jobstep.Size) (jobstep.Size, 
 		ram = bounded(share(100 + s.swapPercent))
 		total = ram
 	}
+	// The key's default is no, as in Slurm. A limit that is set outright keeps its own default.
+	swapIsFree := s.constrainSwap == no || (s.constrainSwap == unanswered && memory == 0)
 	// An outright limit stands unless the site's is lower.
 	if ram > 0 {
 		memory = min(cmp.Or(memory, ram), ram)
@@ -89,7 +91,10 @@ func (s site) memoryLimits(allocated, memory, swap jobstep.Size) (jobstep.Size, 
 	case swap > 0 || memory == 0: // set outright, or there is no limit for it to extend
 	case s.constrainSwap == yes:
 		swap = min(total-memory, share(s.swapPercent))
-	case s.constrainSwap == no:
+		if room := s.maxTotal - min(memory, s.maxTotal); s.maxTotal > 0 && (swap > room || allocated == 0) {
+			swap = room
+		}
+	case swapIsFree:
 		swap = limit.UnlimitedSwap
 	}
 	return memory, swap

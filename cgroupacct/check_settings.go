@@ -20,7 +20,7 @@ const FeatureSettings Feature = "settings"
 // ignoredKeys are the keys of Slurm that bear on a step's containment or its
 // figures, and that jobstep does not act on.
 var ignoredKeys = strings.Fields(`
-	MaxSwapPercent ConstrainKmemSpace AllowedKmemSpace MaxKmemPercent MinKmemSpace
+	ConstrainKmemSpace AllowedKmemSpace MaxKmemPercent MinKmemSpace
 	AllowedDevicesFile TaskAffinity SignalChildrenProcesses CgroupPlugin CgroupAutomount CgroupReleaseAgentDir
 	CgroupSlice CgroupJobIdPaths EnableControllers EnableExtraControllers IgnoreSystemd IgnoreSystemdOnFailure SystemdTimeout
 	ProctrackType TaskPluginParam JobContainerType NamespaceType MemLimitEnforce VSizeFactor KillWait KillOnBadExit OverTimeLimit
@@ -71,6 +71,7 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 	}
 	if s.constrainSwap != yes {
 		nameKey("AllowedSwapSpace", " without ConstrainSwapSpace=yes")
+		nameKey("MaxSwapPercent", " without ConstrainSwapSpace=yes")
 		nameKey("MemorySwappiness", " without ConstrainSwapSpace=yes")
 	} else if !memoryIsV1 {
 		nameKey("MemorySwappiness", " on cgroup v2")

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proctree"
+	"github.com/jobstep/jobstep/internal/slurmconf"
 )
 
 // site is what a site's cgroup.conf and slurm.conf say of limits and figures.
@@ -20,6 +22,7 @@ type site struct {
 
 	ramPercent, swapPercent float64      // of the allocated memory
 	minRAM, maxRAM          jobstep.Size // of a limit that the site sets; a maxRAM of 0 is none
+	maxTotal                jobstep.Size // likewise, of memory and swap together
 	swappiness              int
 	hasSwappiness           bool
 	sharing                 proctree.Sharing
@@ -40,7 +43,8 @@ const (
 )
 
 func readSite(conf *jobstep.Conf) (site, error) {
-	s := site{ramPercent: 100, minRAM: defaultMinRAM}
+	configured := realMemory(conf)
+	s := site{ramPercent: 100, minRAM: defaultMinRAM, maxRAM: configured}
 	var errs []error
 	read := func(key string, parse func(value string) error) {
 		setting, _ := conf.Lookup(key)
@@ -64,7 +68,8 @@ func readSite(conf *jobstep.Conf) (site, error) {
 	read("AllowedRAMSpace", percentInto(&s.ramPercent))
 	read("AllowedSwapSpace", percentInto(&s.swapPercent))
 	read("MinRAMSpace", s.parseMinRAM)
-	read("MaxRAMPercent", s.parseMaxRAM)
+	read("MaxRAMPercent", shareOfNodeInto(&s.maxRAM, configured))
+	read("MaxSwapPercent", shareOfNodeInto(&s.maxTotal, configured))
 	read("MemorySwappiness", s.parseSwappiness)
 	read("JobAcctGatherParams", s.parseGatherParams)
 	return s, cmp.Or(errs...)
@@ -129,17 +134,46 @@ func (s *site) parseMinRAM(value string) (err error) {
 	return nil
 }
 
-func (s *site) parseMaxRAM(value string) error {
-	var percent float64
-	if err := percentInto(&percent)(value); err != nil {
-		return err
+// shareOfNodeInto reads a percentage of the node's memory, which is the physical one
+// unless it is configured.
+func shareOfNodeInto(share *jobstep.Size, configured jobstep.Size) func(string) error {
+	return func(value string) error {
+		var percent float64
+		if err := percentInto(&percent)(value); err != nil {
+			return err
+		}
+		var node syscall.Sysinfo_t
+		if err := syscall.Sysinfo(&node); err != nil {
+			return err
+		}
+		physical := jobstep.Size(node.Totalram) * jobstep.Size(node.Unit)
+		*share = max(percentOf(cmp.Or(configured, physical), percent), minMemoryLimit)
+		return nil
 	}
-	var node syscall.Sysinfo_t
-	if err := syscall.Sysinfo(&node); err != nil {
-		return err
+}
+
+// realMemory returns the RealMemory of this host's NodeName line, or 0. Slurm's
+// default of 1 MiB, which sites also spell out, means that memory is not scheduled.
+func realMemory(conf *jobstep.Conf) jobstep.Size {
+	host, _ := os.Hostname() // without one, no line matches
+	short, _, _ := strings.Cut(host, ".")
+	var byDefault string
+	for _, line := range conf.Records("NodeName") {
+		memory, _ := line.Lookup("RealMemory")
+		hostnames, _ := line.Lookup("NodeHostname")
+		hosts := cmp.Or(hostnames.Value, line[0].Value)
+		switch text := cmp.Or(memory.Value, byDefault); {
+		case strings.EqualFold(line[0].Value, "DEFAULT"):
+			byDefault = text
+		case slurmconf.ListsHost(hosts, short) || slurmconf.ListsHost(hosts, host):
+			mebibytes, err := strconv.ParseUint(text, 10, 40)
+			if err != nil || mebibytes <= 1 {
+				return 0
+			}
+			return jobstep.Size(mebibytes << 20)
+		}
 	}
-	s.maxRAM = max(percentOf(jobstep.Size(node.Totalram)*jobstep.Size(node.Unit), percent), minMemoryLimit)
-	return nil
+	return 0
 }
 
 func percentOf(size jobstep.Size, percent float64) jobstep.Size {

@@ -3,6 +3,7 @@ package cgroupacct_test
 import (
 	"errors"
 	"log/slog"
+	"os"
 	"os/exec"
 	"strconv"
 	"strings"
@@ -23,6 +24,10 @@ func TestEnforcedMemory(t *testing.T) {
 	var node syscall.Sysinfo_t
 	require.NoError(t, syscall.Sysinfo(&node))
 	half := jobstep.Size(node.Totalram) * jobstep.Size(node.Unit) / 2
+	host, err := os.Hostname()
+	require.NoError(t, err)
+	const both = "ConstrainRAMSpace=yes ConstrainSwapSpace=yes "
+	nodes := "\nNodeName=DEFAULT RealMemory=1000\nNodeName=other[1-9] RealMemory=5\nNodeName=more[1,2]," + host
 	type sizes struct{ memory, swap jobstep.Size }
 	for _, c := range []struct {
 		conf           string
@@ -34,21 +39,30 @@ func TestEnforcedMemory(t *testing.T) {
 		{"ConstrainRAMSpace=no", 100 * mib, sizes{}, sizes{}},
 		{"ConstrainRAMSpace=no", 0, sizes{100 * mib, mib}, sizes{100 * mib, mib}},
 		{"ConstrainRAMSpace=yes", 0, sizes{}, sizes{}},
-		{"constrainramspace=YES", 100 * mib, sizes{}, sizes{100 * mib, 0}},
-		{"ConstrainRAMSpace=yes AllowedRAMSpace=101.5", 200 * mib, sizes{}, sizes{203 * mib, 0}},
+		{"constrainramspace=YES", 100 * mib, sizes{}, sizes{100 * mib, unlimited}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=101.5", 200 * mib, sizes{}, sizes{203 * mib, unlimited}},
 		{"ConstrainRAMSpace=yes AllowedRAMSpace=150", 0, sizes{100 * mib, 0}, sizes{100 * mib, 0}},
 		{"ConstrainRAMSpace=yes AllowedRAMSpace=50%", 0, sizes{100 * mib, 0}, sizes{50 * mib, 0}},
-		{"ConstrainRAMSpace=yes AllowedRAMSpace=0 MinRAMSpace=0", 100 * mib, sizes{}, sizes{mib, 0}},
-		{"ConstrainRAMSpace=yes", 10 * mib, sizes{}, sizes{30 * mib, 0}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=0 MinRAMSpace=0", 100 * mib, sizes{}, sizes{mib, unlimited}},
+		{"ConstrainRAMSpace=yes", 10 * mib, sizes{}, sizes{30 * mib, unlimited}},
 		{"ConstrainRAMSpace=yes", 0, sizes{10 * mib, 0}, sizes{10 * mib, 0}},
 		{"ConstrainRAMSpace=yes ConstrainSwapSpace=yes AllowedSwapSpace=50 MinRAMSpace=120", 100 * mib, sizes{}, sizes{120 * mib, 30 * mib}},
-		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 100 * mib, sizes{}, sizes{100 * mib, 0}},
-		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 1 << 50, sizes{}, sizes{half, 0}},
-		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 0, sizes{}, sizes{half, 0}},
+		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 100 * mib, sizes{}, sizes{100 * mib, unlimited}},
+		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 1 << 50, sizes{}, sizes{half, unlimited}},
+		{"ConstrainRAMSpace=yes MaxRAMPercent=50", 0, sizes{}, sizes{half, unlimited}},
+		{both + "MaxRAMPercent=50" + nodes, 0, sizes{}, sizes{500 * mib, 0}},
+		{both + "MaxRAMPercent=50" + nodes + " RealMemory=1", 0, sizes{}, sizes{half, 0}},
+		{both + "AllowedRAMSpace=150" + nodes, 900 * mib, sizes{}, sizes{1000 * mib, 0}},
+		{both + "\nNodeName=alias RealMemory=200 NodeHostname=" + host, 0, sizes{}, sizes{200 * mib, 0}},
+		{"MaxRAMPercent=50" + nodes, 0, sizes{}, sizes{}},
+		{both + "AllowedSwapSpace=50 MaxSwapPercent=80" + nodes, 100 * mib, sizes{}, sizes{100 * mib, 50 * mib}},
+		{both + "AllowedSwapSpace=50 MaxSwapPercent=80" + nodes, 700 * mib, sizes{}, sizes{700 * mib, 100 * mib}},
+		{both + "AllowedSwapSpace=50 MaxSwapPercent=0" + nodes, 700 * mib, sizes{}, sizes{700 * mib, 0}},
+		{both + "MaxRAMPercent=50 MaxSwapPercent=80" + nodes, 0, sizes{}, sizes{500 * mib, 300 * mib}},
 		{"ConstrainSwapSpace=no MaxRAMPercent=50", 0, sizes{}, sizes{}},
 		{"ConstrainRAMSpace=yes TaskPlugin=task/affinity", 100 * mib, sizes{}, sizes{}},
-		{"ConstrainRAMSpace=yes TaskPlugin=affinity,cgroup JobAcctGatherType=none", 100 * mib, sizes{}, sizes{100 * mib, 0}},
-		{"ConstrainRAMSpace=yes AllowedRAMSpace=1000000", 1 << 61, sizes{}, sizes{unlimited, 0}},
+		{"ConstrainRAMSpace=yes TaskPlugin=affinity,cgroup JobAcctGatherType=none", 100 * mib, sizes{}, sizes{100 * mib, unlimited}},
+		{"ConstrainRAMSpace=yes AllowedRAMSpace=1000000", 1 << 61, sizes{}, sizes{unlimited, unlimited}},
 		{"ConstrainRAMSpace=yes ConstrainSwapSpace=no", 100 * mib, sizes{}, sizes{100 * mib, unlimited}},
 		{"ConstrainRAMSpace=yes ConstrainSwapSpace=yes AllowedRAMSpace=150 AllowedSwapSpace=10", 100 * mib, sizes{}, sizes{150 * mib, 10 * mib}},
 		{"ConstrainSwapSpace=yes AllowedRAMSpace=10 AllowedSwapSpace=50", 100 * mib, sizes{}, sizes{150 * mib, 0}},
@@ -98,7 +112,7 @@ func TestCheckNamesIgnoredKeys(t *testing.T) {
 	assert.True(t, settings(cgrouptest.NewV1(t), "cgroup.conf", honoured).Supported)
 	for _, c := range []struct{ file, text, want string }{
 		{"cgroup.conf", honoured, "MemorySwappiness on cgroup v2 (cgroup.conf:1)"},
-		{"cgroup.conf", "maxswappercent=90\nConstrainRAM=yes", "maxswappercent (cgroup.conf:1), ConstrainRAM (cgroup.conf:2)"},
+		{"cgroup.conf", "maxswappercent=90\nConstrainRAM=yes", "maxswappercent without ConstrainSwapSpace=yes (cgroup.conf:1), ConstrainRAM (cgroup.conf:2)"},
 		{"limits.conf", "SlurmdPort=1\nConstraintCores=yes", "ConstraintCores, perhaps for ConstrainCores (limits.conf:2)"},
 		{"slurm.conf", "TaskPlugin=task/none\nConstrainCores=yes", "ConstrainCores without task/cgroup in TaskPlugin (slurm.conf:2)"},
 		{"slurm.conf", "TaskPlugin=task/cgroup,task/affinity\nNamespaceType=namespace/tmpfs", `TaskPlugin="task/affinity" (slurm.conf:1), NamespaceType (slurm.conf:2)`},
@@ -118,7 +132,7 @@ func TestKernelSiteLimitsBite(t *testing.T) { siteLimitsBite(kernelWorld(t)) }
 
 func siteLimitsBite(w *world) {
 	t := w.T
-	node, _ := choose(t, w.cfg, confOf(t, "JobAcctGatherType=linux ConstrainRAMSpace=yes AllowedRAMSpace=400 ConstrainCores=yes ConstrainDevices=yes"))
+	node, _ := choose(t, w.cfg, confOf(t, "JobAcctGatherType=linux ConstrainRAMSpace=yes ConstrainSwapSpace=yes AllowedRAMSpace=400 ConstrainCores=yes ConstrainDevices=yes"))
 	granted := cgroupacct.Allocation{Memory: 16 * mib, CPUs: []int{1}, WithheldDevices: []string{"/dev/full"}}
 	step := create(t, node, stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{Allocation: granted}})
 	wait(t, step, 0, run(t, step, 0, "touch=32"))

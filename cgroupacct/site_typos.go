@@ -10,7 +10,7 @@ import (
 
 // limitKeys are those of cgroup.conf whose misspelling would lift a limit.
 var limitKeys = strings.Fields(`ConstrainRAMSpace ConstrainSwapSpace ConstrainCores ConstrainDevices
-	AllowedRAMSpace AllowedSwapSpace MaxRAMPercent MinRAMSpace MemorySwappiness`)
+	AllowedRAMSpace AllowedSwapSpace MaxRAMPercent MaxSwapPercent MinRAMSpace MemorySwappiness`)
 
 // unknownKeys returns the settings that look meant for us and that neither we nor
 // Slurm know: any in a cgroup.conf, and elsewhere those close to one of limitKeys.

@@ -1,5 +1,5 @@
-// Package slurmconf reads the syntax of slurm.conf and its kin, and the times in
-// their values.
+// Package slurmconf reads the syntax of slurm.conf and its kin, and the times and
+// lists of hosts in their values.
 package slurmconf
 
 import (
