@@ -143,7 +143,7 @@ func (o *options) validate() (err error) {
 	if o.sysroot != "" {
 		o.sysroot, err = filepath.Abs(o.sysroot) // -resume may run elsewhere
 	}
-	return cmp.Or(err, o.watch.validate(o.spec))
+	return cmp.Or(err, o.checkRecordPath(), o.watch.validate(o.spec))
 }
 
 func (o *options) applySettings() error {

@@ -23,6 +23,21 @@ type recordFile struct {
 	isNew    bool // we made it, and it has no record yet
 }
 
+// checkRecordPath refuses a -json file in which the record would replace other results.
+func (o *options) checkRecordPath() error {
+	record := lastingPath(o.report)
+	if info, err := os.Stat(record); record == "" || (err == nil && !info.Mode().IsRegular()) {
+		return nil
+	}
+	ofTask := func(pattern string) string { return expandPattern(pattern, o.spec.ID, o.spec.FirstTask) }
+	for _, other := range []string{o.profile, ofTask(o.spec.Output), ofTask(o.spec.Error)} {
+		if lastingPath(other) == record {
+			return fmt.Errorf("-json would replace the output or the profile in %s; give it a file of its own", other)
+		}
+	}
+	return nil
+}
+
 func openRecordFile(path string) (*recordFile, error) {
 	if path == stdoutPath {
 		return &recordFile{File: os.Stdout}, nil

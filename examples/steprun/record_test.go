@@ -36,6 +36,14 @@ func TestFailedLaunchIsRecordedWhereThatLosesNothing(t *testing.T) {
 	assert.Contains(t, p.report().Cause, "no-such-command")
 }
 
+func TestRecordMayNotReplaceOtherResults(t *testing.T) {
+	for _, flag := range []string{"-output", "-error", "-profile"} {
+		_, err := parseOptions([]string{"-json", "log", flag, "./log", "true"})
+		require.ErrorContains(t, err, "a file of its own")
+		mustParse(t, "-json", os.DevNull, flag, os.DevNull, "true")
+	}
+}
+
 func TestNoStatusHidesARecordThatWasNotWritten(t *testing.T) {
 	t.Parallel()
 	removed := t.TempDir() + "/record"
