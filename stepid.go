@@ -13,6 +13,10 @@ const (
 	InteractiveStep = "interactive"
 )
 
+// WholeJob is the name of the step that stands for its job. Its limits and its usage are
+// those of all the job's steps together, and a supervisor's job has its record under it.
+const WholeJob = "whole-job"
+
 const maxIDLength = 128
 
 // StepID names one step of one job, written "JOB.STEP". It is comparable, and

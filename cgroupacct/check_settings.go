@@ -23,7 +23,7 @@ var ignoredKeys = strings.Fields(`
 	ConstrainKmemSpace AllowedKmemSpace MaxKmemPercent MinKmemSpace
 	AllowedDevicesFile TaskAffinity SignalChildrenProcesses CgroupPlugin CgroupAutomount CgroupReleaseAgentDir
 	CgroupSlice CgroupJobIdPaths EnableControllers EnableExtraControllers IgnoreSystemd IgnoreSystemdOnFailure SystemdTimeout
-	ProctrackType TaskPluginParam JobContainerType NamespaceType MemLimitEnforce VSizeFactor KillWait KillOnBadExit OverTimeLimit
+	ProctrackType TaskPluginParam MemLimitEnforce VSizeFactor KillWait KillOnBadExit OverTimeLimit
 	UnkillableStepProgram PropagateResourceLimits PropagateResourceLimitsExcept PropagatePrioProcess
 	DefMemPerCPU DefMemPerGPU DefMemPerNode MaxMemPerCPU MaxMemPerNode
 	AcctGatherEnergyType AcctGatherInterconnectType AcctGatherNodeFreq ProfileHDF5Dir ProfileHDF5Default`)
@@ -78,6 +78,8 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 	}
 	nameWords("JobAcctGatherParams", "usepss", "noshared", "noshare")
 	nameWords("TaskPlugin", "task/cgroup", "cgroup", "task/none", "none")
+	nameWords("JobContainerType", "job_container/tmpfs", "tmpfs", "job_container/none", "none")
+	nameWords("NamespaceType", "namespace/tmpfs", "tmpfs", "namespace/none", "none")
 	if mount := conf.Get("CgroupMountpoint"); filepath.Clean(mount) != "/sys/fs/cgroup" {
 		nameKey("CgroupMountpoint", " except by the release agent")
 	}

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/hierarchy"
@@ -76,6 +77,15 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 		return nil, err
 	}
 	return n.adoptJob(job, newKnownLimits(cfg.Limits, limits)), nil
+}
+
+// PrivateTmp reports whether the site's JobContainerType or NamespaceType wants a /tmp
+// and a /dev/shm for each job. A supervisor then gives those to its jobs.
+func (n *Node) PrivateTmp() bool { return n.site.privateTmp }
+
+func wantsPrivateTmp(conf *jobstep.Conf) bool {
+	container, namespace := strings.ToLower(conf.Get("JobContainerType")), strings.ToLower(conf.Get("NamespaceType"))
+	return strings.TrimPrefix(container, "job_container/") == "tmpfs" || strings.TrimPrefix(namespace, "namespace/") == "tmpfs"
 }
 
 // RecoverJobs is [Node.Recover] for the jobs that an earlier manager did not

@@ -26,6 +26,7 @@ type site struct {
 	swappiness              int
 	hasSwappiness           bool
 	sharing                 proctree.Sharing
+	privateTmp              bool
 }
 
 // answer is the value of a yes-or-no key.
@@ -72,6 +73,7 @@ func readSite(conf *jobstep.Conf) (site, error) {
 	read("MaxSwapPercent", shareOfNodeInto(&s.maxTotal, configured))
 	read("MemorySwappiness", s.parseSwappiness)
 	read("JobAcctGatherParams", s.parseGatherParams)
+	s.privateTmp = wantsPrivateTmp(conf)
 	return s, cmp.Or(errs...)
 }
 

@@ -115,7 +115,7 @@ func TestCheckNamesIgnoredKeys(t *testing.T) {
 		{"cgroup.conf", "maxswappercent=90\nConstrainRAM=yes", "maxswappercent without ConstrainSwapSpace=yes (cgroup.conf:1), ConstrainRAM (cgroup.conf:2)"},
 		{"limits.conf", "SlurmdPort=1\nConstraintCores=yes", "ConstraintCores, perhaps for ConstrainCores (limits.conf:2)"},
 		{"slurm.conf", "TaskPlugin=task/none\nConstrainCores=yes", "ConstrainCores without task/cgroup in TaskPlugin (slurm.conf:2)"},
-		{"slurm.conf", "TaskPlugin=task/cgroup,task/affinity\nNamespaceType=namespace/tmpfs", `TaskPlugin="task/affinity" (slurm.conf:1), NamespaceType (slurm.conf:2)`},
+		{"slurm.conf", "TaskPlugin=task/cgroup,task/affinity\nNamespaceType=namespace/linux", `TaskPlugin="task/affinity" (slurm.conf:1), NamespaceType="namespace/linux" (slurm.conf:2)`},
 		{"cgroup.conf", "ConstrainRAMSpace=yes AllowedRAMSpace=150", "AllowedRAMSpace's throttling between the allocation and the limit (cgroup.conf:1)"},
 		{"cgroup.conf", "AllowedRAMSpace=90", "AllowedRAMSpace without ConstrainRAMSpace=yes (cgroup.conf:1)"},
 		{"slurm.conf", "SlurmdPort=1\nJobAcctGatherParams=UsePss,OverMemoryKill", `JobAcctGatherParams="OverMemoryKill" (slurm.conf:2)`},

@@ -76,6 +76,8 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 		d = e.limit(effect.Wish, state)
 	case life.Deposit:
 		d.Err = e.deposit(state)
+	case life.Collect:
+		d.Err = e.collect(storing, state)
 	case life.Read:
 		d = e.read(state)
 	case life.Conclude:
@@ -171,10 +173,13 @@ func (e *effects) use(step *cgroupacct.Step) error {
 func (e *effects) startKeeper(ctx context.Context) (d life.Done) {
 	files := keeper.Files{Stdin: e.spec.Stdin, Stdout: e.spec.Stdout, Stderr: e.spec.Stderr}
 	var err error
+	if e.spec.asJob != nil && e.kept == nil {
+		return life.Done{Err: fmt.Errorf("a driver of your own cannot have a keeper, so no job: %w", errors.ErrUnsupported)}
+	}
 	if e.sup.keeper == nil || e.kept == nil {
 		err = e.keeper.startInProcess(e.cgroup, e.sup.hasCgroups(), files, e.step)
 	} else {
-		err = e.keeper.spawn(ctx, e.sup.keeper, e.kept, e.dir, files, e.step)
+		err = e.spawnKeeper(ctx, files)
 		e.kept.LeaveFreezingTo(e.keeper.freezeBriefly)
 	}
 	if d.Keeper, d.Err = e.keeper.process, err; err == nil {
@@ -185,6 +190,9 @@ func (e *effects) startKeeper(ctx context.Context) (d life.Done) {
 
 func (e *effects) attend(ctx context.Context, state life.Saved, again bool) error {
 	cfg, own := e.sup.cfg, e.spec.With
+	if state.IsJob() {
+		cfg.With = cfg.WithJobs
+	}
 	if e.plan == nil && cfg.WithRecovered != nil {
 		own = cfg.WithRecovered(publicOf(state))
 	}
@@ -242,6 +250,7 @@ func (e *effects) launch(state life.Saved) (err error) {
 		return errors.New("its cgroups were removed before its tasks had started")
 	}
 	plan.Observed, plan.Clock, plan.KillTimeout = e.attendants.ObservesOutput(), state.Clock, time.Minute
+	e.borrowOwnUser(plan)
 	if e.kept != nil {
 		if err := e.place(ctx, plan); err != nil {
 			return err
@@ -518,6 +527,7 @@ func (e *effects) conclude(state life.Saved) error {
 
 func (e *effects) summarize(state life.Saved, verdict life.Verdict) (d life.Done) {
 	e.record = makeRecord(state, verdict, e.sup.cfg.Host, e.report, e.attendants.Summarize())
+	e.completeRecord(state)
 	if e.dir != nil {
 		d.Record, d.Err = json.Marshal(e.record)
 		d.Accounting = e.accounting(state)

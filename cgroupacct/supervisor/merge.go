@@ -34,6 +34,7 @@ func Merge(records ...Record) (Record, error) {
 	merged := first
 	merged.State, merged.Cause = jobstep.StepCompleted, ""
 	merged.Tasks, merged.Usage, merged.Stats, merged.Incomplete = []TaskRecord{}, jobstep.Usage{}, map[string]jobstep.Stat{}, nil
+	merged.Job = mergeJobs(records)
 	var hosts, gatherers []string
 	measuredOn := map[string]int{}
 	for _, node := range records {

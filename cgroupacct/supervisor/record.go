@@ -41,6 +41,9 @@ type Record struct {
 	// Usage is the step's as a whole, with what its attendants measured.
 	Usage jobstep.Usage `json:"usage"`
 
+	// Job is nil but for a job, which has no Tasks, and whose Usage is that of all its steps.
+	Job *JobRecord `json:"job,omitempty"`
+
 	// Incomplete names what may be too low or missing: an attendant or a source of
 	// the sampler, "accounting" for the tasks' usage, "status", "output", or "state"
 	// where the step's user, start and limits were lost.
@@ -55,6 +58,9 @@ type TaskRecord struct {
 	// Status is as a shell has it, 128 + signal for a task that was killed, or
 	// [cgroupacct.UnknownStatus].
 	Status int `json:"status"`
+	// Adopted marks a task that the manager attached through [Step.Accounting]. Only its
+	// own parent learns its status.
+	Adopted bool `json:"adopted,omitempty"`
 	// Signal is the signal that killed the task, or 0 if it exited by itself.
 	Signal int `json:"signal,omitempty"`
 	// End is when its first process exited, or zero if that is not known.
@@ -67,11 +73,16 @@ type TaskRecord struct {
 // Status returns the highest status of any task, as [cgroupacct.Report.Status] does.
 // A step that was cancelled or ran out of time can have 0: see [Record.State].
 func (r Record) Status() int {
-	var report cgroupacct.Report
-	for _, task := range r.Tasks {
-		report.Tasks = append(report.Tasks, cgroupacct.TaskReport{Status: task.Status})
+	if r.Job != nil {
+		return r.Job.Status
 	}
-	return report.Status()
+	var statuses []int
+	for _, task := range r.Tasks {
+		if !task.Adopted {
+			statuses = append(statuses, task.Status)
+		}
+	}
+	return highestStatus(statuses...)
 }
 
 // Elapsed returns the time from the step's start to its end, less that suspended.
@@ -111,7 +122,8 @@ func makeRecord(saved life.Saved, verdict life.Verdict, host string, report cgro
 		})
 	}
 	record.addTasks(saved.TaskStates, report, summaries)
-	if slices.ContainsFunc(record.Tasks, func(t TaskRecord) bool { return t.Status == cgroupacct.UnknownStatus }) {
+	record.markAdopted(saved)
+	if slices.ContainsFunc(record.Tasks, func(t TaskRecord) bool { return t.Status == cgroupacct.UnknownStatus && !t.Adopted }) {
 		record.Incomplete = append(record.Incomplete, life.IncompleteStatus)
 	}
 	record.Incomplete = sortedSet(record.Incomplete)

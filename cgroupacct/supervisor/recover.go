@@ -19,7 +19,7 @@ import (
 // moment to die, and a child that it has just forked shares them until exec.
 const dyingPatience = 2 * time.Second
 
-// SavedStep is a step in a state directory.
+// SavedStep is a step in a state directory, or a job if it is named [jobstep.WholeJob].
 type SavedStep struct {
 	ID   jobstep.StepID
 	User jobstep.User
@@ -58,7 +58,8 @@ func Saved(stateDir string) ([]SavedStep, error) {
 
 // Recover takes over the steps that earlier managers left in the state directory,
 // and passes over those of a live one. Each then runs, is stored and is removed as
-// if this manager had started it, whether or not anybody waits for it.
+// if this manager had started it, whether or not anybody waits for it. It takes over
+// jobs likewise, which [Supervisor.Jobs] then lists.
 //
 // Each step is taken over by itself, and either whole or not at all. Those that come
 // beside an error are good. The others are as they were, and Recover may be called
@@ -102,12 +103,12 @@ func (s *Supervisor) Recover(ctx context.Context) ([]*Step, error) {
 			if errs[i] == nil || isNotOurs || errors.Is(errs[i], life.ErrNothingLeft) {
 				errs[i] = nil
 			} else {
-				errs[i] = fmt.Errorf("supervisor: recover step %s: %w", id, errs[i])
+				errs[i] = fmt.Errorf("supervisor: recover %s: %w", nameOf(id), errs[i])
 			}
 		})
 	}
 	all.Wait()
-	return slices.DeleteFunc(steps, func(step *Step) bool { return step == nil }), errors.Join(errs...)
+	return slices.DeleteFunc(steps, func(step *Step) bool { return step == nil || step.isJob() }), errors.Join(errs...)
 }
 
 // lockAll returns a directory or an error for each id.

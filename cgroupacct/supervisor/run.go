@@ -18,6 +18,9 @@ func (s *Supervisor) newStep(saved life.Saved) *Step {
 	}
 	step.effects = &effects{sup: s, step: step}
 	step.effects.attendants = attend.NewGroup(step.effects.warn)
+	if saved.IsJob() {
+		step.job = &Job{whole: step}
+	}
 	return step
 }
 

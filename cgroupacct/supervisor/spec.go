@@ -14,6 +14,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/life"
 	"github.com/jobstep/jobstep/cgroupacct/internal/statedir"
 	"github.com/jobstep/jobstep/internal/stdio"
 	"golang.org/x/sys/unix"
@@ -81,6 +82,9 @@ type Spec struct {
 	With []jobstep.Attendant
 	// Note is up to 64 KiB of the manager's own, kept with the step.
 	Note []byte
+
+	asJob  *life.Job // set for the step that stands for a job
+	within *Job      // set for any other step of one
 }
 
 // Task is what is different about one task. An empty Command or Dir means the
@@ -102,7 +106,9 @@ const (
 
 // checked returns s with its defaults.
 func (s Spec) checked() (Spec, error) {
-	s.Tasks = cmp.Or(s.Tasks, 1)
+	if s.asJob == nil {
+		s.Tasks = cmp.Or(s.Tasks, 1)
+	}
 	s.Dir = cmp.Or(s.Dir, "/")
 	s.Error = cmp.Or(s.Error, s.Output)
 	s.Grace = max(cmp.Or(s.Grace, 30*time.Second), 0)
@@ -149,6 +155,9 @@ func windowOf(files ...*os.File) (rows, columns uint16) {
 
 // plan takes a checked Spec.
 func (s Spec) plan() (*wire.Plan, error) {
+	if s.asJob != nil {
+		return &wire.Plan{UID: s.User.UID, GID: s.User.GID, Time: s.Time, Grace: s.Grace, Job: &wire.JobPlan{MainStep: s.asJob.MainStep}}, nil
+	}
 	share := s.BufferSize / jobstep.Size(2*s.Tasks)
 	plan := &wire.Plan{
 		UID: s.User.UID, GID: s.User.GID, Groups: s.User.Groups,

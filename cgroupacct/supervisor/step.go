@@ -24,6 +24,7 @@ type Step struct {
 
 	id      jobstep.StepID
 	effects *effects
+	job     *Job // nil unless the step stands for one
 	events  chan life.Event
 
 	announced chan struct{} // closed when startErr is set
@@ -125,6 +126,9 @@ func (s *Step) Suspend(ctx context.Context) error {
 
 // Resume thaws a suspended step.
 func (s *Step) Resume(ctx context.Context) error {
+	if err := s.checkResume(); err != nil {
+		return err
+	}
 	return s.ask(ctx, "resume", wire.Request{Op: wire.OpSuspend})
 }
 
@@ -168,7 +172,7 @@ func (s *Step) wrap(action string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("supervisor: %s step %s: %w", action, s.id, err)
+	return fmt.Errorf("supervisor: %s %s: %w", action, nameOf(s.id), err)
 }
 
 // control is the attendants' side of a step.

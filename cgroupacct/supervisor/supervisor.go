@@ -48,11 +48,13 @@ type Config struct {
 
 	// With attends every step, in this order, and before those of [Spec.With].
 	With []jobstep.Attendant
-	// WithRecovered returns the [Spec.With] of a step that [Supervisor.Recover]
-	// has found, since attendants cannot be saved.
+	// WithJobs attends every job, as a prolog and an epilog do. With attends none.
+	WithJobs []jobstep.Attendant
+	// WithRecovered returns the [Spec.With] of a step, or the [JobSpec.With] of a job,
+	// that [Supervisor.Recover] has found, since attendants cannot be saved.
 	WithRecovered func(SavedStep) []jobstep.Attendant
 
-	// Store is given each step's record before anything is removed. It is called
+	// Store is given each step's and job's record before anything is removed. It is called
 	// again after an error, and by the next manager after a crash, so key the
 	// record by its step's id. It may be called concurrently.
 	Store func(ctx context.Context, record Record) error
@@ -180,8 +182,16 @@ func (s *Supervisor) Start(ctx context.Context, spec Spec) (*Step, error) {
 // start returns a step beside an error if it has come into being. That step is being
 // ended, and has a record if it came as far as the tasks.
 func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
-	fail := func(err error) error { return fmt.Errorf("supervisor: start step %s: %w", spec.ID, err) }
-	spec, err := spec.checked()
+	fail := func(err error) error {
+		if spec.within != nil {
+			spec.within.startFailed(spec.ID, err)
+		}
+		return fmt.Errorf("supervisor: start %s: %w", nameOf(spec.ID), err)
+	}
+	spec, err := s.placed(spec)
+	if err == nil {
+		spec, err = spec.checked()
+	}
 	if err != nil {
 		return nil, fail(err)
 	}
@@ -202,6 +212,9 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 		Limits: s.cfg.Node.Enforced(spec.Limits), Time: spec.Time, Grace: spec.Grace, Note: slices.Clone(spec.Note),
 		Boot: s.boot, Clock: clock, Cgroups: s.hasCgroups(), Start: time.Unix(0, clock.Now()).UTC(),
 	})
+	if spec.asJob != nil {
+		step.life.Job = *spec.asJob
+	}
 	step.effects.spec, step.effects.plan = spec, plan
 	go step.run(ctx, life.Begun{})
 	if <-step.announced; step.startErr != nil {
@@ -212,7 +225,9 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 
 // Steps returns those that were started or recovered and are not yet removed, in
 // order of id. See [Step.Status].
-func (s *Supervisor) Steps() []*Step {
+func (s *Supervisor) Steps() []*Step { return slices.DeleteFunc(s.stepsAndJobs(), (*Step).isJob) }
+
+func (s *Supervisor) stepsAndJobs() []*Step {
 	s.mu.Lock()
 	steps := slices.Collect(maps.Values(s.steps))
 	s.mu.Unlock()
@@ -225,8 +240,10 @@ func (s *Supervisor) Steps() []*Step {
 func (s *Supervisor) Step(id jobstep.StepID) (*Step, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	step := s.steps[id]
-	return step, step != nil
+	if step := s.steps[id]; step != nil && !step.isJob() {
+		return step, true
+	}
+	return nil, false
 }
 
 // reserve must be followed by forget and by busy.Done.

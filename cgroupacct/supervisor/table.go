@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"strconv"
@@ -26,17 +27,28 @@ func (r Record) String() string {
 		}
 		r.writeRow(table, strconv.Itoa(task.Task), task, maxRSS)
 	}
-	r.writeRow(table, "step", TaskRecord{Status: r.Status(), End: r.End, Suspended: r.Suspended, Usage: r.Usage}, rss.Max)
+	whole := "step"
+	if r.Job != nil {
+		whole = "job"
+		if r.Job.Adopted.Len() > 0 {
+			r.writeRow(table, "adopted", TaskRecord{Status: cgroupacct.UnknownStatus, Usage: r.Job.Adopted}, 0)
+		}
+	}
+	r.writeRow(table, whole, TaskRecord{Status: r.Status(), End: r.End, Suspended: r.Suspended, Usage: r.Usage}, rss.Max)
 	_ = table.Flush() // a strings.Builder cannot fail
 
 	if r.Cause != "" {
 		fmt.Fprintf(&text, "State %s: %s.\n", r.State, r.Cause)
 	}
+	if r.Job != nil {
+		fmt.Fprintln(&text, r.Job.describeSteps())
+	}
+	r.writeEfficiency(&text)
 	if sampled, _ := r.Usage.Get(cgroupacct.MemoryPeakIsSampled); sampled == 1 {
 		fmt.Fprintln(&text, "The peaks are sampled, and may be too low.")
 	}
 	if kills, _ := r.Usage.Get(cgroupacct.OOMKills); kills > 0 {
-		fmt.Fprintln(&text, "The step ran out of memory, and the kernel killed part of it.")
+		fmt.Fprintf(&text, "The %s ran out of memory, and the kernel killed part of it.\n", whole)
 	}
 	writeTraffic(&text, r.Usage)
 	if len(r.Incomplete) > 0 {
@@ -62,6 +74,30 @@ func (r Record) writeRow(w io.Writer, name string, task TaskRecord, maxRSS uint6
 		cells = append(cells, cell(task.Usage, m))
 	}
 	fmt.Fprint(w, strings.Join(cells, "\t"), "\t\n")
+}
+
+// writeEfficiency compares the usage with what was granted, or else with the limits.
+func (r Record) writeEfficiency(w io.Writer) {
+	// A merged record has the usage of all its nodes, and the limits of one.
+	nodes := strings.Count(r.Host, ",") + 1
+	granted := r.Limits.Allocation
+	cores := float64(len(granted.CPUs))
+	if cores == 0 {
+		cores = float64(len(r.Limits.CPUs))
+		if quota := r.Limits.CPUQuota; quota > 0 {
+			cores = min(cmp.Or(cores, quota), quota)
+		}
+	}
+	user, hasUser := r.Usage.Get(cgroupacct.CPUUser)
+	system, hasSystem := r.Usage.Get(cgroupacct.CPUSystem)
+	if offered := cores * float64(nodes) * r.Elapsed().Seconds(); offered > 0 && hasUser && hasSystem {
+		used := time.Duration(user + system).Seconds()
+		fmt.Fprintf(w, "CPU efficiency: %.1f%% (%.3f of %.3f core-seconds)\n", 100*used/offered, used, offered)
+	}
+	peak, hasPeak := r.Usage.Get(cgroupacct.MemoryPeak)
+	if offered := cmp.Or(granted.Memory, r.Limits.Memory) * jobstep.Size(nodes); offered > 0 && hasPeak {
+		fmt.Fprintf(w, "Memory efficiency: %.1f%% (a peak of %s in %s)\n", 100*float64(peak)/float64(offered), jobstep.Size(peak), offered)
+	}
 }
 
 // writeTraffic knows a file system by the names of its metrics, such as nfs_reads

@@ -41,6 +41,9 @@ func tryStep(ctx context.Context, o *options) error {
 	if err := p.sample(ctx); err != nil {
 		return err
 	}
+	if err := p.tryJob(ctx); err != nil {
+		return err
+	}
 	// Closing the node removes it.
 	_, err := p.Node.Create(ctx, o.spec.ID, cgroupacct.StepConfig{UID: o.spec.User.UID, Limits: o.spec.Limits, OOMKillsStep: o.spec.OOMKillsStep})
 	return err

@@ -79,6 +79,9 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 	}
 	p.opened = append(p.opened, report)
 	p.Store = func(_ context.Context, final supervisor.Record) error {
+		if final.Job != nil {
+			return nil // it says no more than that of its one step
+		}
 		record = final
 		record.Note = nil // it is for -resume alone
 		return report.store(record)
@@ -89,6 +92,7 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 		return record, err
 	}
 	defer sup.Close()
+	defer awaitJob(ctx, sup)
 
 	starting, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)
@@ -106,7 +110,7 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 		restore := passKeysThrough(o.spec)
 		defer restore()
 	}
-	step, err := o.startOrResume(starting, sup)
+	step, err := p.startOrResume(starting, sup)
 	if err != nil {
 		return record, err
 	}

@@ -89,6 +89,7 @@ func (o *options) readNote() error {
 		return nil
 	}
 	left, err := supervisor.Saved(o.stateDir)
+	left = withoutJob(left)
 	switch {
 	case err != nil || (!o.resume && len(left) == 0):
 		return err

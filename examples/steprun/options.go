@@ -28,7 +28,7 @@ type options struct {
 	confPaths, settings                []string
 	stateDir, report, profile, sysroot string
 	listen, tlsCert, tlsKey, tlsCA     string
-	check, resume, taskIO              bool
+	check, resume, taskIO, privateTmp  bool
 	interval                           time.Duration
 	watch                              watchOptions
 }
@@ -52,6 +52,7 @@ func newOptions() *options {
 	f.Var(parsed(&spec.Time, parseWallTime), "time", "end the step and exit 124 after `TIME`: 90m, 1:30:00, 2-00:00, or bare minutes")
 	f.Var(parsed(&spec.Grace, jobstep.ParseDuration), "grace", "`TIME` between the signal that ends a step and SIGKILL")
 	f.Var(parsed(&o.stateDir, parsePath), "state", "run under a keeper, with the step's state in `DIR`")
+	f.BoolVar(&o.privateTmp, "private-tmp", false, "give the job a /tmp, a /dev/shm and System V objects that go with it")
 	f.BoolVar(&o.resume, "resume", false, "take over the step that is left in the -state directory")
 
 	f.Var(parsed(&limits.Memory, parseSize), "mem", "limit the step's memory to a `SIZE` such as 32M or 1.5G")

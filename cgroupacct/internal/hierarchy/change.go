@@ -29,6 +29,9 @@ type limiter struct {
 // no other change be under way.
 func (l *limiter) SetLimits(ctx context.Context, limits limit.Limits) error {
 	p, err := l.driver.newPlan(limits)
+	if err == nil {
+		err = l.driver.checkJobLimits(ctx, l.id, l.uid, p)
+	}
 	if err != nil {
 		return err
 	}
@@ -89,7 +92,7 @@ func (l *limiter) addParts(ctx context.Context, p plan) error {
 func (l *limiter) moveInto(ctx context.Context, trees []*tree) error {
 	for _, t := range trees {
 		step, has := l.partIn(t)
-		if !has || slices.Contains(l.driver.joined, t) || l.holdsJob() {
+		if !has || slices.Contains(l.driver.joined, t) || isHold(l.id) {
 			continue
 		}
 		if err := l.freezer.WhileFrozen(func() error { return l.moveTasks(ctx, t, step) }); err != nil {

@@ -17,6 +17,9 @@ func (d *Driver) Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) 
 		return nil, fmt.Errorf("step names that begin with %q are reserved", holdPrefix)
 	}
 	p, err := d.newPlan(cfg.Limits)
+	if err == nil {
+		err = d.checkJobLimits(ctx, id, cfg.UID, p)
+	}
 	if err != nil {
 		return nil, err
 	}

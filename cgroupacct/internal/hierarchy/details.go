@@ -13,11 +13,7 @@ import (
 func (m *meter) SampleDetails(task int, usage *jobstep.Usage) error {
 	var cgroups []cgroupfs.Cgroup
 	for _, p := range m.liveParts() {
-		if task == jobstep.WholeStep {
-			cgroups = append(cgroups, p.step)
-		} else {
-			cgroups = append(cgroups, p.step.Child(cgroupfs.TaskName(task)))
-		}
+		cgroups = append(cgroups, m.measured(p.step, task))
 	}
 	return stat.ReadDetails(m.sys, cgroups, usage)
 }

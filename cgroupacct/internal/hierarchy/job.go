@@ -23,7 +23,21 @@ const holdPrefix = "jobstep-hold-"
 
 func isHold(id jobstep.StepID) bool { return strings.HasPrefix(id.Step(), holdPrefix) }
 
-func (f *footprint) holdsJob() bool { return isHold(f.id) }
+// A step named jobstep.WholeJob holds its job too. It may have tasks, and is measured as the job.
+func (f *footprint) isWholeJob() bool { return f.id.Step() == jobstep.WholeJob }
+
+func (f *footprint) holdsJob() bool { return isHold(f.id) || f.isWholeJob() }
+
+// measured returns the cgroup that has the usage of a task or of the whole step.
+func (f *footprint) measured(step cgroupfs.Cgroup, task int) cgroupfs.Cgroup {
+	switch {
+	case task != jobstep.WholeStep:
+		return step.Child(cgroupfs.TaskName(task))
+	case f.isWholeJob():
+		return step.Parent()
+	}
+	return step
+}
 
 // isHeld reports whether c is a job that somebody holds in this tree.
 func (t *tree) isHeld(c cgroupfs.Cgroup) bool {
@@ -31,7 +45,9 @@ func (t *tree) isHeld(c cgroupfs.Cgroup) bool {
 	if err != nil {
 		return !cgroupfs.IsGone(err) // in doubt, a step must not miss its job's limits
 	}
-	return slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, cgroupfs.StepPrefix+holdPrefix) })
+	return slices.ContainsFunc(names, func(name string) bool {
+		return strings.HasPrefix(name, cgroupfs.StepPrefix+holdPrefix) || name == cgroupfs.StepPrefix+jobstep.WholeJob
+	})
 }
 
 // treesOfJob returns the further trees in which a job has limits for its steps.
@@ -143,6 +159,14 @@ func (d *Driver) extendSteps(ctx context.Context, uid uint32, id string, p plan,
 		}
 	}
 	return nil
+}
+
+// checkJobLimits refuses limits for a whole job that would miss a step which runs already.
+func (d *Driver) checkJobLimits(ctx context.Context, id jobstep.StepID, uid uint32, p plan) error {
+	if id.Step() != jobstep.WholeJob {
+		return nil
+	}
+	return d.extendSteps(ctx, uid, id.Job(), p, func(jobstep.StepID, func(JobMember) error) (bool, error) { return false, nil })
 }
 
 // extendInto makes the step in further trees, and moves its processes there.

@@ -44,10 +44,7 @@ func (m *meter) addReader(task int) {
 		if !ok {
 			return nil
 		}
-		if task != jobstep.WholeStep {
-			c = c.Child(cgroupfs.TaskName(task))
-		}
-		return &c
+		return new(m.measured(c, task))
 	}
 	reader := stat.NewReader(m.sys, in(m.driver.memory), in(m.driver.cpu), m.driver.budget)
 	m.mu.Lock()

@@ -200,6 +200,7 @@ func (k *Keeper) stop(why wire.Stop, signal syscall.Signal, grace time.Duration)
 		k.toSend = append(k.toSend, signal)
 	}
 	k.killAt = earlier(k.killAt, k.after(grace))
+	k.closeJob(why, signal, grace)
 	k.endLaunch()
 }
 

@@ -22,7 +22,7 @@ func (k *Keeper) signal(number int, signal syscall.Signal) error {
 			return err
 		}
 	}
-	return k.processes.Signal(number, signal)
+	return errors.Join(k.processes.Signal(number, signal), k.askMembers(wire.Request{Op: wire.OpSignal, Task: wire.WholeStep, Signal: signal}))
 }
 
 // suspend stops the clock first, and resume starts it last, so that the job never

@@ -50,6 +50,8 @@ type Processes interface {
 // Files are the manager's own, for tasks that are given no path. Each may be nil.
 type Files struct {
 	Stdin, Stdout, Stderr *os.File
+	// Job is a connection to the keeper of the step's job, for a keeper process.
+	Job *os.File
 }
 
 // Keeper keeps one step.
@@ -79,6 +81,7 @@ type Keeper struct {
 	relaying   int // streams that have not ended
 	step       wire.StepState
 	followers  map[*follower]bool
+	job        job
 
 	toSend   []syscall.Signal // those of stops, which the clock's goroutine has yet to send
 	killAt   int64            // when what is left gets SIGKILL, or 0

@@ -16,11 +16,11 @@ import (
 const maxUnconfirmed = 8
 
 // launch takes the plan and starts the clock. The tasks start after it has returned.
-func (k *Keeper) launch(plan *wire.Plan) error {
+func (k *Keeper) launch(plan *wire.Plan, from *connection) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	switch {
-	case plan == nil || len(plan.Tasks) == 0 || k.step.Planned:
+	case plan == nil || (len(plan.Tasks) == 0 && plan.Job == nil) || k.step.Planned:
 		return errors.New("a keeper takes exactly one plan, with tasks")
 	case k.step.Launched:
 		return wire.ErrStopping
@@ -36,6 +36,7 @@ func (k *Keeper) launch(plan *wire.Plan) error {
 		k.tasks[plan.Tasks[i].Task] = &tasks[i]
 	}
 	k.step.Planned, k.step.Freezes, k.step.StartedAt, k.step.Time = true, canFreeze, k.now(), plan.Time
+	k.openJob(from)
 	k.stepChanged()
 
 	ctx, cancel := context.WithCancel(context.Background())

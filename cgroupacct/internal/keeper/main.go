@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A keeper is started as: step-keeper -jobstep-keeper STEP [state] [stdin] [stdout] [stderr]
+// A keeper is started as: step-keeper -jobstep-keeper STEP [state] [stdin] [stdout] [stderr] [job]
 //
 // The step's id is there for ps. The words after it say which of the descriptors
 // below it has. Its stderr takes its last words.
@@ -32,13 +32,14 @@ const (
 	stdinFD
 	stdoutFD
 	stderrFD
+	jobFD
 )
 
 // Arguments returns a keeper's command line and its descriptors from 3 on. stateDir may be nil.
 func Arguments(step string, door, stateDir *os.File, files Files) (args []string, extra []*os.File) {
 	args = []string{ProgramName, Flag, step}
-	given := []*os.File{stateDir, files.Stdin, files.Stdout, files.Stderr}
-	for i, name := range []string{"state", "stdin", "stdout", "stderr"} {
+	given := []*os.File{stateDir, files.Stdin, files.Stdout, files.Stderr, files.Job}
+	for i, name := range []string{"state", "stdin", "stdout", "stderr", "job"} {
 		if given[i] != nil {
 			args = append(args, name)
 		}
@@ -73,7 +74,10 @@ func run() error {
 		return os.NewFile(uintptr(fd), name)
 	}
 	stateDir := given("state", stateDirFD)
-	files := Files{given("stdin", stdinFD), given("stdout", stdoutFD), given("stderr", stderrFD)}
+	if slices.Contains(os.Args[3:], "job") {
+		_ = syscall.SetNonblock(jobFD, true) // or closing it would wait for its reader
+	}
+	files := Files{given("stdin", stdinFD), given("stdout", stdoutFD), given("stderr", stderrFD), given("job", jobFD)}
 	syscall.CloseOnExec(doorFD)
 	if err := syscall.SetNonblock(doorFD, true); err != nil {
 		return fmt.Errorf("no socket to listen on: %w", err)
@@ -92,6 +96,9 @@ func run() error {
 
 	k, door := New(children, files), os.NewFile(doorFD, "door")
 	k.endOnRequest()
+	if files.Job != nil {
+		go k.serveJob(files.Job)
+	}
 	if stateDir != nil {
 		go k.accept(door)
 		go k.closeWhenForgotten(stateDir)

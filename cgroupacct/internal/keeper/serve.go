@@ -31,9 +31,14 @@ func (k *Keeper) Serve(conn io.ReadWriteCloser) {
 		if err != nil {
 			break
 		}
+		if req.Op == wire.OpJoin {
+			k.serveMember(conn, req)
+			break
+		}
 		c.handle(req)
 	}
 	c.frames.Close()
+	k.connectionEnded(c)
 	c.inTurn(func() { c.release() })
 	if c.follower != nil {
 		k.unfollow(c.follower)
@@ -61,7 +66,7 @@ func (c *connection) handle(req *wire.Request) {
 	case wire.OpPace:
 		k.pace(c.follower, req.On)
 	case wire.OpLaunch:
-		c.answer(req, k.launch(req.Plan))
+		c.answer(req, k.launch(req.Plan, c))
 	case wire.OpSignal:
 		go func() { c.answer(req, k.signal(req.Task, req.Signal)) }()
 	case wire.OpSuspend:
@@ -78,6 +83,9 @@ func (c *connection) handle(req *wire.Request) {
 			return
 		}
 		k.change(func() { k.stop(*req.Stop, req.Signal, req.Grace) })
+		c.answer(req, nil)
+	case wire.OpEndJob:
+		k.change(func() { k.endJob("its manager is done with it") })
 		c.answer(req, nil)
 	case wire.OpDeposit:
 		c.reply(wire.Reply{ID: req.ID, Data: k.swapDeposit(req.Data)})
@@ -102,9 +110,9 @@ func (c *connection) follow(req *wire.Request) {
 
 func (c *connection) suspend(req *wire.Request) error {
 	if req.On {
-		return c.keeper.suspend(req.Time)
+		return c.keeper.suspendAll(req.Time)
 	}
-	return c.keeper.resume()
+	return c.keeper.resumeAll()
 }
 
 func (c *connection) hold(on bool) error {

@@ -149,7 +149,7 @@ func (s *streams) close() {
 // checkDescriptors refuses a step that would run out of them half way.
 func checkDescriptors(plan *wire.Plan, processes Processes) error {
 	each := 0
-	if plan.Terminal || plan.Observed {
+	if plan.Job == nil && (plan.Terminal || plan.Observed) {
 		first := plan.Tasks[0] // the others have the same files under other names
 		each = 2 + count(first.Output != nil) + count(first.Error != nil) + count(plan.Terminal && first.Input != nil)
 	}

@@ -28,6 +28,7 @@ const (
 	Freeze                        // ask the keeper to suspend or resume
 	Limit                         // change the limits
 	Deposit                       // give the keeper a copy of the state
+	Collect                       // wait until a job's steps have been removed
 	Read                          // kill what the keeper did not, and take the last reading
 	Conclude                      // tell the attendants of the last exits
 	Summarize                     // make the record

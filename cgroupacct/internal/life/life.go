@@ -49,7 +49,7 @@ var (
 
 	// Only a record that is on disk is stored, or a later manager would make another.
 	// The keeper has then done its work, and does not wait for the store.
-	ending  = []Action{Read, Conclude, Summarize, SaveRecord}
+	ending  = []Action{Collect, Read, Conclude, Summarize, SaveRecord}
 	storing = []Action{Dismiss, Store, End, Remove, LetGo}
 	// A full disk holds only the mark that there is a record, so the keeper holds that.
 	storingFromKeeper = []Action{Deposit, Store, Dismiss, End, Remove, LetGo}
@@ -167,7 +167,7 @@ func (s *Step) end() {
 	case s.Record != nil:
 		s.todo = []Action{Conclude, SaveRecord}
 	case s.disk == Marked && s.isKeeperGone:
-		s.todo = []Action{Dismiss, Read, Conclude, End, Remove, LetGo}
+		s.todo = []Action{Dismiss, Collect, Read, Conclude, End, Remove, LetGo}
 		s.endErr = errRecordGone
 	case !s.Step.Drained:
 		// The keeper's death must be sure before the tasks are killed in its place.
@@ -202,7 +202,7 @@ func (s *Step) done(d Done) {
 		s.todo = []Action{SaveRecord}
 		s.begin(Deposit)
 		s.retry(d.Err)
-	case action == Store || action == Remove:
+	case action == Collect || action == Store || action == Remove:
 		s.todo = slices.Concat([]Action{action}, s.todo)
 		s.retry(d.Err)
 	}

@@ -55,6 +55,8 @@ type node struct {
 	readings        int // each differs from the last, as real usage does
 	reached         []timedWish
 	storeSawProcess bool
+	stepsStayUntil  int64 // a job's, whose own managers have yet to remove them
+	overtookSteps   bool
 }
 
 type keeperModel struct {
@@ -249,7 +251,15 @@ type outcome struct {
 // do carries out an action that blocks, as the supervisor's effects do.
 func (n *node) do(s *scenario, m *manager, effect life.Effect) (d life.Done) {
 	state := effect.State
+	hasSteps := n.wasPlanned && n.now < n.stepsStayUntil
+	if slices.Contains([]life.Action{life.Read, life.Store, life.End, life.Remove}, effect.Action) && hasSteps {
+		n.overtookSteps = true
+	}
 	switch effect.Action {
+	case life.Collect:
+		if hasSteps {
+			d.Err = errors.New("the job still has steps")
+		}
 	case life.Save:
 		d.Attendants = map[string][]byte{}
 		if m.isAttended {

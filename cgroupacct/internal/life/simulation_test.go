@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/cgroupacct/internal/life"
@@ -26,8 +27,14 @@ type scenario struct {
 	wishes         []timedWish
 	storeDownFor   time.Duration
 	managerFreezes bool // as for a keeper of the first release
-	want           string
+	// stepsStayFor makes it a job, whose programs are its steps. They are removed that long after its start.
+	stepsStayFor time.Duration
+	want         string
 }
+
+func (s *scenario) isJob() bool { return s.stepsStayFor > 0 }
+
+var jobID = jobstep.MustStepID("7." + jobstep.WholeJob)
 
 type timedWish struct {
 	at int64
@@ -68,6 +75,7 @@ var scenarios = map[string]*scenario{
 		want: "completed [0] after 6s",
 	},
 	"failed start": {programs: []program{slow, {isMissing: true}}, want: "failed [9] after 0s"},
+	"job":          {programs: []program{slow}, time: 3 * time.Second, stepsStayFor: 5 * time.Second, want: "timeout [] after 3s"},
 	"failed store": {programs: []program{quick}, storeDownFor: 3 * time.Second, want: "completed [0] after 1s"},
 }
 
@@ -131,7 +139,11 @@ type run struct {
 func simulate(s *scenario, wishes []timedWish, faults ...fault) *run {
 	r := &run{scenario: s, faults: faults, wishes: wishes}
 	r.node = node{now: origin, running: map[int]bool{}, starts: map[int]int{}, storeFailsUntil: origin + int64(s.storeDownFor)}
-	r.begin(life.Saved{Tasks: len(s.programs), Time: s.time, Grace: grace, Boot: "0", Start: time.Unix(0, origin)}, life.Begun{})
+	saved := life.Saved{Tasks: len(s.programs), Time: s.time, Grace: grace, Boot: "0", Start: time.Unix(0, origin)}
+	if s.isJob() {
+		saved.Tasks, r.stepsStayUntil = 0, origin+int64(s.stepsStayFor)
+	}
+	r.begin(saved, life.Begun{})
 	for r.manager != nil || r.hasDir {
 		if r.now > origin+3600*second {
 			r.problem("the step never ends")
@@ -147,6 +159,9 @@ func (r *run) problem(format string, args ...any) {
 }
 
 func (r *run) begin(saved life.Saved, first life.Event) {
+	if r.scenario.isJob() {
+		saved.ID = jobID
+	}
 	r.manager = &manager{step: life.Step{Saved: saved, Outlives: true, SaveInterval: 4 * time.Second}, inbox: []life.Event{first}}
 }
 
@@ -192,6 +207,9 @@ func (r *run) tell(m *manager) {
 		m.isConnected, m.inbox = false, append(m.inbox, life.KeeperGone{})
 	default:
 		for i, task := range k.tasks {
+			if r.scenario.isJob() {
+				break // its keeper tells of no step
+			}
 			if i >= len(m.toldTasks) {
 				m.inbox = append(m.inbox, life.TaskNews{Task: task.Task, Process: task.Process})
 			}
@@ -339,6 +357,9 @@ func (r *run) check(undisturbed map[string]outcome) []string {
 	}
 	// With neither the disk's state nor the keeper's copy, nothing is known of the step.
 	lostBoth := r.lostState && (r.lostKeeper || !r.wasPlanned)
+	if r.overtookSteps && !lostBoth {
+		r.problem("the job was read, stored or removed before its steps")
+	}
 	if r.owesEnd && !lostBoth {
 		r.problem("an Attend has had no End")
 	}

@@ -44,6 +44,8 @@ type Saved struct {
 	// NewLimits is a change that may be only partly in force.
 	NewLimits *cgroupacct.Limits `json:"new_limits,omitempty"`
 
+	Job Job `json:"job,omitzero"`
+
 	// Attendants has each one that joined, and its state if it saves any.
 	Attendants map[string][]byte `json:"attendants,omitempty"`
 	// Incomplete lists what has been lost so far.
@@ -214,6 +216,10 @@ func (s *Step) begin(action Action) {
 		s.announce()
 		s.settle(s.endErr)
 		return
+	case Collect:
+		if !s.IsJob() {
+			return
+		}
 	case Attend:
 		effect.Again = s.attendsAgain()
 	case Launch:

@@ -30,7 +30,7 @@ func (s *Step) found(e Found) {
 
 // connected chooses between the disk's state and the keeper's copy of it.
 func (s *Step) connected(d Done) {
-	hasState := s.Tasks > 0
+	hasState := s.IsWhole()
 	switch {
 	case d.Deposit != nil && (!hasState || d.Deposit.Serial > s.Serial):
 		heard, keeper := s.Step, s.Keeper

@@ -34,7 +34,7 @@ func Decode(data []byte, id jobstep.StepID) (life.Saved, error) {
 		return life.Saved{}, err
 	case saved.ID != id:
 		return life.Saved{}, fmt.Errorf("%w: it is the state of step %s", jobstep.ErrStateCorrupt, saved.ID)
-	case saved.Tasks < 1 || saved.Tasks > MaxTasks:
+	case saved.Tasks < 0 || !saved.IsWhole() || saved.Tasks > MaxTasks:
 		return life.Saved{}, fmt.Errorf("%w: it has %d tasks", jobstep.ErrStateCorrupt, saved.Tasks)
 	case saved.Attended:
 		saved.Phase = life.Launching

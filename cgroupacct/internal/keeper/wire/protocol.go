@@ -127,6 +127,9 @@ type Plan struct {
 	// KillTimeout is how long a process may take to die, or to freeze.
 	KillTimeout time.Duration `json:"kill_timeout,omitempty"`
 
+	// Job is nil for a step. A job has no Tasks.
+	Job *JobPlan `json:"job,omitempty"`
+
 	// Deposit is the manager's own, for a later manager that finds the disk's copy damaged.
 	Deposit []byte `json:"deposit,omitempty"`
 }
@@ -195,6 +198,8 @@ type StepState struct {
 	proc.Outcome
 	// Trouble is the first error that cost the step some input or output.
 	Trouble string `json:"trouble,omitempty"`
+	// EndedSteps counts those of a job that had their plans, and are over.
+	EndedSteps int `json:"ended_steps,omitempty"`
 	// Drained means that the keeper has nothing more to do or to tell.
 	Drained bool `json:"drained,omitempty"`
 }
