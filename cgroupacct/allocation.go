@@ -113,14 +113,6 @@ func (n *Node) enforceable(asked Limits) (Limits, error) {
 	return limits, err
 }
 
-// enforcedOn is enforceable for a StepConfig whose limits have been merged.
-func (n *Node) enforcedOn(cfg StepConfig) (StepConfig, error) {
-	l, err := n.enforceable(cfg.Limits)
-	cfg.Limits = l
-	cfg.MemoryLimit, cfg.SwapLimit, cfg.CPUs, cfg.MemoryNodes = l.Memory, l.Swap, l.CPUs, l.MemoryNodes
-	return cfg, err
-}
-
 // forHierarchy converts limits that are enforced and checked.
 func (l Limits) forHierarchy() limit.Limits {
 	return limit.Limits{

@@ -31,7 +31,7 @@ const (
 	FeatureSwap       Feature = "swap"       // MemorySwap and the swap limit
 	FeatureOOMKills   Feature = "oom_kills"  // OOMKills
 	FeatureCPUTime    Feature = "cpu_time"   // CPUUser and CPUSystem
-	FeatureCpuset     Feature = "cpuset"     // StepConfig.CPUs and MemoryNodes
+	FeatureCpuset     Feature = "cpuset"     // Limits.CPUs and MemoryNodes
 	FeatureFreeze     Feature = "freeze"     // Step.Suspend, and signals that miss no forking process
 	FeatureKill       Feature = "kill"       // cgroup.kill
 	FeatureClone3     Feature = "clone3"     // a start inside a v2 cgroup without ptrace

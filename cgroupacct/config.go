@@ -1,6 +1,8 @@
 package cgroupacct
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
@@ -75,14 +77,8 @@ type StepConfig struct {
 	// MemoryLimit is the most memory that the tasks may use together: at least
 	// 1 MiB, or 0 for no limit.
 	MemoryLimit jobstep.Size
-	// SwapLimit is how much swap they may use beyond MemoryLimit.
-	SwapLimit jobstep.Size
-
-	// CPUs and MemoryNodes confine the tasks. Empty means all that the prefix has.
-	CPUs, MemoryNodes []int
-
-	// Limits has all the limits. MemoryLimit, SwapLimit, CPUs and MemoryNodes are
-	// other names for four of them, and must not disagree with it.
+	// Limits has all the limits. MemoryLimit is short for its Memory, and must not
+	// disagree with that.
 	Limits Limits
 	// OOMKillsStep has one OOM kill end every process of the step, as [Step.Kill] does.
 	OOMKillsStep bool
@@ -110,6 +106,9 @@ func (c StepConfig) checked() (StepConfig, error) {
 		return c, fmt.Errorf("OOMScoreAdjust is %d, not from -1000 to 1000", c.OOMScoreAdjust)
 	case c.UID == math.MaxUint32:
 		return c, fmt.Errorf("UID %d means no user", c.UID)
+	case c.MemoryLimit != 0 && c.Limits.Memory != 0 && c.MemoryLimit != c.Limits.Memory:
+		return c, errors.New("MemoryLimit and Limits disagree; set only one")
 	}
-	return c.mergeLimits()
+	c.Limits.Memory = cmp.Or(c.Limits.Memory, c.MemoryLimit)
+	return c, nil
 }

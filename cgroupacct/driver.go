@@ -17,8 +17,9 @@ import (
 type Driver interface {
 	// Name is what reports call the driver, such as "jobacct_gather/cgroup".
 	Name() string
-	// Create makes room for a step, or nothing at all if it fails. A limit that
-	// cannot be enforced is an error that matches [errors.ErrUnsupported].
+	// Create makes room for a step, or nothing at all if it fails. Any of
+	// cfg.Limits that cannot be enforced, and likewise cfg.OOMKillsStep, is an error
+	// that matches [errors.ErrUnsupported].
 	Create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (Group, error)
 	// Close is called once, after every Group is closed.
 	Close() error

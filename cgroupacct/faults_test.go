@@ -47,7 +47,7 @@ func TestFailedCreateUndoesItself(t *testing.T) {
 		for op, patterns := range faults {
 			for _, pattern := range patterns {
 				restore := w.fake.Fail(op, pattern, errInjected)
-				_, err := node.Create(w.Context(), stepID, cgroupacct.StepConfig{MemoryLimit: mib, CPUs: []int{0}, MemoryNodes: []int{0}})
+				_, err := node.Create(w.Context(), stepID, cgroupacct.StepConfig{MemoryLimit: mib, Limits: cgroupacct.Limits{CPUs: []int{0}, MemoryNodes: []int{0}}})
 				restore()
 				require.ErrorIs(w, err, errInjected, "%s %s", op, pattern)
 				require.ElementsMatch(w, before, w.newCgroups(), "%s %s", op, pattern)
@@ -162,13 +162,13 @@ func TestBadArguments(t *testing.T) {
 	w := fakeWorld(t, cgrouptest.Config{})
 	node := w.open()
 	for want, cfg := range map[string]cgroupacct.StepConfig{
-		"is a unit missing":   {MemoryLimit: 32},
-		"use 0 for none":      {MemoryLimit: 1 << 63},
-		"needs a MemoryLimit": {SwapLimit: mib},
-		"LeaderJob":           {LeaderJob: "../x"},
-		"numbered from 0":     {CPUs: []int{-1}},
-		"memory nodes 1 are":  {MemoryNodes: []int{1}},
-		"means no user":       {UID: 1<<32 - 1},
+		"is a unit missing":    {MemoryLimit: 32},
+		"use 0 for none":       {MemoryLimit: 1 << 63},
+		"needs a memory limit": {Limits: cgroupacct.Limits{Swap: mib}},
+		"LeaderJob":            {LeaderJob: "../x"},
+		"numbered from 0":      {Limits: cgroupacct.Limits{CPUs: []int{-1}}},
+		"memory nodes 1 are":   {Limits: cgroupacct.Limits{MemoryNodes: []int{1}}},
+		"means no user":        {UID: 1<<32 - 1},
 	} {
 		_, err := node.Create(t.Context(), stepID, cfg)
 		assert.ErrorContains(t, err, want)

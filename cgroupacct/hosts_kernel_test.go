@@ -53,7 +53,7 @@ func TestHostWithTwoMemoryNodes(t *testing.T) {
 	if os.Getenv("KERNEL_LAB_NUMA") == "" {
 		t.Skip("needs kernel-test --numa")
 	}
-	step := create(t, w.open(), stepID, cgroupacct.StepConfig{MemoryNodes: []int{1}, CPUs: []int{0}}) // a CPU of node 0
+	step := create(t, w.open(), stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{MemoryNodes: []int{1}, CPUs: []int{0}}}) // a CPU of node 0
 	tasks := 0
 	nodesOfANewTask := func() string {
 		tasks++

@@ -116,7 +116,7 @@ func (n *Node) openHierarchy() (*hierarchy.Driver, error) {
 	case n.closed:
 		return nil, fs.ErrClosed
 	case n.cgroups == nil:
-		return nil, n.lacksCgroups()
+		return nil, lacksCgroups(n.driver)
 	}
 	return n.cgroups, nil
 }

@@ -232,7 +232,7 @@ func manageAStep(t *testing.T, wantPath string) {
 	t.Cleanup(func() { assert.Equal(t, before, w.read("/proc/self/cgroup")) })
 	first, node := w.open(), w.open()
 	require.NoError(t, first.Close())
-	step := create(t, node, stepID, cgroupacct.StepConfig{MemoryLimit: 256 * mib, CPUs: []int{1}})
+	step := create(t, node, stepID, cgroupacct.StepConfig{MemoryLimit: 256 * mib, Limits: cgroupacct.Limits{CPUs: []int{1}}})
 	task := run(t, step, 0, "touch=64")
 	assert.Contains(t, w.read(fmt.Sprintf("/proc/%d/cgroup", task.Process.Pid)), ":"+wantPath+"/uid_0/job_7/step_0/task_0")
 	report := finish(t, step)

@@ -1,7 +1,6 @@
 package cgroupacct
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"math/bits"
@@ -69,7 +68,7 @@ func (l Limits) checked() (Limits, error) {
 	case l.Memory > maxMemoryLimit || l.Swap > maxMemoryLimit:
 		return l, fmt.Errorf("a memory or swap limit must be below %s; use 0 for none", jobstep.Size(maxMemoryLimit))
 	case l.Swap > 0 && l.Memory == 0:
-		return l, fmt.Errorf("a SwapLimit of %s needs a MemoryLimit", l.Swap)
+		return l, fmt.Errorf("a swap limit of %s needs a memory limit", l.Swap)
 	case slices.ContainsFunc(l.CPUs, outOfRange) || slices.ContainsFunc(l.MemoryNodes, outOfRange):
 		return l, fmt.Errorf("CPUs and memory nodes are numbered from 0 to %d", cgroupfs.MaxSetMember)
 	case l.CPUQuota != 0 && !quotaInRange:
@@ -105,42 +104,6 @@ func ParseCPUs(list string) ([]int, error) {
 		all = append(all, numbers...)
 	}
 	return cgroupfs.Union(all), nil
-}
-
-// mergeLimits fills in c.Limits from the fields that are other names for some of them.
-func (c StepConfig) mergeLimits() (StepConfig, error) {
-	l := &c.Limits
-	err := errors.Join(
-		mergeSize("MemoryLimit", c.MemoryLimit, &l.Memory), mergeSize("SwapLimit", c.SwapLimit, &l.Swap),
-		mergeSet("CPUs", c.CPUs, &l.CPUs), mergeSet("MemoryNodes", c.MemoryNodes, &l.MemoryNodes))
-	return c, err
-}
-
-func mergeSize(field string, given jobstep.Size, inLimits *jobstep.Size) error {
-	if *inLimits == 0 {
-		*inLimits = given
-	}
-	if given != 0 && given != *inLimits {
-		return fmt.Errorf("%s and Limits disagree; set only one", field)
-	}
-	return nil
-}
-
-func mergeSet(field string, given []int, inLimits *[]int) error {
-	if len(*inLimits) == 0 {
-		*inLimits = given
-	}
-	if len(given) > 0 && !slices.Equal(cgroupfs.Union(given), cgroupfs.Union(*inLimits)) {
-		return fmt.Errorf("%s and Limits disagree; set only one", field)
-	}
-	return nil
-}
-
-// needsCgroups reports whether c asks for more than a [Driver] has always been
-// bound to enforce or refuse.
-func (c StepConfig) needsCgroups() bool {
-	l := c.Limits
-	return c.OOMKillsStep || l.CPUQuota > 0 || l.Pids > 0 || len(l.HugePages)+len(l.AllowDevices)+len(l.DenyDevices) > 0
 }
 
 // ReadControl returns one of the step's control files, such as "io.stat", without

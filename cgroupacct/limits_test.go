@@ -247,7 +247,7 @@ func jobLimitsBite(w *world) {
 	p := w.probe(create(w.T, node, stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{Pids: 100}}), 0)
 	p.isGranted(withinTight...)
 	p.isRefused(beyondTight...)
-	_, err := node.Create(w.Context(), jobstep.MustStepID("7.1"), cgroupacct.StepConfig{CPUs: []int{0}})
+	_, err := node.Create(w.Context(), jobstep.MustStepID("7.1"), cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUs: []int{0}}})
 	assert.ErrorContains(w, err, "has only 1-2")
 
 	changed := cgroupacct.Limits{CPUQuota: slow.CPUQuota, CPUs: []int{0, 3}, DenyDevices: []string{gpu0, gpu1}, Lift: cgroupacct.Lift{HugePages: true}}

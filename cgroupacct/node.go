@@ -67,7 +67,8 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 	cfg, err := cfg.checked()
 	asked := cfg.Limits
 	if err == nil {
-		cfg, err = n.enforcedOn(cfg)
+		cfg.Limits, err = n.enforceable(asked)
+		cfg.MemoryLimit = cfg.Limits.Memory
 	}
 	if err != nil {
 		return nil, err
@@ -76,9 +77,6 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 	defer n.life.RUnlock()
 	if n.closed {
 		return nil, fs.ErrClosed
-	}
-	if n.cgroups == nil && cfg.needsCgroups() {
-		return nil, n.lacksCgroups()
 	}
 	if !n.reserve(id) {
 		return nil, failure.ErrStepExists

@@ -26,7 +26,7 @@ type OOMKill struct {
 // [errors.ErrUnsupported].
 func (s *Step) WatchOOM(ctx context.Context, report func(OOMKill)) error {
 	if s.cgroups == nil {
-		return s.wrap("watch", s.node.lacksCgroups())
+		return s.wrap("watch", lacksCgroups(s.node.driver))
 	}
 	return s.wrap("watch", s.watchOOM(ctx, report))
 }

@@ -43,10 +43,14 @@ func (d procDriver) Name() string {
 }
 
 func (d procDriver) Create(_ context.Context, _ jobstep.StepID, cfg StepConfig) (Group, error) {
-	if cfg.MemoryLimit > 0 {
+	l := cfg.Limits
+	if cfg.OOMKillsStep || l.CPUQuota > 0 || l.Pids > 0 || len(l.HugePages)+len(l.AllowDevices)+len(l.DenyDevices) > 0 {
+		return nil, lacksCgroups(d)
+	}
+	if l.Memory > 0 {
 		return nil, failure.Unsupported(d.Name() + " cannot enforce a memory limit; that takes cgroups")
 	}
-	if len(cfg.CPUs)+len(cfg.MemoryNodes) > 0 {
+	if len(l.CPUs)+len(l.MemoryNodes) > 0 {
 		return nil, failure.Unsupported(d.Name() + " cannot confine tasks to CPUs or memory nodes; that takes cgroups")
 	}
 	return d.table.NewGroup(d.measures, cfg.OOMScoreAdjust), nil

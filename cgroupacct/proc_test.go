@@ -120,7 +120,7 @@ func TestLinuxAttach(t *testing.T) {
 func TestLinuxRefusesWhatItCannotDo(t *testing.T) {
 	t.Parallel()
 	node := linuxNode(t)
-	for _, cfg := range []cgroupacct.StepConfig{{MemoryLimit: 32 * mib}, {CPUs: []int{0}}} {
+	for _, cfg := range []cgroupacct.StepConfig{{MemoryLimit: 32 * mib}, {Limits: cgroupacct.Limits{CPUs: []int{0}}}} {
 		_, err := node.Create(t.Context(), stepID, cfg)
 		assert.ErrorIs(t, err, errors.ErrUnsupported)
 	}

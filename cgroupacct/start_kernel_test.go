@@ -125,7 +125,7 @@ func TestKernelTasksGetTheirCPUs(t *testing.T) {
 	onEveryPath(t, func(w *world, _ bool) {
 		t := w.T
 		node := w.open()
-		some := create(t, node, stepID, cgroupacct.StepConfig{CPUs: []int{1, 2}})
+		some := create(t, node, stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUs: []int{1, 2}}})
 		all := create(t, node, jobstep.MustStepID("8.0"), cgroupacct.StepConfig{})
 		withoutCgroups := create(t, procNode(t), stepID, cgroupacct.StepConfig{})
 		for range 2 { // a thread may be born during the first round
@@ -159,7 +159,7 @@ func TestKernelManagerConfinedToOtherCPUs(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, w.sys.WriteFile(own.File("cpuset.cpus"), "0"))
 	w.cfg.Prefix = "/slurm"
-	assertOutput(t, "2-3", create(t, w.open(), stepID, cgroupacct.StepConfig{CPUs: []int{2, 3}}), printCPUs)
+	assertOutput(t, "2-3", create(t, w.open(), stepID, cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUs: []int{2, 3}}}), printCPUs)
 }
 
 func TestKernelNewCpusetLeavesOtherJobsBound(t *testing.T) {
@@ -173,7 +173,7 @@ func TestKernelNewCpusetLeavesOtherJobsBound(t *testing.T) {
 		}
 	}
 	bind(t, task.Process.Pid, 1)
-	create(t, node, jobstep.MustStepID("8.0"), cgroupacct.StepConfig{CPUs: []int{3}})
+	create(t, node, jobstep.MustStepID("8.0"), cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUs: []int{3}}})
 	assert.Contains(t, w.read(fmt.Sprintf("/proc/%d/status", task.Process.Pid)), "Cpus_allowed_list:\t1\n")
 }
 
@@ -194,7 +194,7 @@ func TestKernelCpusetWithoutPrefix(t *testing.T) {
 	}
 	node := w.open()
 	assertOutput(t, "0-3", create(t, node, stepID, cgroupacct.StepConfig{}), printCPUs)
-	assertOutput(t, "1", create(t, node, jobstep.MustStepID("8.0"), cgroupacct.StepConfig{CPUs: []int{1}}), printCPUs)
+	assertOutput(t, "1", create(t, node, jobstep.MustStepID("8.0"), cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUs: []int{1}}}), printCPUs)
 }
 
 func TestKernelSysProcAttrHoldsOrIsRefused(t *testing.T) {

@@ -262,7 +262,7 @@ func TestAHierarchyThatFailsIsDoneWithout(t *testing.T) {
 	w.fake.Fail(cgrouptest.OpRead, "cpuset.cpus", syscall.EIO)
 	node := w.open()
 	run(t, create(t, node, stepID, cgroupacct.StepConfig{}), 0)
-	_, err := node.Create(t.Context(), jobstep.MustStepID("8.0"), cgroupacct.StepConfig{CPUs: []int{0}})
+	_, err := node.Create(t.Context(), jobstep.MustStepID("8.0"), cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUs: []int{0}}})
 	require.ErrorIs(t, err, errors.ErrUnsupported)
 }
 

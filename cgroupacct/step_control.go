@@ -103,7 +103,7 @@ func (s *Step) isReleased() bool {
 // withCgroups runs work on a step that has cgroups, and is not yet removed.
 func (s *Step) withCgroups(work func(cgroupGroup) error) error {
 	if s.cgroups == nil {
-		return s.node.lacksCgroups()
+		return lacksCgroups(s.node.driver)
 	}
 	if s.isReleased() {
 		return errRemoved
@@ -111,8 +111,8 @@ func (s *Step) withCgroups(work func(cgroupGroup) error) error {
 	return work(s.cgroups)
 }
 
-func (n *Node) lacksCgroups() error {
-	return failure.Unsupported("that needs jobacct_gather/cgroup, and the node has " + n.driver.Name())
+func lacksCgroups(driver Driver) error {
+	return failure.Unsupported("that needs jobacct_gather/cgroup, and the node has " + driver.Name())
 }
 
 // change runs work while no process joins the step. It counts as a join itself, so

@@ -224,7 +224,7 @@ func cpuset(w *world) {
 	node := w.open()
 	for i, cpus := range [][]int{{2, 1, 1}, {3}} {
 		id := jobstep.MustStepID(fmt.Sprint("7.", i))
-		step := create(t, node, id, cgroupacct.StepConfig{CPUs: cpus})
+		step := create(t, node, id, cgroupacct.StepConfig{Limits: cgroupacct.Limits{CPUs: cpus}})
 		task := run(t, step, 0)
 		h, file := w.mounts().V1(w.sys, "cpuset"), "cpuset.cpus"
 		if h == nil {
@@ -240,7 +240,7 @@ func cpuset(w *world) {
 		}
 	}
 	before := w.newCgroups()
-	_, err := node.Create(t.Context(), jobstep.MustStepID("8.0"), cgroupacct.StepConfig{UID: 5, CPUs: []int{3, 4}})
+	_, err := node.Create(t.Context(), jobstep.MustStepID("8.0"), cgroupacct.StepConfig{UID: 5, Limits: cgroupacct.Limits{CPUs: []int{3, 4}}})
 	require.ErrorContains(t, err, "CPUs 3-4 are wanted")
 	assert.ElementsMatch(t, before, w.newCgroups())
 }
@@ -504,7 +504,7 @@ func recoverSteps(w *world) {
 	w.cfg.KeepForRecovery = true
 	id := jobstep.MustStepID("39.0")
 	old := w.open()
-	step := create(t, old, id, cgroupacct.StepConfig{UID: 1000, LeaderJob: "38", CPUs: []int{0}})
+	step := create(t, old, id, cgroupacct.StepConfig{UID: 1000, LeaderJob: "38", Limits: cgroupacct.Limits{CPUs: []int{0}}})
 	ended, running := run(t, step, 0, "touch=32"), run(t, step, 5)
 	w.pretend(func(tree *cgrouptest.Tree) { tree.SetMemory(id, 0, 32*mib) })
 	sample(t, step, 0) // for a kernel that tracks no peak

@@ -201,7 +201,7 @@ func TestMountOptionsAndAccessTime(t *testing.T) {
 	inPrivateMounts(t, func(dir string) {
 		for _, flag := range []uintptr{unix.MS_NOATIME, unix.MS_STRICTATIME, unix.MS_RELATIME} {
 			require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", flag, ""))
-			alert, err := filemon.Wait(t.Context(), filemon.Request{Path: dir, Signs: filemon.AccessTime, Interval: 20 * time.Millisecond})
+			alert, err := waitOnHost(t, filemon.Request{Path: dir, Signs: filemon.AccessTime, Interval: 20 * time.Millisecond})
 			require.NoError(t, err)
 			require.Equal(t, filemon.Stalled, alert.Reason)
 			require.Equal(t, flag == unix.MS_STRICTATIME, alert.Warning == "", alert)

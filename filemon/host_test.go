@@ -147,7 +147,7 @@ func TestHostPathsThatCannotBeExamined(t *testing.T) {
 			dir + "/fifo/x":   "missing",
 			"/proc/self/fd/1": "links in /proc are not followed",
 		} {
-			alert, err := filemon.Wait(t.Context(), w.request(filemon.Request{Path: path}))
+			alert, err := waitOnHost(t, w.request(filemon.Request{Path: path}))
 			require.NoError(t, err)
 			require.Contains(t, alert.String(), want)
 		}
@@ -210,7 +210,7 @@ func TestCloseLeavesNoDescriptor(t *testing.T) {
 		require.NoError(t, os.Symlink(".", dir+"/link"))
 		before := descriptors()
 		for _, path := range []string{"/link/link", "/link/absent/x", "/.."} {
-			_, err := filemon.Wait(t.Context(), w.request(filemon.Request{Path: dir + path}))
+			_, err := waitOnHost(t, w.request(filemon.Request{Path: dir + path}))
 			require.NoError(t, err)
 		}
 		synctest.Wait()
@@ -249,4 +249,12 @@ func TestConcurrentUseLeavesNothing(t *testing.T) {
 	users.Wait()
 	require.Zero(t, sensor.Stats().Watches)
 	eventually(t, func() bool { return sensor.Stats().Threads == 0 })
+}
+
+// waitOnHost returns the first alert of a sensor of its own, which it has closed by then.
+func waitOnHost(t testing.TB, req filemon.Request) (filemon.Alert, error) {
+	sensor, err := filemon.Open(filemon.Config{})
+	require.NoError(t, err)
+	defer sensor.Close()
+	return sensor.Wait(t.Context(), req)
 }

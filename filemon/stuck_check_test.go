@@ -77,7 +77,7 @@ func runStuckManager(t *testing.T, path, lock string) {
 	require.NoError(t, err)
 	defer file.Close()
 	require.NoError(t, unix.Flock(int(file.Fd()), unix.LOCK_EX))
-	alert, err := filemon.Wait(t.Context(), filemon.Request{
+	alert, err := waitOnHost(t, filemon.Request{
 		Path: path, Signs: filemon.Size, Interval: time.Second, Timeout: 200 * time.Millisecond,
 	})
 	require.NoError(t, err)

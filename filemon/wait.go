@@ -16,19 +16,12 @@ var ErrStopped = errors.New("watch stopped")
 // its own. Each call can leave a thread on a hung mount, so a program that
 // waits again and again shares one sensor instead.
 func WaitForStall(ctx context.Context, req Request) (Alert, error) {
-	req.Repeat = true
-	return Wait(ctx, req)
-}
-
-// Wait is [FileSensor.Wait] on a sensor of its own. It also returns for storage
-// that does not answer: to decide on ending a job, call [WaitForStall].
-func Wait(ctx context.Context, req Request) (Alert, error) {
 	sensor, err := Open(Config{})
 	if err != nil {
 		return Alert{}, err
 	}
 	defer sensor.Close()
-	return sensor.Wait(ctx, req)
+	return sensor.WaitForStall(ctx, req)
 }
 
 // WaitForStall starts a watch and blocks until an alert blames the job. It sits

@@ -51,7 +51,7 @@ func runManager(stateFile string) {
 	node, err := cgroupacct.Open(cgroupacct.Config{KeepForRecovery: true})
 	check(err)
 	fmt.Println("create")
-	step, err := node.Create(ctx, crashID, cgroupacct.StepConfig{UID: 1000, MemoryLimit: 64 << 20, CPUs: []int{1, 2}})
+	step, err := node.Create(ctx, crashID, cgroupacct.StepConfig{UID: 1000, MemoryLimit: 64 << 20, Limits: cgroupacct.Limits{CPUs: []int{1, 2}}})
 	check(err)
 	save := func() {
 		state, err := step.State()

@@ -98,7 +98,7 @@ func releaseFitsTheUsersCpuset(b *testbed.Bed) {
 	assert.Equal(b, "1-3", b.Read(prefix+"/orphan/cpuset.cpus"))
 	assert.Equal(b, "1-3", b.Read(user+"/cpuset.cpus"))
 
-	step, err := b.Node(cgroupacct.Config{Prefix: "/slurm"}).Create(b.Context(), jobstep.MustStepID("4.0"), cgroupacct.StepConfig{UID: 1000, CPUs: []int{2}})
+	step, err := b.Node(cgroupacct.Config{Prefix: "/slurm"}).Create(b.Context(), jobstep.MustStepID("4.0"), cgroupacct.StepConfig{UID: 1000, Limits: cgroupacct.Limits{CPUs: []int{2}}})
 	require.NoError(b, err)
 	pid, _ := b.Process()
 	require.NoError(b, step.Attach(b.Context(), 0, pid))

@@ -47,7 +47,10 @@ func main() {
 
 func leave(ctx context.Context, node *cgroupacct.Node, sampler *jobstep.Sampler) {
 	leaveReport(ctx, node)
-	step := must(node.Create(ctx, id, cgroupacct.StepConfig{UID: 1000, MemoryLimit: 64 << 20, CPUs: []int{1}}))
+	cfg := cgroupacct.StepConfig{UID: 1000, MemoryLimit: 64 << 20}
+	// No field for the CPUs is in every release, and JSON passes over the one that is missing.
+	check(json.Unmarshal([]byte(`{"CPUs": [1], "Limits": {"cpus": [1]}}`), &cfg))
+	step := must(node.Create(ctx, id, cfg))
 	check(sampler.AddStep(ctx, id, 2))
 	brief := exec.Command("sh", "-c", "dd if=/dev/zero of=/dev/null bs=16M count=1; exit 3")
 	check(step.Start(ctx, 0, brief))

@@ -141,7 +141,7 @@ func TestKernelCpusetUnionAndOrphans(t *testing.T) {
 	b.AwaitGone(user)
 	assert.Equal(t, "/slurm/orphan", b.Read(fmt.Sprintf("/proc/%d/cpuset", stray)))
 
-	step, err := b.Node(cgroupacct.Config{Prefix: "/slurm"}).Create(t.Context(), jobstep.MustStepID("4.0"), cgroupacct.StepConfig{UID: 1000, CPUs: []int{2}})
+	step, err := b.Node(cgroupacct.Config{Prefix: "/slurm"}).Create(t.Context(), jobstep.MustStepID("4.0"), cgroupacct.StepConfig{UID: 1000, Limits: cgroupacct.Limits{CPUs: []int{2}}})
 	require.NoError(t, err)
 	next := exec.Command("grep", "-q", "Cpus_allowed_list:.2$", "/proc/self/status")
 	require.NoError(t, step.Start(t.Context(), 0, next))
@@ -239,7 +239,7 @@ func TestKernelAgentsRaceManagers(t *testing.T) {
 }
 
 func runStep(ctx context.Context, node *cgroupacct.Node, id jobstep.StepID) error {
-	step, err := node.Create(ctx, id, cgroupacct.StepConfig{UID: 1000, CPUs: []int{int(id.Step()[0]) % 4}})
+	step, err := node.Create(ctx, id, cgroupacct.StepConfig{UID: 1000, Limits: cgroupacct.Limits{CPUs: []int{int(id.Step()[0]) % 4}}})
 	if err != nil {
 		return err
 	}
