@@ -13,6 +13,7 @@ import (
 	"github.com/jobstep/jobstep/attach/internal/munge"
 	"github.com/jobstep/jobstep/attach/internal/sack"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 type mungeAuth struct{ munge.Client }
@@ -98,7 +99,7 @@ func (b *Backend) explainAuth(err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case authsock.OutOfDescriptors(err):
+	case errkind.OutOfDescriptors(err):
 		return fmt.Errorf("%w; %s", err, descriptorHint)
 	case errors.Is(err, authsock.ErrNoDaemon) && b.site.authSlurm:
 		return fmt.Errorf("%w; start sackd on this host, or name its socket in SLURM_SACK_SOCKET", err)

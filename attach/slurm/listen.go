@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/attach/internal/accept"
-	"github.com/jobstep/jobstep/attach/internal/authsock"
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // spareCallers is how many connections a port holds, beyond one for each node,
@@ -103,7 +103,7 @@ type watchedListener struct {
 
 func (w watchedListener) Accept() (net.Conn, error) {
 	conn, err := w.Listener.Accept()
-	if authsock.OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		w.outOfDescriptors.Store(true)
 	}
 	return conn, err
@@ -123,7 +123,7 @@ func listenWithin(ports portRange) (listener net.Listener, err error) {
 	switch {
 	case err == nil:
 		return listener, nil
-	case authsock.OutOfDescriptors(err):
+	case errkind.OutOfDescriptors(err):
 		return nil, fmt.Errorf("cannot open a port: %w; %s", plain(err), descriptorHint)
 	case ports.first != 0:
 		return nil, fmt.Errorf("no free port in SrunPortRange %d-%d: %w", ports.first, ports.last, plain(err))

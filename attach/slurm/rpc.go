@@ -10,8 +10,8 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/attach"
-	"github.com/jobstep/jobstep/attach/internal/authsock"
 	"github.com/jobstep/jobstep/attach/internal/slurmwire"
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // A request builds a message in whichever version the peer turns out to take.
@@ -127,7 +127,7 @@ func (b *Backend) dial(ctx context.Context, address string) (net.Conn, error) {
 			err = dialErr
 		}
 	}
-	if authsock.OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		return nil, fmt.Errorf("cannot connect to %s: %w; %s", address, plain(err), descriptorHint)
 	}
 	return nil, failure(errNoConnection, "cannot connect to %s: %w", address, plain(err))

@@ -1,12 +1,12 @@
 package cgroupfs
 
 import (
-	"errors"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // reserveSize covers the lock, a walk and a file, for two goroutines.
@@ -38,12 +38,6 @@ func NewBudget(n int) *Budget {
 	return b
 }
 
-// OutOfDescriptors reports whether err means that the process or the system has
-// no descriptor left. It says nothing about the file that was to be opened.
-func OutOfDescriptors(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
-}
-
 // OpenReserve sets the reserve aside until [Budget.CloseReserve].
 func (b *Budget) OpenReserve() {
 	b.lent.Store(reserveSize)
@@ -72,7 +66,7 @@ func (b *Budget) Borrow(work func() error) error {
 func (b *Budget) retry(work func() error) error {
 	for {
 		err := work()
-		if err == nil || b == nil || !OutOfDescriptors(err) {
+		if err == nil || b == nil || !errkind.OutOfDescriptors(err) {
 			return err
 		}
 		freed := b.dropCache()

@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // FlockHolders implements [Flocks]. /proc/locks names the pid that took a lock,
@@ -40,7 +42,7 @@ func (h Host) FlockHolders(dir string, search bool) (Holders, error) {
 		if errors.Is(err, fs.ErrPermission) {
 			// Root's processes are closed to an unprivileged caller.
 			holders.Trusted = slices.Contains(holders.Pids, pid)
-		} else if OutOfDescriptors(err) {
+		} else if errkind.OutOfDescriptors(err) {
 			return holders, err
 		}
 		if holders.Trusted {

@@ -7,6 +7,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // rootLockFile has a byte for each hierarchy. No file in a cgroup mount would do:
@@ -49,7 +51,7 @@ func (h Host) TryRootLock(mount string) (func(), error) {
 		fd, err = unix.Open(rootLockFile, unix.O_WRONLY|unix.O_CREAT|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
 		return err
 	})
-	if OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		return nil, &fs.PathError{Op: "open", Path: rootLockFile, Err: err}
 	}
 	if fd < 0 {

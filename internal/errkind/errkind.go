@@ -1,4 +1,5 @@
-// Package errkind makes errors that match a standard one, but have their own text.
+// Package errkind makes errors that match a standard one, but have their own text,
+// and tells the kinds that no standard error stands for.
 package errkind
 
 import "errors"

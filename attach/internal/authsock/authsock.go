@@ -87,7 +87,7 @@ func (d Daemon) dial(ctx context.Context) (net.Conn, error) {
 }
 
 func mayPass(err error, waited time.Duration) bool {
-	if errors.Is(err, fs.ErrNotExist) || OutOfDescriptors(err) {
+	if errors.Is(err, fs.ErrNotExist) || errkind.OutOfDescriptors(err) {
 		return waited < briefPatience
 	}
 	return errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.ECONNREFUSED) || dropped(err)
@@ -98,20 +98,15 @@ func dropped(err error) bool {
 		errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
-// OutOfDescriptors reports whether err is the lack of a file descriptor.
-func OutOfDescriptors(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
-}
-
 func (d Daemon) awaited(err error) string {
-	if OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		return "a free file descriptor"
 	}
 	return fmt.Sprintf("%s on %s: %s", d.Name, d.where(), describe(err))
 }
 
 func (d Daemon) explain(err error) error {
-	if OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		return errkind.New(fmt.Sprintf("cannot call %s: %s", d.Name, describe(err)), err)
 	}
 	return errkind.New(fmt.Sprintf("%s does not answer on %s: %s", d.Name, d.where(), describe(err)), errors.Join(ErrNoDaemon, err))

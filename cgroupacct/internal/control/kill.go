@@ -9,6 +9,7 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/errkind"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -17,7 +18,7 @@ func (ps *Processes) Kill(ctx context.Context) error {
 	pause := syncx.Backoff{Max: 50 * time.Millisecond}
 	for {
 		populated, err := ps.killOnce(ctx)
-		if cgroupfs.OutOfDescriptors(err) {
+		if errkind.OutOfDescriptors(err) {
 			// Others have borrowed the whole reserve, and will give it back.
 			if waitErr := pause.Wait(ctx); waitErr != nil {
 				return errors.Join(err, waitErr)

@@ -15,6 +15,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/errkind"
 	"golang.org/x/sys/unix"
 )
 
@@ -51,7 +52,7 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 	}
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	bootID, err := sys.ReadFile("/proc/sys/kernel/random/boot_id")
-	if cgroupfs.OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		return nil, err
 	}
 	budget := cgroupfs.NewBudget(openFileBudget(cfg))
@@ -146,7 +147,7 @@ func (d *Driver) chooseTrees(ctx context.Context, mounts cgroupfs.Mounts) (err e
 func (d *Driver) openOptionalTree(ctx context.Context, h *cgroupfs.Hierarchy) (*tree, error) {
 	t, err := openTree(ctx, d.sys, h, d.cfg, false)
 	// Only trouble that will pass is a reason to fail: the next Open would differ.
-	isPassing := ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) || cgroupfs.OutOfDescriptors(err)
+	isPassing := ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) || errkind.OutOfDescriptors(err)
 	if err != nil && !isPassing {
 		d.cfg.Logger.Info("cgroupacct: doing without a hierarchy", "mount", h.Mount, "reason", err)
 		return nil, nil

@@ -11,6 +11,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/control"
 	"github.com/jobstep/jobstep/cgroupacct/internal/stat"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/errkind"
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
@@ -74,7 +75,7 @@ func (g *Group) Remove(ctx context.Context) error {
 		if err == nil {
 			return g.driver.pruneKeepers(ctx)
 		}
-		if !errors.Is(err, syscall.EBUSY) && !cgroupfs.OutOfDescriptors(err) {
+		if !errors.Is(err, syscall.EBUSY) && !errkind.OutOfDescriptors(err) {
 			return err
 		}
 		if waitErr := errors.Join(g.Kill(ctx), pause.Wait(ctx)); waitErr != nil {

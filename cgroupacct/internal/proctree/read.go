@@ -4,14 +4,14 @@ import (
 	"errors"
 	"syscall"
 
-	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 // isShortage reports whether a read failed for want of descriptors or memory. That
 // says nothing about the process. To take it for gone would lose it, or count it
 // a second time when it is found again.
 func isShortage(err error) bool {
-	return cgroupfs.OutOfDescriptors(err) || errors.Is(err, syscall.ENOMEM)
+	return errkind.OutOfDescriptors(err) || errors.Is(err, syscall.ENOMEM)
 }
 
 // read makes one read of /proc, with a descriptor from the reserve if need be. It

@@ -11,6 +11,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/failure"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/errkind"
 )
 
 const filesPerReader = 7
@@ -97,7 +98,7 @@ func (d directory) isV1() (bool, error) {
 		return false, nil
 	}
 	stat, err := cgroupfs.NewFile(host, d.File("memory.stat"), nil).Read(make([]byte, readBufferSize))
-	if cgroupfs.OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		return false, err // Sample reports any other failure
 	}
 	return bytes.Contains(stat, []byte("rss ")), nil
@@ -130,7 +131,7 @@ func (d directory) mountOptions() ([]string, error) {
 		return nil, nil
 	}
 	mounts, err := cgroupfs.ReadMounts(host)
-	if cgroupfs.OutOfDescriptors(err) {
+	if errkind.OutOfDescriptors(err) {
 		return nil, err
 	}
 	for _, h := range mounts {
