@@ -27,7 +27,7 @@ type CopyConfig struct {
 // [io.Copy], it cannot interrupt a write that blocks.
 //
 // A writer that shows one task without labels gets its bytes exactly. Otherwise
-// it gets whole lines of up to [MaxLine] bytes. An unfinished line shows after
+// it gets whole lines of up to 1 MiB. An unfinished line shows after
 // a quarter of a second and has two more seconds to end; after that, output of
 // another task breaks it with a newline.
 func (s *Session) Copy(ctx context.Context, cfg CopyConfig) (Result, error) {

@@ -45,7 +45,7 @@ func copyTo(t require.TestingT, link *scripted, cfg attach.CopyConfig) {
 }
 
 func TestLines(t *testing.T) {
-	long := strings.Repeat("x", attach.MaxLine)
+	long := strings.Repeat("x", 1<<20)
 	block := strings.Repeat("y", 4090) + "\nstart"
 	for name, c := range map[string]struct {
 		tasks  int

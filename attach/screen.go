@@ -6,9 +6,9 @@ import (
 	"time"
 )
 
-// MaxLine is the longest line, in bytes, that [Session.Copy] keeps whole while
+// maxLine is the longest line, in bytes, that [Session.Copy] keeps whole while
 // other tasks are printing. A longer one loses nothing, but may be broken.
-const MaxLine = 1 << 20
+const maxLine = 1 << 20
 
 const (
 	// maxUnfinished bounds the unfinished lines of all tasks on one screen.
@@ -116,7 +116,7 @@ func (s *screen) takeUnfinished(out []byte, src *source) []byte {
 func (s *screen) holdBack(src *source, text []byte) {
 	src.unfinished = append(src.unfinished, text...)
 	s.unfinished += len(text)
-	if len(src.unfinished) > MaxLine || s.unfinished > maxUnfinished {
+	if len(src.unfinished) > maxLine || s.unfinished > maxUnfinished {
 		s.show(src)
 	} else if !src.listed {
 		src.listed = true
