@@ -298,6 +298,17 @@ func (w *world) login() (pid int) {
 	return cmd.Process.Pid
 }
 
+// slowProlog sends on turn when it begins, and again before it ends.
+type slowProlog struct{ turn chan struct{} }
+
+func (slowProlog) Name() string { return "slow" }
+
+func (p slowProlog) Attend(context.Context, jobstep.AttendedStep) (jobstep.Attendance, error) {
+	p.turn <- struct{}{}
+	p.turn <- struct{}{}
+	return nil, nil
+}
+
 var jobCgroupSuite = map[string]func(*world){
 	"SuspendsAsOne": func(w *world) {
 		w.open()
@@ -334,6 +345,30 @@ var jobCgroupSuite = map[string]func(*world){
 		assert.Positive(w, record.Suspended)
 	},
 
+	"StepThatIsBeingPreparedMissesNothing": func(w *world) {
+		w.open()
+		job, slow := w.startJob(jobSpec("")), w.scriptNamed("1", "exec sleep 1000")
+		running := w.startIn(job, "0", "sleep 1000")
+		prolog := slowProlog{make(chan struct{})}
+		slow.With = []jobstep.Attendant{prolog}
+		go func() { _, _ = w.sup.Run(w.Context(), slow) }() // its record tells
+		<-prolog.turn
+
+		brief, cancel := context.WithTimeout(w.Context(), 200*time.Millisecond)
+		defer cancel()
+		require.Error(w, job.Suspend(brief))
+		w.eventually("the job should run on", func() bool { return !running.Status().Suspended && !job.Status().Suspended })
+
+		job.Cancel(syscall.SIGTERM, "enough")
+		w.wait(running)
+		<-prolog.turn
+		w.waitForJob(job)
+		for _, record := range w.stored() {
+			assert.Equal(w, jobstep.StepCancelled, record.State, record.Step)
+		}
+		assert.Len(w, w.stored(), 3)
+	},
+
 	"AdoptedProcessEndsWithIt": func(w *world) {
 		w.open()
 		job, pid := w.startJob(jobSpec("")), w.login()
@@ -360,6 +395,20 @@ var jobCgroupSuite = map[string]func(*world){
 		assert.Empty(w, record.Incomplete)
 		assert.Zero(w, record.Status())
 		assert.Equal(w, []bool{false, true}, []bool{record.Tasks[0].Adopted, record.Tasks[1].Adopted})
+	},
+
+	"SamplerMayAttendIt": func(w *world) {
+		w.open()
+		sampler, err := jobstep.NewSampler(jobstep.SamplerConfig{Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: w.node}}})
+		require.NoError(w, err)
+		defer sampler.Close()
+		spec := jobSpec("batch")
+		spec.With = []jobstep.Attendant{sampler}
+		job := w.startJob(spec)
+		w.startIn(job, "batch", "true")
+		record := w.waitForJob(job)
+		assert.Equal(w, "completed 0 [{7.batch completed 0}]", outcomes(record))
+		assert.Empty(w, record.Incomplete)
 	},
 
 	"LimitAndUsageOutlastStepsAndManagers": func(w *world) {

@@ -2,7 +2,11 @@ package main
 
 import (
 	"context"
+	"fmt"
+	"log"
+	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
@@ -12,6 +16,9 @@ import (
 func (p *parts) start(ctx context.Context, sup *supervisor.Supervisor) (*supervisor.Step, error) {
 	if !p.needsJob() {
 		return sup.Start(ctx, p.spec)
+	}
+	if err := p.checkPrivatePaths(); err != nil {
+		return nil, err
 	}
 	job, err := sup.StartJob(ctx, p.jobSpec())
 	if err != nil {
@@ -27,6 +34,20 @@ func (p *parts) jobSpec() supervisor.JobSpec {
 		ID: p.spec.ID.Job(), MainStep: p.spec.ID.Step(), User: p.spec.User, Limits: p.job, Grace: p.spec.Grace, Note: p.spec.Note,
 		PrivateTmp: true,
 	}
+}
+
+// checkPrivatePaths is for files that the job would write where nobody else can see them.
+func (p *parts) checkPrivatePaths() error {
+	isPrivate := func(path string) bool {
+		return strings.HasPrefix(filepath.Clean(path), "/tmp/") || strings.HasPrefix(filepath.Clean(path), "/dev/shm/")
+	}
+	if isPrivate(p.spec.Output) || isPrivate(p.spec.Error) {
+		log.Print("-output or -error lies in the job's private /tmp or /dev/shm, and goes with the job")
+	}
+	if isPrivate(p.watch.path) {
+		return fmt.Errorf("-watch cannot see %s in a job that has its own /tmp and /dev/shm", p.watch.path)
+	}
+	return nil
 }
 
 // tryJob is for -check.

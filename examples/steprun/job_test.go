@@ -10,6 +10,14 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+// It would never see a sign of life, and kill a healthy step.
+func TestWatchInAPrivateTmpIsRefused(t *testing.T) {
+	p := steprun(t, "-private-tmp", "-watch", "/tmp/progress", "-output", "/tmp/out", "--", "true")
+	p.exits(exitFailed)
+	assert.Contains(t, p.stderr.String(), "-watch cannot see /tmp/progress")
+	assert.Contains(t, p.stderr.String(), "goes with the job")
+}
+
 func TestKernelPrivateTmp(t *testing.T) {
 	inKernelLab(t)
 	const litter = "ls -A /tmp; echo x >/tmp/litter; echo x >/dev/shm/litter; "

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -151,14 +150,17 @@ func (k *Keeper) removeMember(m *member, last wire.StepState) {
 
 // ask takes a step that is ending for one that has done as it was asked.
 func (m *member) ask(ctx context.Context, req wire.Request) error {
-	ready := m.connected
+	ready, giveUp := m.connected, ctx.Done()
 	if req.Op == wire.OpSuspend && req.On {
-		ready = m.launched
+		// Any later, the job would be frozen after its manager's caller was told otherwise.
+		patience, cancel := context.WithTimeout(ctx, req.Time)
+		defer cancel()
+		ready, giveUp = m.launched, patience.Done()
 	}
 	select {
 	case <-ready:
-	case <-ctx.Done():
-		return fmt.Errorf("a step of the job is still being started: %w", ctx.Err())
+	case <-giveUp:
+		return errors.New("a step of the job is still being started")
 	}
 	<-m.connected
 	err := m.client.Do(ctx, req)
