@@ -10,6 +10,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/limit"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // Limits is what all the processes of a step or a job may use together. A field
@@ -60,7 +61,7 @@ const (
 // checked returns l in its plainest form.
 func (l Limits) checked() (Limits, error) {
 	l.CPUs, l.MemoryNodes = cgroupfs.Union(l.CPUs), cgroupfs.Union(l.MemoryNodes)
-	outOfRange := func(n int) bool { return n < 0 || n > cgroupfs.MaxSetMember }
+	outOfRange := func(n int) bool { return n < 0 || n > kerneltext.MaxListMember }
 	quotaInRange := minCPUQuota <= l.CPUQuota && l.CPUQuota <= maxCPUQuota // false for NaN
 	switch {
 	case l.Memory > 0 && l.Memory < minMemoryLimit:
@@ -70,7 +71,7 @@ func (l Limits) checked() (Limits, error) {
 	case l.Swap > 0 && l.Memory == 0:
 		return l, fmt.Errorf("a swap limit of %s needs a memory limit", l.Swap)
 	case slices.ContainsFunc(l.CPUs, outOfRange) || slices.ContainsFunc(l.MemoryNodes, outOfRange):
-		return l, fmt.Errorf("CPUs and memory nodes are numbered from 0 to %d", cgroupfs.MaxSetMember)
+		return l, fmt.Errorf("CPUs and memory nodes are numbered from 0 to %d", kerneltext.MaxListMember)
 	case l.CPUQuota != 0 && !quotaInRange:
 		return l, fmt.Errorf("a CPU quota of %g: want %g to %d cores, or 0 for none", l.CPUQuota, minCPUQuota, maxCPUQuota)
 	case l.Pids < 0 || l.Pids > maxPids:
@@ -97,9 +98,9 @@ func ParseCPUs(list string) ([]int, error) {
 		if low, high, isRange := strings.Cut(item, "-"); isRange {
 			item = strings.TrimSpace(low) + "-" + strings.TrimSpace(high)
 		}
-		numbers, err := cgroupfs.ParseSet(item)
-		if err != nil || len(numbers) == 0 || len(all) > cgroupfs.MaxSetMember {
-			return nil, fmt.Errorf("cgroupacct: list %.40q: want numbers and ranges up to %d, such as 0-3,8", list, cgroupfs.MaxSetMember)
+		numbers, err := kerneltext.ParseList(item)
+		if err != nil || len(numbers) == 0 || len(all) > kerneltext.MaxListMember {
+			return nil, fmt.Errorf("cgroupacct: list %.40q: want numbers and ranges up to %d, such as 0-3,8", list, kerneltext.MaxListMember)
 		}
 		all = append(all, numbers...)
 	}

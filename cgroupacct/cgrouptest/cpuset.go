@@ -5,6 +5,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // allOf returns what the host has for a cpuset file.
@@ -16,7 +17,7 @@ func allOf(file string) string {
 }
 
 func mustSet(list string) cgroupfs.Set {
-	set, _ := cgroupfs.ParseSet(list) // only checked lists are stored
+	set, _ := kerneltext.ParseList(list) // only checked lists are stored
 	return set
 }
 
@@ -34,7 +35,8 @@ func (c *cgroup) effective(file string) cgroupfs.Set {
 }
 
 func (c *cgroup) writeCpuset(file, list string) error {
-	set, err := cgroupfs.ParseSet(list)
+	members, err := kerneltext.ParseList(list)
+	set := cgroupfs.Set(members)
 	switch {
 	case err != nil:
 		return syscall.EINVAL

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/kerneltext"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -76,7 +77,7 @@ func FuzzMountTables(f *testing.F) {
 func TestSets(t *testing.T) {
 	assert.Equal(t, "0-2,5,7-8", Union(Set{8, 2, 0}, Set{1, 1, 5, 7}).String())
 	for _, bad := range []string{"1-", "2-1", "1,1", "x", "0-65536"} {
-		_, err := ParseSet(bad)
+		_, err := kerneltext.ParseList(bad)
 		assert.Error(t, err, bad)
 	}
 }
@@ -84,10 +85,10 @@ func TestSets(t *testing.T) {
 func FuzzParseSet(f *testing.F) {
 	f.Add("0-3,8,10-11\n")
 	f.Fuzz(func(t *testing.T, list string) {
-		if set, err := ParseSet(list); err == nil {
-			again, err := ParseSet(set.String())
+		if set, err := kerneltext.ParseList(list); err == nil {
+			again, err := kerneltext.ParseList(Set(set).String())
 			require.NoError(t, err)
-			require.Equal(t, Union(set), again)
+			require.Equal(t, Union(set), Set(again))
 		}
 	})
 }

@@ -5,10 +5,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-)
 
-// MaxSetMember is the highest number of a CPU or memory node.
-const MaxSetMember = 1<<16 - 1
+	"github.com/jobstep/jobstep/internal/kerneltext"
+)
 
 // The two files that make a cpuset.
 const (
@@ -24,27 +23,6 @@ func Union(sets ...Set) Set {
 	all := slices.Concat(sets...)
 	slices.Sort(all)
 	return slices.Compact(all)
-}
-
-// ParseSet reads a list as the kernel prints it, such as "0-3,8": ascending.
-func ParseSet(list string) (Set, error) {
-	var set Set
-	for part := range strings.FieldsFuncSeq(strings.TrimSpace(list), func(r rune) bool { return r == ',' }) {
-		from, to, isRange := strings.Cut(part, "-")
-		if !isRange {
-			to = from
-		}
-		first, firstErr := strconv.ParseUint(from, 10, 16)
-		last, lastErr := strconv.ParseUint(to, 10, 16)
-		goesBack := len(set) > 0 && int(first) <= set[len(set)-1]
-		if firstErr != nil || lastErr != nil || last < first || goesBack {
-			return nil, fmt.Errorf("%.40q is not an ascending list of numbers and ranges up to %d", list, MaxSetMember)
-		}
-		for n := first; n <= last; n++ {
-			set = append(set, int(n))
-		}
-	}
-	return set, nil
 }
 
 // Contains reports whether s has every member of other.
@@ -73,7 +51,7 @@ func ReadSet(sys Files, path string) (Set, error) {
 	if err != nil {
 		return nil, err
 	}
-	set, err := ParseSet(string(data))
+	set, err := kerneltext.ParseList(string(data))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}

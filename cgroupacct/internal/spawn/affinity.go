@@ -3,16 +3,13 @@ package spawn
 import (
 	"errors"
 	"fmt"
-	"math"
-	"math/bits"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/kerneltext"
 )
 
 // A child inherits the CPU affinity of the thread that forks it, and from Linux
@@ -22,54 +19,35 @@ import (
 // thisThread stands for the calling thread in the affinity calls.
 const thisThread = 0
 
-// cpuMask has a bit for each of the 8,192 CPUs that Linux can be built for.
-type cpuMask [8192 / bits.UintSize]uint
+// maxCPUs is the most that Linux can be built for.
+const maxCPUs = 8192
 
-func everyCPU() (mask cpuMask) {
-	for i := range mask {
-		mask[i] = math.MaxUint
+func everyCPU() unix.CPUSetDynamic {
+	mask := unix.NewCPUSet(maxCPUs)
+	mask.Fill()
+	return mask
+}
+
+// maskOf passes over numbers that no CPU can have.
+func maskOf(numbers []int) unix.CPUSetDynamic {
+	mask := unix.NewCPUSet(maxCPUs)
+	for _, n := range numbers {
+		mask.Set(n)
 	}
 	return mask
 }
 
-// parseMask reads a list such as "0-3,8".
-func parseMask(list string) (mask cpuMask, ok bool) {
-	for part := range strings.SplitSeq(strings.TrimSpace(list), ",") {
-		from, to, isRange := strings.Cut(part, "-")
-		if !isRange {
-			to = from
-		}
-		first, firstErr := strconv.ParseUint(from, 10, 13)
-		last, lastErr := strconv.ParseUint(to, 10, 13)
-		if firstErr != nil || lastErr != nil || last < first {
-			return cpuMask{}, false
-		}
-		for cpu := first; cpu <= last; cpu++ {
-			mask[cpu/bits.UintSize] |= 1 << (cpu % bits.UintSize)
-		}
-	}
-	return mask, true
-}
-
-func affinityCall(name string, call uintptr, tid int, mask *cpuMask) error {
-	_, _, errno := unix.Syscall(call, uintptr(tid), unsafe.Sizeof(*mask), uintptr(unsafe.Pointer(mask)))
-	if errno != 0 {
-		return os.NewSyscallError(name, errno)
-	}
-	return nil
-}
-
-func affinityOf(tid int) (mask cpuMask, err error) {
-	err = affinityCall("sched_getaffinity", unix.SYS_SCHED_GETAFFINITY, tid, &mask)
-	return mask, err
+func affinityOf(tid int) (unix.CPUSetDynamic, error) {
+	mask := unix.NewCPUSet(maxCPUs)
+	return mask, os.NewSyscallError("sched_getaffinity", unix.SchedGetaffinityDynamic(tid, mask))
 }
 
 // setAffinity gives a thread those CPUs of mask that its cpuset has or, if there
 // are none, the whole cpuset.
-func setAffinity(tid int, mask cpuMask) error {
-	err := affinityCall("sched_setaffinity", unix.SYS_SCHED_SETAFFINITY, tid, &mask)
+func setAffinity(tid int, mask unix.CPUSetDynamic) error {
+	err := os.NewSyscallError("sched_setaffinity", unix.SchedSetaffinityDynamic(tid, mask))
 	switch {
-	case errors.Is(err, unix.EINVAL) && mask != everyCPU():
+	case errors.Is(err, unix.EINVAL) && mask.Count() < maxCPUs:
 		return setAffinity(tid, everyCPU())
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.ENOSYS):
 		return nil // whoever forbids the call means the binding to hold for tasks too
@@ -79,15 +57,15 @@ func setAffinity(tid int, mask cpuMask) error {
 
 // restoreAffinity leaves alone a thread that was not bound, so that it goes on
 // following its cpuset.
-func restoreAffinity(earlier cpuMask) {
-	if now, _ := affinityOf(thisThread); now != earlier {
+func restoreAffinity(earlier unix.CPUSetDynamic) {
+	if now, _ := affinityOf(thisThread); !slices.Equal(now, earlier) {
 		_ = setAffinity(thisThread, earlier) // at worst one thread of ours is unbound
 	}
 }
 
-func isAffinityOfProcess(mask cpuMask) bool {
+func isAffinityOfProcess(mask unix.CPUSetDynamic) bool {
 	main, err := affinityOf(os.Getpid())
-	return err != nil || mask == main
+	return err != nil || slices.Equal(mask, main)
 }
 
 // cloneMayIgnoreCpuset reports whether the kernel is older than 6.3. Until then
@@ -105,19 +83,18 @@ func cloneMayIgnoreCpuset() bool {
 // cgroup. It reports false if inheritance cannot give the child that cpuset:
 // the thread's own lacks some of the CPUs, or has other memory nodes.
 func (s *start) narrowToCpuset() (covered bool) {
-	cpus, ok := parseMask(effective(*s.v2, "cpuset.cpus.effective"))
-	if !ok {
+	cpus, _ := kerneltext.ParseList(effective(*s.v2, "cpuset.cpus.effective"))
+	if len(cpus) == 0 {
 		return true // there is no cpuset controller
 	}
-	for i := range cpus {
-		s.cpus[i] &= cpus[i]
+	shared := slices.DeleteFunc(slices.Clone(cpus), func(cpu int) bool { return !s.cpus.IsSet(cpu) })
+	if len(shared) > 0 {
+		cpus = shared
 	}
-	if s.cpus == (cpuMask{}) {
-		s.cpus = cpus
-	}
+	s.cpus = maskOf(cpus)
 	_ = setAffinity(thisThread, s.cpus) // what counts is what the thread then has
 	granted, _ := affinityOf(thisThread)
-	return granted == s.cpus && hasOurMemoryNodes(*s.v2)
+	return slices.Equal(granted, s.cpus) && hasOurMemoryNodes(*s.v2)
 }
 
 // effective reads a file of the nearest cgroup that has it, from c upwards.

@@ -197,7 +197,7 @@ func (f *Forker) forgetParent(s *script) {
 		s.try(unix.SYS_RT_SIGACTION, signal, defaultAction, 0, signalSetSize)
 	}
 	every := everyCPU()
-	s.try(unix.SYS_SCHED_SETAFFINITY, 0, unsafe.Sizeof(every), address(s, &every))
+	s.try(unix.SYS_SCHED_SETAFFINITY, 0, maxCPUs/8, address(s, &every[0]))
 	s.write(oomScoreFile, strconv.Itoa(max(f.oomScore, 0)), f.oomScore >= 0)
 	s.try(unix.SYS_PRLIMIT64, 0, unix.RLIMIT_NOFILE, address(s, &f.files), 0)
 }

@@ -2,8 +2,6 @@ package spawn
 
 import (
 	"debug/elf"
-	"fmt"
-	"math/bits"
 	"strings"
 	"testing"
 
@@ -40,21 +38,6 @@ func FuzzInterpreterOf(f *testing.F) {
 		name := interpreterOf(head)
 		require.Contains(t, string(head), name)
 		require.NotContains(t, name, "\x00")
-	})
-}
-
-func FuzzParseMask(f *testing.F) {
-	f.Add("0-3,8\n", uint16(8191))
-	f.Add("5-2", uint16(0))
-	f.Fuzz(func(t *testing.T, list string, cpu uint16) {
-		cpu %= 8192
-		want, ok := parseMask(list)
-		require.Equal(t, ok, want != cpuMask{})
-		if ok {
-			want[cpu/bits.UintSize] |= 1 << (cpu % bits.UintSize)
-			got, _ := parseMask(fmt.Sprint(cpu, ",", strings.TrimSpace(list)))
-			require.Equal(t, want, got)
-		}
 	})
 }
 

@@ -55,8 +55,8 @@ type start struct {
 	v2             *Cgroup
 	callerIsLocked bool
 
-	cpus     cpuMask // to give the child, as far as its cpuset allows
-	stranded bool    // the thread could not leave the task's cgroups
+	cpus     unix.CPUSetDynamic // to give the child, as far as its cpuset allows
+	stranded bool               // the thread could not leave the task's cgroups
 }
 
 // isLockedToThread reports whether the goroutine has called LockOSThread. The
