@@ -39,6 +39,7 @@ type effects struct {
 	kept       kept.Step        // nil then too, and for a user's driver
 	keeper     keeperLink
 	attendants *attend.Group
+	peers      peerLink
 
 	report cgroupacct.Report
 	record Record
@@ -57,7 +58,9 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 	case life.Attend:
 		d.Err = e.attend(setUp, state, effect.Again)
 	case life.Listen:
-		d.Err = e.listen(setUp)
+		if d.Err = e.listen(setUp); d.Err == nil {
+			d.Err = e.joinPeers(state)
+		}
 	case life.Launch:
 		d.Err = e.launch(state)
 	case life.Connect:
@@ -81,6 +84,7 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 	case life.Read:
 		d = e.read(state)
 	case life.Conclude:
+		e.leavePeers(state)
 		d.Err = e.conclude(state)
 	case life.Summarize:
 		d = e.summarize(state, effect.Verdict)
@@ -91,6 +95,7 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 	case life.Store:
 		d.Err = e.store(storing)
 	case life.End:
+		e.peers.telling.Wait()
 		d.Err = e.dismissAttendants(false)
 	case life.Remove:
 		d.Err = e.remove()
@@ -177,6 +182,9 @@ func (e *effects) startKeeper(ctx context.Context) (d life.Done) {
 		return life.Done{Err: fmt.Errorf("a driver of your own cannot have a keeper, so no job: %w", errors.ErrUnsupported)}
 	}
 	if e.sup.keeper == nil || e.kept == nil {
+		if e.spec.MPI.Protocol == PMIx {
+			return life.Done{Err: errPMIxNoKeeper}
+		}
 		err = e.keeper.startInProcess(e.cgroup, e.sup.hasCgroups(), files, e.step)
 	} else {
 		err = e.spawnKeeper(ctx, files)
@@ -588,6 +596,7 @@ func (e *effects) release() {
 	if e.kept != nil {
 		e.kept.Launched()
 	}
+	e.peers.close()
 	e.keeper.close()
 	if e.dir != nil {
 		e.dir.Close()

@@ -42,6 +42,8 @@ type Spec struct {
 	Dir string
 	// Each, unless nil, is asked what is different about each task.
 	Each func(task int) Task
+	// MPI makes the tasks one MPI job.
+	MPI MPI
 
 	// Input, Output and Error name the files of each task's streams, from its
 	// directory. In them %j is the job, %s the step, %t the task and %% a percent
@@ -135,7 +137,8 @@ func (s Spec) checked() (Spec, error) {
 	case len(s.Note) > maxNoteSize:
 		return s, fmt.Errorf("the note has %d bytes; the limit is %d", len(s.Note), maxNoteSize)
 	}
-	return s, nil
+	err := s.checkMPI()
+	return s, err
 }
 
 // windowOf returns the size of the first file that is a terminal and has one.

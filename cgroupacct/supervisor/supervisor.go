@@ -45,6 +45,11 @@ type Config struct {
 	// manager's own program, which must call [KeepIfAsked]. Without a StateDir a
 	// program that does not call it runs the keepers' code itself.
 	Keeper string
+	// PMIx is the path of the step-pmix command, for steps with [PMIx]. By default it is
+	// beside the manager's program, or else on its PATH.
+	PMIx string
+	// Exchange joins this node to the others of each MPI job that has several.
+	Exchange Exchange
 
 	// With attends every step, in this order, and before those of [Spec.With].
 	With []jobstep.Attendant
@@ -199,6 +204,9 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 	if err != nil {
 		return nil, fail(err)
 	}
+	if plan.MPI, err = s.planMPI(spec); err != nil {
+		return nil, fail(err)
+	}
 	if ctx.Err() != nil {
 		return nil, fail(context.Cause(ctx))
 	}
@@ -210,7 +218,7 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 	step := s.newStep(life.Saved{
 		ID: spec.ID, User: user, FirstTask: spec.FirstTask, Tasks: spec.Tasks, Terminal: spec.Terminal,
 		Limits: s.cfg.Node.Enforced(spec.Limits), Time: spec.Time, Grace: spec.Grace, Note: slices.Clone(spec.Note),
-		Boot: s.boot, Clock: clock, Cgroups: s.hasCgroups(), Start: time.Unix(0, clock.Now()).UTC(),
+		Boot: s.boot, Clock: clock, Cgroups: s.hasCgroups(), Start: time.Unix(0, clock.Now()).UTC(), Peers: peersOf(plan.MPI),
 	})
 	if spec.asJob != nil {
 		step.life.Job = *spec.asJob

@@ -22,6 +22,7 @@ const never = time.Duration(math.MaxInt64)
 // live takes the step from its launch to its end.
 func (k *Keeper) live() {
 	k.await(func() bool { return k.tasksHaveEnded() || k.isDue(k.killAt) })
+	k.closeMPI()
 
 	// What the tasks have left gets the rest of the grace, or else time to linger.
 	k.change(func() {
@@ -38,6 +39,7 @@ func (k *Keeper) live() {
 		return
 	}
 	k.killTheRest(isEmpty)
+	k.endMPI()
 
 	k.await(func() bool { return k.relaying == 0 || k.isDue(k.cutAt) })
 	k.files.closeGiven()

@@ -81,6 +81,7 @@ type Keeper struct {
 	relaying   int // streams that have not ended
 	step       wire.StepState
 	followers  map[*follower]bool
+	mpi        *mpiJob // nil without MPI; the tasks' goroutines read it without mu
 	job        job
 
 	toSend   []syscall.Signal // those of stops, which the clock's goroutine has yet to send
@@ -109,6 +110,9 @@ func (k *Keeper) Close() {
 	}
 	k.isClosed = true
 	close(k.exit)
+	if k.mpi != nil {
+		k.mpi.Close()
+	}
 	k.endLaunch()
 	for _, t := range k.started {
 		t.streams.close()

@@ -35,6 +35,7 @@ func (k *Keeper) launch(plan *wire.Plan, from *connection) error {
 		tasks[i] = task{plan: &plan.Tasks[i], rows: plan.Rows, columns: plan.Columns}
 		k.tasks[plan.Tasks[i].Task] = &tasks[i]
 	}
+	k.planMPI()
 	k.step.Planned, k.step.Freezes, k.step.StartedAt, k.step.Time = true, canFreeze, k.now(), plan.Time
 	k.openJob(from)
 	k.stepChanged()
@@ -64,6 +65,10 @@ func (k *Keeper) startTasks(ctx context.Context, tasks []task) {
 		k.failLaunch(err)
 		return
 	}
+	if err := k.startPMIx(ctx); err != nil {
+		k.failLaunch(err)
+		return
+	}
 	var starts sync.WaitGroup
 	defer starts.Wait()
 	unconfirmed := make(chan struct{}, maxUnconfirmed)
@@ -76,6 +81,9 @@ func (k *Keeper) startTasks(ctx context.Context, tasks []task) {
 		starts.Go(func() {
 			defer endTurn()
 			program, streams, err := k.files.prepare(turn)
+			if err == nil {
+				err = k.connectRank(t, &program, &streams)
+			}
 			if err != nil {
 				k.failLaunch(err)
 				return

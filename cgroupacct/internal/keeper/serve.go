@@ -89,6 +89,10 @@ func (c *connection) handle(req *wire.Request) {
 		c.answer(req, nil)
 	case wire.OpDeposit:
 		c.reply(wire.Reply{ID: req.ID, Data: k.swapDeposit(req.Data)})
+	case wire.OpAwaitRound:
+		go func() { c.reply(k.awaitRound(req.ID)) }()
+	case wire.OpDeliverRound:
+		go func() { c.answer(req, k.deliverRound(req)) }()
 	case wire.OpExit:
 		_ = c.frames.WriteReply(wire.Reply{ID: req.ID}) // the end of the connection says the same
 		k.Close()

@@ -153,7 +153,7 @@ func checkDescriptors(plan *wire.Plan, processes Processes) error {
 		first := plan.Tasks[0] // the others have the same files under other names
 		each = 2 + count(first.Output != nil) + count(first.Error != nil) + count(plan.Terminal && first.Input != nil)
 	}
-	each += count(plan.OpenStdin && !plan.Terminal)
+	each += count(plan.OpenStdin && !plan.Terminal) + count(plan.MPI != nil && plan.MPI.PMIx == nil)
 	if each == 0 {
 		return nil
 	}

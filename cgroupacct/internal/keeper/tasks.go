@@ -82,6 +82,7 @@ func (t *task) interruptRelays() {
 
 // exited may come before the task is known to have run its program.
 func (k *Keeper) exited(t *task, exit wire.Exit) {
+	k.rankExited(t, &exit)
 	k.change(func() {
 		now := k.now()
 		t.state.Exit, t.state.EndedAt, t.state.SuspendedFor = &exit, now, k.step.SuspendedUntil(now)

@@ -30,6 +30,7 @@ type Saved struct {
 	Time      time.Duration     `json:"time,omitempty"`
 	Grace     time.Duration     `json:"grace,omitempty"`
 	Note      []byte            `json:"note,omitempty"`
+	Peers     Peers             `json:"peers,omitzero"`
 
 	Boot      string     `json:"boot"` // the kernel's id for it
 	Clock     proc.Clock `json:"clock,omitempty"`

@@ -22,6 +22,8 @@ type Program struct {
 	User      *syscall.Credential // nil means the caller's
 	// Streams are stdin, stdout and stderr. Nil means /dev/null.
 	Streams [3]*os.File
+	// Socket, unless nil, is descriptor 3.
+	Socket *os.File
 	// Terminal makes stdin the controlling terminal of a new session.
 	Terminal bool
 	// NewSession gives it a session of its own, and not only a process group.
@@ -43,6 +45,9 @@ func (p Program) Command() *exec.Cmd {
 	}
 	if p.Streams[2] != nil {
 		cmd.Stderr = p.Streams[2]
+	}
+	if p.Socket != nil {
+		cmd.ExtraFiles = []*os.File{p.Socket}
 	}
 	return cmd
 }
@@ -162,7 +167,7 @@ func (f *Forker) Start(p Program) (Child, error) {
 	}}, nil
 }
 
-// connect gives the child its process group and its three streams, and no other descriptor.
+// connect gives the child its process group, its streams and any socket, and no other descriptor.
 func (f *Forker) connect(s *script, p Program) {
 	if p.Terminal || p.NewSession {
 		s.must("start a session", unix.SYS_SETSID)
@@ -183,6 +188,10 @@ func (f *Forker) connect(s *script, p Program) {
 	}
 	// From Linux 5.11 this also covers any that were opened since the list was made.
 	s.try(unix.SYS_CLOSE_RANGE, 3, 1<<32-1, unix.CLOSE_RANGE_CLOEXEC)
+	if p.Socket != nil {
+		s.try(unix.SYS_DUP3, p.Socket.Fd(), 3, 0) // which fails if it is 3 already
+		s.must("connect the socket", unix.SYS_FCNTL, 3, unix.F_SETFD, 0)
+	}
 }
 
 const (

@@ -78,6 +78,8 @@ type Request struct {
 	FirstOnly bool           `json:"first_only,omitempty"` // a signal is for each task's first process
 	Grace     time.Duration  `json:"grace,omitempty"`
 	Time      time.Duration  `json:"time,omitempty"`
+	Round     int            `json:"round,omitempty"`
+	Parts     [][]byte       `json:"parts,omitempty"`
 
 	Placement *spawn.Placement `json:"placement,omitempty"` // for version 1
 }
@@ -88,6 +90,7 @@ type Reply struct {
 	Failure *Failure `json:"failure,omitempty"`
 	Version int      `json:"version,omitempty"`
 	PID     int      `json:"pid,omitempty"`
+	Round   int      `json:"round,omitempty"`
 	Data    []byte   `json:"data,omitempty"`
 }
 
@@ -129,6 +132,9 @@ type Plan struct {
 
 	// Job is nil for a step. A job has no Tasks.
 	Job *JobPlan `json:"job,omitempty"`
+
+	// MPI is nil unless the tasks are ranks.
+	MPI *MPI `json:"mpi,omitempty"`
 
 	// Deposit is the manager's own, for a later manager that finds the disk's copy damaged.
 	Deposit []byte `json:"deposit,omitempty"`
@@ -189,6 +195,8 @@ type StepState struct {
 	Stop Stop `json:"stop,omitzero"`
 	// EndedAt is when the last task exited or, after a stop, the last process.
 	EndedAt int64 `json:"ended_at,omitempty"`
+	// Rounds is how many barriers an MPI job had finished by then.
+	Rounds int `json:"rounds,omitempty"`
 	// Killed means that what was left has been sent SIGKILL. Leftovers counts the
 	// processes that this hit after every task had exited.
 	Killed    bool `json:"killed,omitempty"`
