@@ -65,6 +65,11 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 	}
 	p := newParts(o)
 	defer p.close()
+	leaveMPI, err := p.openMPI(ctx, signals)
+	defer func() { leaveMPI(record, err) }()
+	if err != nil {
+		return record, err
+	}
 	if err := p.open(ctx); err != nil {
 		return record, err
 	}

@@ -46,6 +46,8 @@ func newOptions() *options {
 	f.Var(parsed(&spec.FirstTask, parseCount), "first-task", "number the tasks from `N`, for a step on several nodes")
 	f.Func("id", "the step's id, `JOB.STEP` (default: steprun's pid, and 0)", parsed(&spec.ID, jobstep.ParseStepID).Set)
 	f.Func("user", "run the tasks as `USER`: a name, or UID[:GID]", parsed(&spec.User, supervisor.LookupUser).Set)
+	f.Func("mpi", "make the tasks one MPI job by `PROTOCOL`: pmi for MPICH, pmix for Open MPI, or none (default: MpiDefault)",
+		parsed(&spec.MPI.Protocol, supervisor.ParseMPIProtocol).Set)
 	f.Var(parsed(&spec.Output, parsePath), "output", "write each task's output to `PATTERN`; %j is the job, %s the step, %t the task")
 	f.Var(parsed(&spec.Error, parsePath), "error", "write each task's stderr to `PATTERN` instead")
 	f.BoolVar(&spec.Terminal, "pty", false, "give each task a terminal")
