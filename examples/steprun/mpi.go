@@ -69,7 +69,16 @@ func (p *parts) openMPI(ctx context.Context, signals chan os.Signal) (leave func
 	}
 	host, _ := os.Hostname() // the supervisor refuses an empty one
 	p.Host, p.Exchange = cmp.Or(os.Getenv("SLURMD_NODENAME"), host), peers.exchange
-	leave = func(record supervisor.Record, err error) { peers.leave(p.Host, record, err) }
+	dismiss := func() {}
+	if p.stateDir == "" { // so the step dies with steprun
+		cause := []byte(p.Host + ": its steprun was killed")
+		dismiss, err = startSentinel(peers.conn, publishRequest(failedName, cause), publishRequest(doneName(peers.rank), cause))
+		warn(err)
+	}
+	leave = func(record supervisor.Record, err error) {
+		dismiss()
+		peers.leave(p.Host, record, err)
+	}
 	if p.resume {
 		return leave, nil
 	}

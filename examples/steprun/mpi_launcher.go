@@ -122,6 +122,7 @@ func (l *launcher) exchange(ctx context.Context, round supervisor.Round) (parts 
 	return parts, err
 }
 
+func doneName(rank int) string  { return fmt.Sprint("steprun-done-", rank) }
 func leftName(round int) string { return fmt.Sprint("steprun-left-", round) }
 
 // pollInterval keeps all nodes together at about 200 lookups of a name in a second.
@@ -213,8 +214,12 @@ func (l *launcher) publish(ctx context.Context, name string, value []byte) error
 	if earlier, err := l.lookUp(ctx, name); err != nil || earlier != nil {
 		return err
 	}
+	return l.require(ctx, publishRequest(name, value), "publish_result")
+}
+
+func publishRequest(name string, value []byte) string {
 	const most = 180 // whose encoding fits in the 256 bytes of a port's name
-	return l.require(ctx, "cmd=publish_name service="+name+" port="+encoding.EncodeToString(value[:min(len(value), most)]), "publish_result")
+	return "cmd=publish_name service=" + name + " port=" + encoding.EncodeToString(value[:min(len(value), most)])
 }
 
 // lookUp returns nil for a name that nobody has published.
@@ -256,7 +261,6 @@ func (l *launcher) leave(host string, record supervisor.Record, err error) {
 		return
 	}
 	// Under srun -K, the first steprun to exit with a failure has the others killed.
-	doneName := func(rank int) string { return fmt.Sprint("steprun-done-", rank) }
 	_ = l.publish(ctx, doneName(l.rank), []byte(host))
 	if failure, _ := l.lookUp(ctx, failedName); failure != nil && record.State != jobstep.StepCompleted {
 		for rank := 0; rank < l.size && ctx.Err() == nil; rank++ {

@@ -85,6 +85,18 @@ func TestLabMPI(t *testing.T) {
 		assert.Equal(t, jobstep.StepCompleted, merged.State, merged.Cause)
 		assert.Len(t, lines, 4)
 	})
+	t.Run("steprun killed for good", func(t *testing.T) {
+		// The script hides the death from srun -K, and leaves an empty record.
+		_, _, each := onFourNodes(t, `[ $PMI_RANK = 1 ] || exec $steprun -mpi pmi "$@"
+			$steprun -mpi pmi "$@" &
+			until [ -e running ]; do sleep 0.1; done
+			kill -KILL $!
+			echo '{"id": "9.0"}' >n2.json
+			until [ -s n1.json ] && [ -s n3.json ] && [ -s n4.json ]; do sleep 0.1; done`, scriptedRank(`touch running; sleep 100`)...)
+		for _, node := range []int{0, 2, 3} {
+			assert.Equal(t, "the MPI job was ended by n2: its steprun was killed", each[node].Cause)
+		}
+	})
 	t.Run("a node that ends early", func(t *testing.T) {
 		_, merged, _ := onFourNodes(t, `$steprun -mpi pmi "$@"`, scriptedRank(`[ $PMI_RANK != 1 ] || { ask finalize; exit; }`)...)
 		assert.Equal(t, jobstep.StepFailed, merged.State)
