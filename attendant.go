@@ -13,6 +13,7 @@ import (
 // A step's life, as its [Attendance] sees it:
 //
 //	Attend       the step's cgroups exist, and no task has started
+//	PrepareTask  for each task
 //	TaskStarted  for each task
 //	Running      every task has started
 //	Output, TaskExited, Suspended, Resumed and State, as they happen
@@ -39,8 +40,8 @@ type Timeouter interface {
 }
 
 // Attendance is one [Attendant]'s part in one step. It may also be a
-// [TaskObserver], [OutputObserver], [RunObserver], [SuspendObserver], [StateSaver],
-// [Summarizer] or [Detacher], and must be safe for concurrent use.
+// [TaskPreparer], [TaskObserver], [OutputObserver], [RunObserver], [SuspendObserver],
+// [StateSaver], [Summarizer] or [Detacher], and must be safe for concurrent use.
 type Attendance interface {
 	// End undoes what Attend did, also after a failed launch. If the manager
 	// dies just then, the next one calls Attend and End once more. Its error
@@ -64,6 +65,8 @@ type AttendedStep struct {
 	// Accounting measures the step and its tasks: it is the cgroupacct.Node.
 	Accounting Gatherer
 	Control    StepControl
+	// Pids lists the processes of a task that has started, or of [WholeStep].
+	Pids func(task int) ([]int, error)
 
 	// Recovered is true if an earlier manager began the step.
 	Recovered bool
@@ -115,6 +118,14 @@ const (
 	StepStalled     StepState = "stalled"       // a sensor saw no sign of life
 	StepLost        StepState = "lost"          // its keeper died, or the node restarted
 )
+
+// TaskPreparer is an [Attendance] that adds to each task's environment, as a GPU or
+// licence plugin must.
+type TaskPreparer interface {
+	// PrepareTask returns variables as NAME=VALUE, which win over the manager's. It is
+	// called once every attendant has joined a new step. An error fails the launch.
+	PrepareTask(ctx context.Context, task int) (env []string, err error)
+}
 
 // TaskObserver is an [Attendance] that hears of tasks. Its methods must not block.
 type TaskObserver interface {

@@ -10,12 +10,12 @@ import (
 	"math"
 	"net"
 	"os"
-	"os/user"
 	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobstep/jobstep/internal/accounts"
 	"github.com/jobstep/jobstep/internal/stdio"
 )
 
@@ -116,9 +116,12 @@ func peerUID(conn net.Conn) (uint32, error) {
 func isRootOrSelf(uid uint32) bool { return uid == 0 || uid == uint32(os.Geteuid()) }
 
 func uidOf(name string) uint32 {
-	account, err := user.Lookup(name)
-	if err == nil && name != "" {
-		name = account.Uid
+	if !accounts.IsNumber(name) {
+		account, err := accounts.Lookup(name)
+		if err != nil {
+			return UnknownUID
+		}
+		return account.UID
 	}
 	uid, err := strconv.ParseUint(name, 10, 32)
 	if err != nil || strconv.FormatUint(uid, 10) != name {

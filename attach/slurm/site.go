@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os/user"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/attach/internal/munge"
+	"github.com/jobstep/jobstep/internal/accounts"
 )
 
 const defaultControllerPort = 6817
@@ -122,16 +122,17 @@ func (s *site) readAuthInfo(value string) error {
 	return nil
 }
 
-// readSlurmUser tolerates an unknown name, because a static binary cannot see the
-// users of a directory service, and from Slurm 23.02 on only root signs most replies.
+// readSlurmUser tolerates an unknown name, because from Slurm 23.02 on only root signs most replies.
 func (s *site) readSlurmUser(value string) error {
-	if u, err := user.Lookup(value); err == nil {
-		value = u.Uid
+	if !accounts.IsNumber(value) {
+		if account, err := accounts.Lookup(value); err == nil {
+			value = fmt.Sprint(account.UID)
+		}
 	}
 	if uid, err := strconv.ParseUint(value, 10, 32); err == nil {
 		s.slurmUser = uint32(uid)
 	} else {
-		s.unknownUser = fmt.Sprintf("SlurmUser %.40q is not a user that this program can look up. Build it with cgo, or name in SLURM_CONF "+
+		s.unknownUser = fmt.Sprintf("SlurmUser %.40q is not a user that this host's name service knows. Add it, or name in SLURM_CONF "+
 			"a file that includes slurm.conf and then sets SlurmUser to the number that `id -u` prints for that user", value)
 	}
 	return nil

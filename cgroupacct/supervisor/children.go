@@ -3,8 +3,10 @@ package supervisor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os/exec"
+	"slices"
 	"syscall"
 	"time"
 
@@ -28,6 +30,12 @@ type ownChildren struct {
 func (c *ownChildren) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
 	if kept.Of(c.step) != nil {
 		c.forker, err = spawn.NewForker(plan.Cgroups)
+		return c.hasCgroups, err
+	}
+	isBound := func(t wire.TaskPlan) bool { return len(t.Binding.CPUs) > 0 || t.Binding.MemoryMode != 0 }
+	settings := plan.Settings
+	if len(settings.Rlimits) > 0 || settings.Nice != 0 || fs.FileMode(settings.Umask) != defaultUmask || isBound(plan.Common) || slices.ContainsFunc(plan.Tasks, isBound) {
+		err = fmt.Errorf("a driver of your own starts its tasks itself, without limits, a umask, a nice value or a binding: %w", errors.ErrUnsupported)
 	}
 	return c.hasCgroups, err
 }

@@ -155,6 +155,7 @@ func (e *effects) accounting(state life.Saved) []byte {
 func (e *effects) contain(ctx context.Context) (d life.Done) {
 	step, err := e.sup.cfg.Node.Create(ctx, e.spec.ID, cgroupacct.StepConfig{
 		UID: e.spec.User.UID, LeaderJob: e.spec.LeaderJob, Limits: e.spec.Limits, OOMKillsStep: e.spec.OOMKillsStep,
+		OOMScoreAdjust: e.spec.OOMScoreAdjust,
 	})
 	if err != nil {
 		return life.Done{Err: err}
@@ -207,11 +208,21 @@ func (e *effects) attend(ctx context.Context, state life.Saved, again bool) erro
 	step := jobstep.AttendedStep{
 		ID: state.ID, User: publicOf(state).User, Host: cfg.Host, Tasks: state.Numbers(), Terminal: state.Terminal,
 		Start: state.Start, Accounting: cfg.Node, Recovered: again,
+		Pids: func(int) ([]int, error) { return nil, nil },
 	}
 	if e.cgroup != nil {
 		step.CgroupDir, _ = e.cgroup.Dir()
+		step.Pids = e.cgroup.Pids
 	}
 	err := e.attendants.Join(ctx, slices.Concat(cfg.With, own), step, control{e.step}, state.Attendants)
+	if err == nil && e.plan != nil {
+		var size planSize
+		err = e.attendants.PrepareTasks(ctx, step.Tasks, func(i int, env []string) error {
+			err := size.add(env...)
+			e.plan.Tasks[i].Env = append(e.plan.Tasks[i].Env, texts(env)...)
+			return err
+		})
+	}
 	if failure, ok := errors.AsType[*attend.Error](err); ok {
 		return (*AttendantError)(failure)
 	}
@@ -295,9 +306,7 @@ func (e *effects) place(ctx context.Context, plan *wire.Plan) error {
 	places, err := e.kept.Place(ctx, numbers)
 	plan.Cgroups, plan.Freezer, plan.KillTimeout = places.Cgroups, places.Freezer, e.kept.KillTimeout()
 	for i := range plan.Tasks {
-		for _, variable := range places.Env[numbers[i]] {
-			plan.Tasks[i].Env = append(plan.Tasks[i].Env, wire.Text(variable))
-		}
+		plan.Tasks[i].Env = append(plan.Tasks[i].Env, texts(places.Env[numbers[i]])...)
 	}
 	return err
 }

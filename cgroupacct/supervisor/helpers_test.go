@@ -32,6 +32,7 @@ func TestMain(m *testing.M) {
 	supervisor.KeepIfAsked()
 	workload.Main()
 	runManagerIfAsked()
+	runStartRoleIfAsked()
 	os.Exit(m.Run())
 }
 

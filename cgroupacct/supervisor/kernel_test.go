@@ -53,6 +53,7 @@ func TestKernelSuites(t *testing.T) {
 	runEach(t, runSuite, onKernel, inProcess)
 	runEach(t, runSuite, onKernel, withState)
 	runEach(t, recoverSuite, onKernel, withState)
+	runEach(t, startSuite, onKernel, withState)
 	runEach(t, damageSuite, onKernel, withState)
 	runEach(t, cgroupSuite, onKernel, withState)
 }

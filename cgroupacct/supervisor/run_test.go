@@ -560,7 +560,6 @@ func TestPeakOfRSSIsNotTakenUnderNoShared(t *testing.T) {
 func TestLookupUser(t *testing.T) {
 	t.Parallel()
 	for text, want := range map[string]jobstep.User{
-		"54321":    {UID: 54321, GID: 54321, Groups: []uint32{}},
 		"54321:77": {UID: 54321, GID: 77, Groups: []uint32{}},
 	} {
 		user, err := supervisor.LookupUser(text)
@@ -570,7 +569,7 @@ func TestLookupUser(t *testing.T) {
 	root, err := supervisor.LookupUser("root")
 	require.NoError(t, err)
 	assert.Contains(t, root.Groups, uint32(0))
-	for _, text := range []string{"", ":", "no such user", "4294967296", "1:4294967296", "-1", "1:no such group"} {
+	for _, text := range []string{"", ":", "54321", "no such user", "4294967296", "1:4294967296", "-1", "1:no such group"} {
 		_, err := supervisor.LookupUser(text)
 		assert.Error(t, err, text)
 	}

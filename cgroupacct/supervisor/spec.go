@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"math"
 	"os"
 	"slices"
@@ -32,11 +33,14 @@ type Spec struct {
 	// Tasks is how many tasks run here, at most 65,536; 0 means one. They are
 	// numbered from FirstTask.
 	Tasks, FirstTask int
+	// TotalTasks is how many the step has on all its nodes, if that is known.
+	TotalTasks int
 	// Command is the program and its arguments. A bare name is looked up as the
 	// user, in the PATH of Env, or else in /usr/local/bin, /usr/bin and /bin.
 	Command []string
 	// Env is the tasks' whole environment; they get none of the manager's. Each
-	// also has JOBSTEP_ID, JOBSTEP_TASK and JOBSTEP_TASKS.
+	// also has JOBSTEP_ID, JOBSTEP_TASK, JOBSTEP_LOCAL_TASK, JOBSTEP_TASKS and
+	// JOBSTEP_TOTAL_TASKS, and what attendants add.
 	Env []string
 	// Dir is the working directory; "" means "/", and "." the manager's.
 	Dir string
@@ -44,6 +48,18 @@ type Spec struct {
 	Each func(task int) Task
 	// MPI makes the tasks one MPI job.
 	MPI MPI
+
+	// Rlimits may be above the manager's own, if it is root. The others are the manager's.
+	Rlimits []Rlimit
+	// Umask is also that of the output files; nil means 022.
+	Umask *fs.FileMode
+	Nice  int
+	// OOMScoreAdjust is as in [cgroupacct.StepConfig].
+	OOMScoreAdjust int
+	// CPUs binds each task to these; empty means all that its Limits allow. Unlike
+	// those it needs no cgroups, and a task can undo it.
+	CPUs   []int
+	Memory MemoryPolicy
 
 	// Input, Output and Error name the files of each task's streams, from its
 	// directory. In them %j is the job, %s the step, %t the task and %% a percent
@@ -89,12 +105,14 @@ type Spec struct {
 	within *Job      // set for any other step of one
 }
 
-// Task is what is different about one task. An empty Command or Dir means the
-// [Spec]'s, and Env is added to the Spec's.
+// Task is what is different about one task. Env is added to the [Spec]'s, and any
+// other field that is empty means the Spec's. See [DealCPUs].
 type Task struct {
 	Command []string
 	Env     []string
 	Dir     string
+	CPUs    []int
+	Memory  MemoryPolicy
 }
 
 const (
@@ -132,6 +150,8 @@ func (s Spec) checked() (Spec, error) {
 		return s, fmt.Errorf("a step has 1 to %d tasks on a node, not %d", maxTasks, s.Tasks)
 	case s.FirstTask < 0 || s.FirstTask > math.MaxInt32-s.Tasks+1:
 		return s, fmt.Errorf("tasks are numbered from 0 to %d", math.MaxInt32)
+	case s.TotalTasks != 0 && s.TotalTasks < s.FirstTask+s.Tasks:
+		return s, fmt.Errorf("a step of %d tasks in all has no task %d", s.TotalTasks, s.FirstTask+s.Tasks-1)
 	case s.Time < 0:
 		return s, errors.New("the wall time is negative")
 	case len(s.Note) > maxNoteSize:
@@ -156,8 +176,8 @@ func windowOf(files ...*os.File) (rows, columns uint16) {
 	return 0, 0
 }
 
-// plan takes a checked Spec.
-func (s Spec) plan() (*wire.Plan, error) {
+// plan takes a checked Spec, and the limits that will be enforced.
+func (s Spec) plan(limits cgroupacct.Limits) (*wire.Plan, error) {
 	if s.asJob != nil {
 		return &wire.Plan{UID: s.User.UID, GID: s.User.GID, Time: s.Time, Grace: s.Grace, Job: &wire.JobPlan{MainStep: s.asJob.MainStep}}, nil
 	}
@@ -169,12 +189,19 @@ func (s Spec) plan() (*wire.Plan, error) {
 		Time:       s.Time, Grace: s.Grace, Linger: s.Linger,
 	}
 	env := slices.Concat(s.Env, []string{"JOBSTEP_ID=" + s.ID.String(), "JOBSTEP_TASKS=" + strconv.Itoa(s.Tasks)})
+	if total := cmp.Or(s.TotalTasks, s.Tasks); s.TotalTasks > 0 || s.FirstTask == 0 {
+		env = append(env, "JOBSTEP_TOTAL_TASKS="+strconv.Itoa(total))
+	}
 	var err error
-	if plan.Common, err = (Task{s.Command, env, s.Dir}).plan(); err != nil {
+	if plan.Settings, err = s.settings(); err != nil {
+		return nil, err
+	}
+	var size planSize
+	if plan.Common, err = (Task{s.Command, env, s.Dir, s.CPUs, s.Memory}).plan(limits, &size); err != nil {
 		return nil, err
 	}
 	for i := range s.Tasks {
-		task, err := s.planTask(s.FirstTask + i)
+		task, err := s.planTask(s.FirstTask+i, limits, &size)
 		if err != nil {
 			return nil, err
 		}
@@ -183,7 +210,7 @@ func (s Spec) plan() (*wire.Plan, error) {
 	return plan, nil
 }
 
-func (s Spec) planTask(number int) (wire.TaskPlan, error) {
+func (s Spec) planTask(number int, limits cgroupacct.Limits, size *planSize) (wire.TaskPlan, error) {
 	var task Task
 	if s.Each != nil {
 		task = s.Each(number)
@@ -191,31 +218,53 @@ func (s Spec) planTask(number int) (wire.TaskPlan, error) {
 	if len(task.Command) == 0 && len(s.Command) == 0 {
 		return wire.TaskPlan{}, fmt.Errorf("task %d has no command", number)
 	}
-	task.Env = append(slices.Clip(task.Env), "JOBSTEP_TASK="+strconv.Itoa(number))
-	plan, err := task.plan()
+	task.Env = append(slices.Clip(task.Env), "JOBSTEP_TASK="+strconv.Itoa(number), "JOBSTEP_LOCAL_TASK="+strconv.Itoa(number-s.FirstTask))
+	plan, err := task.plan(limits, size)
 	plan.Task = number
 	for field, pattern := range map[*wire.Text]string{&plan.Input: s.Input, &plan.Output: s.Output, &plan.Error: s.Error} {
 		if err == nil {
 			*field, err = expand(pattern, s.ID, number)
+			err = cmp.Or(err, size.add(string(*field)))
 		}
 	}
 	return plan, err
 }
 
-func (t Task) plan() (plan wire.TaskPlan, err error) {
-	for _, text := range slices.Concat(t.Command, t.Env, []string{t.Dir}) {
+// maxPlanSize bounds the bytes of all tasks' commands, variables and paths. Encoded,
+// that many still fit in the keeper's largest frame.
+const maxPlanSize = 128 << 20
+
+// planSize is counted before anything is copied.
+type planSize int
+
+func (p *planSize) add(texts ...string) error {
+	const overhead = 24 // of each text, in the manager and in the keeper
+	for _, text := range texts {
 		if strings.Contains(text, "\x00") {
-			return plan, fmt.Errorf("%.40q has a NUL byte, which no command, variable or path can", text)
+			return fmt.Errorf("%.40q has a NUL byte, which no command, variable or path can", text)
+		}
+		if *p += planSize(len(text) + overhead); *p > maxPlanSize {
+			return fmt.Errorf("the tasks' commands and environments are past the limit of %d MiB; put what they share in the Spec itself", maxPlanSize>>20)
 		}
 	}
-	for _, arg := range t.Command {
-		plan.Command = append(plan.Command, wire.Text(arg))
+	return nil
+}
+
+func texts(list []string) (converted []wire.Text) {
+	for _, text := range list {
+		converted = append(converted, wire.Text(text))
 	}
-	for _, variable := range t.Env {
-		plan.Env = append(plan.Env, wire.Text(variable))
+	return converted
+}
+
+func (t Task) plan(limits cgroupacct.Limits, size *planSize) (plan wire.TaskPlan, err error) {
+	*size += planSize(5 * (len(t.CPUs) + len(t.Memory.Nodes)))
+	if err := size.add(slices.Concat(t.Command, t.Env, []string{t.Dir})...); err != nil {
+		return plan, err
 	}
-	plan.Dir = wire.Text(t.Dir)
-	return plan, nil
+	plan = wire.TaskPlan{Command: texts(t.Command), Env: texts(t.Env), Dir: wire.Text(t.Dir)}
+	plan.Binding, err = t.binding(limits)
+	return plan, err
 }
 
 // expand returns nil for an empty pattern.

@@ -200,7 +200,7 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 	if err != nil {
 		return nil, fail(err)
 	}
-	plan, err := spec.plan()
+	plan, err := spec.plan(s.cfg.Node.Enforced(spec.Limits))
 	if err != nil {
 		return nil, fail(err)
 	}
@@ -216,7 +216,7 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 	user, clock := *spec.User, proc.NewClock()
 	user.Groups = slices.Clone(user.Groups)
 	step := s.newStep(life.Saved{
-		ID: spec.ID, User: user, FirstTask: spec.FirstTask, Tasks: spec.Tasks, Terminal: spec.Terminal,
+		ID: spec.ID, User: user, FirstTask: spec.FirstTask, Tasks: spec.Tasks, TotalTasks: spec.TotalTasks, Terminal: spec.Terminal,
 		Limits: s.cfg.Node.Enforced(spec.Limits), Time: spec.Time, Grace: spec.Grace, Note: slices.Clone(spec.Note),
 		Boot: s.boot, Clock: clock, Cgroups: s.hasCgroups(), Start: time.Unix(0, clock.Now()).UTC(), Peers: peersOf(plan.MPI),
 	})

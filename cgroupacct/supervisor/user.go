@@ -3,13 +3,11 @@ package supervisor
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"os/user"
-	"strconv"
 	"strings"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/internal/accounts"
 )
 
 // CurrentUser returns the calling process's own user and groups.
@@ -22,75 +20,57 @@ func CurrentUser() *jobstep.User {
 	return self
 }
 
-// LookupUser reads "USER" or "USER:GROUP", where each is a name or a number, and
-// adds the user's groups as a login would. A number need not have an account: it
-// then has no further groups, and by default the group of the same number.
-//
-// A program that is built without cgo knows only /etc/passwd and /etc/group.
-func LookupUser(text string) (*jobstep.User, error) {
-	found, err := lookupUser(text)
-	if err != nil {
-		return nil, fmt.Errorf("supervisor: user %.80q: %w", text, err)
-	}
-	return found, nil
+// Account is a user as a login would have it.
+type Account struct {
+	User              *jobstep.User
+	Name, Home, Shell string
 }
 
-func lookupUser(text string) (*jobstep.User, error) {
-	name, group, hasGroup := strings.Cut(text, ":")
-	account, err := lookupAccount(name)
+// Env returns the variables of a login: HOME, USER, LOGNAME, SHELL and a plain PATH.
+func (a *Account) Env() []string {
+	return []string{"HOME=" + a.Home, "USER=" + a.Name, "LOGNAME=" + a.Name, "SHELL=" + a.Shell, "PATH=/usr/local/bin:/usr/bin:/bin"}
+}
+
+// LookupUser is [LookupAccount] for the ids alone.
+func LookupUser(text string) (*jobstep.User, error) {
+	account, err := LookupAccount(text)
 	if err != nil {
 		return nil, err
 	}
-	if hasGroup {
-		if account.Gid, err = lookupGroup(group); err != nil {
-			return nil, err
-		}
-	}
-	numbers := []string{account.Uid, account.Gid}
-	if account.Username != "" {
-		groups, err := account.GroupIds()
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return nil, err
-		}
-		numbers = append(numbers, groups...)
-	}
-	ids := make([]uint32, len(numbers))
-	for i, number := range numbers {
-		id, err := strconv.ParseUint(number, 10, 32)
-		if err != nil {
-			return nil, fmt.Errorf("%.40q is past the highest id", number)
-		}
-		ids[i] = uint32(id)
-	}
-	return &jobstep.User{UID: ids[0], GID: ids[1], Groups: ids[2:]}, nil
+	return account.User, nil
 }
 
-func isNumber(text string) bool { return text != "" && strings.Trim(text, "0123456789") == "" }
-
-func lookupAccount(name string) (*user.User, error) {
-	if !isNumber(name) {
-		return user.Lookup(name)
-	}
-	unlisted := &user.User{Uid: name, Gid: name}
-	// The C library would take a number that is too large for a small one.
-	uid, err := strconv.ParseUint(name, 10, 32)
+// LookupAccount reads "USER" or "USER:GROUP", where each is a name or a number. It asks
+// the host's name service, also in a program without cgo, and adds all the user's groups.
+//
+// A uid that the name service does not know needs the group, and gets no other. Its
+// name is its number, and its home is "/".
+func LookupAccount(text string) (*Account, error) {
+	account, err := lookupAccount(text)
 	if err != nil {
-		return nil, fmt.Errorf("%.40q is past the highest id", name)
+		return nil, fmt.Errorf("supervisor: user %.80q: %w", text, err)
 	}
-	account, err := user.LookupId(strconv.FormatUint(uid, 10))
-	if _, unknown := errors.AsType[user.UnknownUserIdError](err); unknown || errors.Is(err, fs.ErrNotExist) {
-		return unlisted, nil
-	}
-	return account, err
+	return account, nil
 }
 
-func lookupGroup(name string) (gid string, err error) {
-	if isNumber(name) {
-		return name, nil
+func lookupAccount(text string) (*Account, error) {
+	name, group, hasGroup := strings.Cut(text, ":")
+	found, err := accounts.Lookup(name)
+	isUnknownUID := errors.Is(err, accounts.ErrUnknown) && accounts.IsNumber(name)
+	groups := []uint32{}
+	switch {
+	case isUnknownUID && !hasGroup:
+		return nil, fmt.Errorf("%w; to run as it all the same, give its group too, as in %s:100", err, name)
+	case isUnknownUID:
+		found = accounts.Account{Name: name, Home: "/", Shell: "/bin/sh"}
+		found.UID, err = accounts.ParseID(name)
+	case err == nil:
+		groups, err = found.Groups()
 	}
-	group, err := user.LookupGroup(name)
-	if err != nil {
-		return "", err
+	if err == nil && hasGroup {
+		if found.GID, err = accounts.LookupGroup(group); err != nil {
+			err = fmt.Errorf("group %.80q: %w", group, err)
+		}
 	}
-	return group.Gid, nil
+	return &Account{&jobstep.User{UID: found.UID, GID: found.GID, Groups: groups}, found.Name, found.Home, found.Shell}, err
 }

@@ -73,6 +73,9 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 	if err := p.open(ctx); err != nil {
 		return record, err
 	}
+	if err := o.bindTasks(p.Node); err != nil {
+		return record, err
+	}
 	for _, unread := range o.conf.Unread() {
 		if unread.File == "" { // most keys in a site's files are for Slurm
 			log.Printf("-set %s has no effect: nothing in this run reads that key", unread.Key)

@@ -31,6 +31,7 @@ type options struct {
 	check, resume, taskIO, privateTmp  bool
 	interval                           time.Duration
 	watch                              watchOptions
+	tasks                              taskOptions
 }
 
 func newOptions() *options {
@@ -45,7 +46,8 @@ func newOptions() *options {
 	f.Var(parsed(&spec.Tasks, parseCount), "n", "run `N` tasks")
 	f.Var(parsed(&spec.FirstTask, parseCount), "first-task", "number the tasks from `N`, for a step on several nodes")
 	f.Func("id", "the step's id, `JOB.STEP` (default: steprun's pid, and 0)", parsed(&spec.ID, jobstep.ParseStepID).Set)
-	f.Func("user", "run the tasks as `USER`: a name, or UID[:GID]", parsed(&spec.User, supervisor.LookupUser).Set)
+	f.Var(parsed(&spec.TotalTasks, parseCount), "total-tasks", "the step has `N` tasks on all its nodes")
+	o.tasks.addFlags(f, spec)
 	f.Func("mpi", "make the tasks one MPI job by `PROTOCOL`: pmi for MPICH, pmix for Open MPI, or none (default: MpiDefault)",
 		parsed(&spec.MPI.Protocol, supervisor.ParseMPIProtocol).Set)
 	f.Var(parsed(&spec.Output, parsePath), "output", "write each task's output to `PATTERN`; %j is the job, %s the step, %t the task")
@@ -53,7 +55,7 @@ func newOptions() *options {
 	f.BoolVar(&spec.Terminal, "pty", false, "give each task a terminal")
 	f.Var(parsed(&spec.Time, parseWallTime), "time", "end the step and exit 124 after `TIME`: 90m, 1:30:00, 2-00:00, or bare minutes")
 	f.Var(parsed(&spec.Grace, jobstep.ParseDuration), "grace", "`TIME` between the signal that ends a step and SIGKILL")
-	f.Var(parsed(&o.stateDir, parsePath), "state", "run under a keeper, with the step's state in `DIR`")
+	f.Var(parsed(&o.stateDir, parsePath), "state", "let the step outlive steprun, with its state in `DIR`")
 	f.BoolVar(&o.privateTmp, "private-tmp", false, "give the job a /tmp, a /dev/shm and System V objects that go with it")
 	f.BoolVar(&o.resume, "resume", false, "take over the step that is left in the -state directory")
 
@@ -107,6 +109,7 @@ func parseOptions(args []string) (*options, error) {
 		return nil, err
 	}
 	f.Visit(o.warnIfIdle)
+	o.setIdentity()
 	if o.conf, err = jobstep.LoadConf(o.confPaths...); err != nil {
 		return nil, err
 	}

@@ -201,6 +201,33 @@ func (m *member) join(ctx context.Context, attendant jobstep.Attendant, timeout 
 	return err
 }
 
+// PrepareTasks gives add the variables that each attendant has for the task at index i.
+func (g *Group) PrepareTasks(ctx context.Context, tasks []int, add func(i int, env []string) error) error {
+	for _, m := range g.members {
+		preparer, prepares := m.given.(jobstep.TaskPreparer)
+		if !prepares {
+			continue
+		}
+		envs, err := call(ctx, m.timeout, func(ctx context.Context) (envs [][]string, _ error) {
+			for _, task := range tasks {
+				env, err := preparer.PrepareTask(ctx, task)
+				if err = cmp.Or(err, ctx.Err()); err != nil {
+					return nil, fmt.Errorf("task %d: %w", task, err)
+				}
+				envs = append(envs, slices.Clone(env))
+			}
+			return envs, nil
+		}, nil)
+		for i := 0; i < len(envs) && err == nil; i++ {
+			err = add(i, envs[i])
+		}
+		if err != nil {
+			return &Error{m.name, err}
+		}
+	}
+	return nil
+}
+
 // States returns what to save, from the earlier ones. It names every attendant, with
 // or without a state, and one that fails keeps its earlier state.
 func (g *Group) States(earlier map[string][]byte) map[string][]byte {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -15,6 +16,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/fsuser"
+	"golang.org/x/sys/unix"
 )
 
 // taskFiles opens what the tasks read and write.
@@ -43,7 +45,7 @@ type opening struct {
 func (f *taskFiles) prepare(o opening) (spawn.Program, streams, error) {
 	program := programOf(o.plan, o.task)
 	var s streams
-	err := asUser(program.User, func() error {
+	err := asUser(program.User, int(o.plan.Settings.Umask), func() error {
 		if err := findProgram(&program); err != nil {
 			return err
 		}
@@ -71,7 +73,13 @@ func dirOf(plan *wire.Plan, task *wire.TaskPlan) string {
 }
 
 func programOf(plan *wire.Plan, task *wire.TaskPlan) spawn.Program {
-	program := spawn.Program{Dir: dirOf(plan, task), Cgroups: spawn.OfTask(plan.Cgroups, task.Task)}
+	program := spawn.Program{Dir: dirOf(plan, task), Cgroups: spawn.OfTask(plan.Cgroups, task.Task), Settings: plan.Settings, Binding: task.Binding}
+	if len(task.Binding.CPUs) == 0 {
+		program.Binding.CPUs = plan.Common.Binding.CPUs
+	}
+	if task.Binding.MemoryMode == 0 {
+		program.Binding.MemoryMode, program.Binding.MemoryNodes = plan.Common.Binding.MemoryMode, plan.Common.Binding.MemoryNodes
+	}
 	args := task.Command
 	if len(args) == 0 {
 		args = plan.Common.Command
@@ -99,19 +107,34 @@ func isOwnIdentity(plan *wire.Plan) bool {
 	return plan.UID != 0 || sameGroups
 }
 
-// asUser runs work with the file permissions of user, or for nil the process's.
-func asUser(user *syscall.Credential, work func() error) error {
-	if user == nil {
+// asUser runs work with the file permissions of user, or for nil the process's, and
+// with a umask.
+func asUser(user *syscall.Credential, umask int, work func() error) error {
+	ownsProcess := IsAsked()
+	if ownsProcess {
+		syscall.Umask(umask)
+	}
+	if user == nil && ownsProcess {
 		return work()
 	}
 	done := make(chan error)
-	go func() { // so that a thread which cannot get its own ids back ends
+	go func() {
+		if !ownsProcess {
+			// The thread gets a umask of its own, and ends with this goroutine.
+			runtime.LockOSThread()
+			if err := unix.Unshare(unix.CLONE_FS); err == nil {
+				syscall.Umask(umask)
+			}
+		}
 		var thread fsuser.Thread
-		err := thread.Become(&fsuser.User{UID: user.Uid, GID: user.Gid, Groups: user.Groups})
+		var err error
+		if user != nil {
+			err = thread.Become(&fsuser.User{UID: user.Uid, GID: user.Gid, Groups: user.Groups})
+		}
 		if err == nil {
 			err = work()
 		}
-		_ = thread.Become(nil)
+		_ = thread.Become(nil) // a thread that cannot get its own ids back ends too
 		done <- err
 	}()
 	return <-done

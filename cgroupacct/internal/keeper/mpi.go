@@ -178,7 +178,7 @@ func (k *Keeper) endMPI() {
 	k.awaitFork()
 	if job.pmixDir != "" {
 		user := programOf(k.plan, &k.plan.Tasks[0]).User
-		_ = asUser(user, func() error { return os.RemoveAll(job.pmixDir) }) // the user may have made that impossible
+		_ = asUser(user, int(k.plan.Settings.Umask), func() error { return os.RemoveAll(job.pmixDir) }) // the user may have made that impossible
 	}
 }
 

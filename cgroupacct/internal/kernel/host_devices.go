@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -76,7 +77,23 @@ func (h host) limitDevicesV2(c cgroupfs.Cgroup, rules DeviceRules) error {
 	for _, d := range rules.Deny {
 		list = append(list, d.rule(false))
 	}
-	return h.setResources(c, nil, &cgroups.Resources{Devices: list})
+	return keepingMemoryLock(func() error { return h.setResources(c, nil, &cgroups.Resources{Devices: list}) })
+}
+
+var memoryLock sync.Mutex // the limit belongs to the whole process
+
+// keepingMemoryLock undoes what opencontainers does to load a device program: it
+// lifts RLIMIT_MEMLOCK for good. No child may be forked meanwhile.
+func keepingMemoryLock(load func() error) error {
+	memoryLock.Lock()
+	defer memoryLock.Unlock()
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
+		return err
+	}
+	return errors.Join(load(), unix.Setrlimit(unix.RLIMIT_MEMLOCK, &limit))
 }
 
 // limitDevicesV1 writes the files itself. opencontainers begins every list of

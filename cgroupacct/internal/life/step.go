@@ -21,16 +21,17 @@ var ErrClosed = fmt.Errorf("the supervisor has let go of it: %w", fs.ErrClosed)
 // Saved is what one manager passes to the next, and a stored format. The commands
 // and their environments are not in it: only the keeper has those.
 type Saved struct {
-	ID        jobstep.StepID    `json:"id"`
-	User      jobstep.User      `json:"user"`
-	FirstTask int               `json:"first_task"`
-	Tasks     int               `json:"tasks"`
-	Terminal  bool              `json:"terminal,omitempty"`
-	Limits    cgroupacct.Limits `json:"limits,omitzero"`
-	Time      time.Duration     `json:"time,omitempty"`
-	Grace     time.Duration     `json:"grace,omitempty"`
-	Note      []byte            `json:"note,omitempty"`
-	Peers     Peers             `json:"peers,omitzero"`
+	ID         jobstep.StepID    `json:"id"`
+	User       jobstep.User      `json:"user"`
+	FirstTask  int               `json:"first_task"`
+	Tasks      int               `json:"tasks"`
+	TotalTasks int               `json:"total_tasks,omitempty"`
+	Terminal   bool              `json:"terminal,omitempty"`
+	Limits     cgroupacct.Limits `json:"limits,omitzero"`
+	Time       time.Duration     `json:"time,omitempty"`
+	Grace      time.Duration     `json:"grace,omitempty"`
+	Note       []byte            `json:"note,omitempty"`
+	Peers      Peers             `json:"peers,omitzero"`
 
 	Boot      string     `json:"boot"` // the kernel's id for it
 	Clock     proc.Clock `json:"clock,omitempty"`

@@ -19,18 +19,18 @@ import (
 // thisThread stands for the calling thread in the affinity calls.
 const thisThread = 0
 
-// maxCPUs is the most that Linux can be built for.
-const maxCPUs = 8192
+// MaxCPUs is the most that Linux can be built for.
+const MaxCPUs = 8192
 
 func everyCPU() unix.CPUSetDynamic {
-	mask := unix.NewCPUSet(maxCPUs)
+	mask := unix.NewCPUSet(MaxCPUs)
 	mask.Fill()
 	return mask
 }
 
 // maskOf passes over numbers that no CPU can have.
 func maskOf(numbers []int) unix.CPUSetDynamic {
-	mask := unix.NewCPUSet(maxCPUs)
+	mask := unix.NewCPUSet(MaxCPUs)
 	for _, n := range numbers {
 		mask.Set(n)
 	}
@@ -38,7 +38,7 @@ func maskOf(numbers []int) unix.CPUSetDynamic {
 }
 
 func affinityOf(tid int) (unix.CPUSetDynamic, error) {
-	mask := unix.NewCPUSet(maxCPUs)
+	mask := unix.NewCPUSet(MaxCPUs)
 	return mask, os.NewSyscallError("sched_getaffinity", unix.SchedGetaffinityDynamic(tid, mask))
 }
 
@@ -47,7 +47,7 @@ func affinityOf(tid int) (unix.CPUSetDynamic, error) {
 func setAffinity(tid int, mask unix.CPUSetDynamic) error {
 	err := os.NewSyscallError("sched_setaffinity", unix.SchedSetaffinityDynamic(tid, mask))
 	switch {
-	case errors.Is(err, unix.EINVAL) && mask.Count() < maxCPUs:
+	case errors.Is(err, unix.EINVAL) && mask.Count() < MaxCPUs:
 		return setAffinity(tid, everyCPU())
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.ENOSYS):
 		return nil // whoever forbids the call means the binding to hold for tasks too

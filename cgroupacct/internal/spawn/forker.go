@@ -29,9 +29,11 @@ type Program struct {
 	// NewSession gives it a session of its own, and not only a process group.
 	NewSession bool
 	Cgroups    []Cgroup
+	Settings   Settings
+	Binding    Binding
 }
 
-// Command returns as much of p as package exec can start.
+// Command returns as much of p as package exec can start, which lacks its settings and binding.
 func (p Program) Command() *exec.Cmd {
 	cmd := &exec.Cmd{
 		Path: p.Path, Args: p.Args, Env: append([]string{}, p.Env...), Dir: p.Dir,
@@ -66,8 +68,10 @@ type Forker struct {
 	null        *os.File
 	inheritable []int // descriptors that exec would leave open
 	oomScore    int
-	files       unix.Rlimit
-	clonesInto  bool
+	// canKeepOOMScore means that a child may do with the one that it is born with.
+	canKeepOOMScore bool
+	files           unix.Rlimit
+	clonesInto      bool
 }
 
 // NewForker takes the step's cgroups.
@@ -79,6 +83,7 @@ func NewForker(step []Cgroup) (f *Forker, err error) {
 	if f.oomScore, err = readOOMScore(); err != nil {
 		return nil, err
 	}
+	f.canKeepOOMScore = f.oomScore >= 0
 	if f.inheritable, err = Inheritable(); err != nil {
 		return nil, err
 	}
@@ -122,7 +127,7 @@ func hasOurMemoryNodes(c Cgroup) bool {
 // Start forks p. The child is in its cgroups before it runs anything of the job's.
 // The caller reaps it, and not before Start has returned.
 func (f *Forker) Start(p Program) (Child, error) {
-	s := &script{calls: make([]call, 0, 112)}
+	s := &script{calls: make([]call, 0, 128)}
 	var birthplace *os.File
 	for _, c := range p.Cgroups {
 		switch {
@@ -140,7 +145,9 @@ func (f *Forker) Start(p Program) (Child, error) {
 		}
 	}
 	f.connect(s, p)
-	f.forgetParent(s)
+	forgetParent(s)
+	bind(s, p.Binding)
+	f.apply(s, p.Settings)
 	become(s, p.User)
 	if p.Dir != "" {
 		s.must("working directory "+p.Dir, unix.SYS_CHDIR, s.text(p.Dir))
@@ -192,33 +199,4 @@ func (f *Forker) connect(s *script, p Program) {
 		s.try(unix.SYS_DUP3, p.Socket.Fd(), 3, 0) // which fails if it is 3 already
 		s.must("connect the socket", unix.SYS_FCNTL, 3, unix.F_SETFD, 0)
 	}
-}
-
-const (
-	signalSetSize = 8 // the kernel's, for 64 signals
-	lastSignal    = 64
-)
-
-// forgetParent sets back what fork and exec would pass on.
-func (f *Forker) forgetParent(s *script) {
-	defaultAction := address(s, new([8]uintptr))
-	for signal := uintptr(1); signal <= lastSignal; signal++ {
-		s.try(unix.SYS_RT_SIGACTION, signal, defaultAction, 0, signalSetSize)
-	}
-	every := everyCPU()
-	s.try(unix.SYS_SCHED_SETAFFINITY, 0, maxCPUs/8, address(s, &every[0]))
-	s.write(oomScoreFile, strconv.Itoa(max(f.oomScore, 0)), f.oomScore >= 0)
-	s.try(unix.SYS_PRLIMIT64, 0, unix.RLIMIT_NOFILE, address(s, &f.files), 0)
-}
-
-// become comes after all that needs the caller's privileges.
-func become(s *script, user *syscall.Credential) {
-	if user == nil {
-		return
-	}
-	groups := append(append([]uint32{}, user.Groups...), 0) // never empty, so that it has an address
-	uid, gid := uintptr(user.Uid), uintptr(user.Gid)
-	s.must("set the groups", sysSetGroups, uintptr(len(user.Groups)), address(s, &groups[0]))
-	s.must("set the group", sysSetGID, gid, gid, gid)
-	s.must("set the user", sysSetUID, uid, uid, uid)
 }

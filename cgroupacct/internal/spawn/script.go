@@ -96,6 +96,9 @@ func (s *script) fork(cgroup *os.File) (pid int, report *os.File, err error) {
 		clone = call{number: unix.SYS_CLONE3, args: [6]uintptr{address(s, args), unsafe.Sizeof(*args)}}
 	}
 
+	// Whoever changes what a child would inherit holds this lock for reading.
+	syscall.ForkLock.Lock()
+	defer syscall.ForkLock.Unlock()
 	// No signal handler of Go's may run in the child.
 	runtime.LockOSThread()
 	var all, earlier unix.Sigset_t

@@ -111,6 +111,8 @@ type Plan struct {
 	Cgroups []spawn.Cgroup `json:"cgroups,omitempty"`
 	Freezer *spawn.Cgroup  `json:"freezer,omitempty"`
 
+	Settings spawn.Settings `json:"settings,omitzero"`
+
 	// Observed has the output pass through the keeper, and so reach followers.
 	Observed bool `json:"observed,omitempty"`
 	// OpenStdin keeps each task's stdin open for input requests.
@@ -149,6 +151,8 @@ type TaskPlan struct {
 	Input   Text   `json:"input,omitempty"`
 	Output  Text   `json:"output,omitempty"`
 	Error   Text   `json:"error,omitempty"`
+	// Binding's CPUs and its memory policy each replace the common one.
+	Binding spawn.Binding `json:"binding,omitzero"`
 }
 
 // TaskState is what a keeper knows of a task that it has started.
