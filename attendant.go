@@ -72,6 +72,10 @@ type AttendedStep struct {
 	Recovered bool
 	// State is what the attendant's [StateSaver] last returned, or nil.
 	State []byte
+	// Checkpoint, unless nil, saves a state at once, and cheaply enough to call for each
+	// sample. The next manager gets the last one in place of the [StateSaver]'s, unless
+	// the node has restarted. Make one call at a time.
+	Checkpoint func(state []byte) error
 }
 
 // User is who a step's tasks run as.

@@ -25,13 +25,19 @@ func (s *Sampler) Attend(ctx context.Context, step AttendedStep) (Attendance, er
 		return nil, err
 	}
 	st.uid, st.host = new(step.User.UID), step.Host
+	if step.Checkpoint != nil {
+		st.checkpoint = func() error {
+			_, err := st.saveTo(step.Checkpoint)
+			return err
+		}
+	}
 	for _, task := range step.Tasks {
 		st.addTask(task)
 	}
 	if err := s.begin(ctx, st); err != nil {
 		return nil, err
 	}
-	return &sampling{s, st}, nil
+	return &sampling{s, st, step.Checkpoint}, nil
 }
 
 // attendedStep restores the step if it can, and otherwise makes it anew.
@@ -63,11 +69,30 @@ func (s *Sampler) attendedStep(step AttendedStep) (*sampledStep, error) {
 // sampling is the Sampler's part in one supervised step. It holds the step itself
 // and not its id, which a later step may have.
 type sampling struct {
-	sampler *Sampler
-	step    *sampledStep
+	sampler    *Sampler
+	step       *sampledStep
+	checkpoint func([]byte) error // nil where the step has none
 }
 
-func (a *sampling) State() ([]byte, error) { return a.step.save() }
+// State is a checkpoint too, since the next manager would prefer an older one of those.
+func (a *sampling) State() ([]byte, error) {
+	state, err := a.step.saveTo(a.checkpoint)
+	if state != nil {
+		err = nil
+	}
+	return state, err
+}
+
+// saveTo returns the state even if write, which may be nil, fails.
+func (st *sampledStep) saveTo(write func([]byte) error) ([]byte, error) {
+	st.saving.Lock()
+	defer st.saving.Unlock()
+	state, err := st.save()
+	if err == nil && write != nil {
+		err = write(state)
+	}
+	return state, err
+}
 
 func (a *sampling) Summarize(ctx context.Context) (Summary, error) {
 	summary, err := a.sampler.finish(ctx, a.step)

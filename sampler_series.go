@@ -14,6 +14,8 @@ type stepInfo struct {
 	uid     *uint32 // nil if unknown
 	host    string
 	ticking atomic.Bool // true between the first reading and the last
+	// checkpoint saves the step for the next manager, and is nil unless that can be done.
+	checkpoint func() error
 }
 
 // schema is what all the series of a source share. It never changes.
@@ -74,12 +76,14 @@ type series struct {
 	resumed       bool   // the baseline was taken before a restart
 	savedBaseline []byte // of a retired source, kept to be saved again
 
-	mu     sync.Mutex
-	tracks []*track // the whole step, then the tasks; only ever appended to
-	opened bool     // a node-scope baseline has been taken
-	lossy  bool     // some growth of a counter was missed for good
-	low    bool     // the latest totals were too low, perhaps not for good
-	stale  bool     // the latest reading failed
+	mu       sync.Mutex
+	tracks   []*track // the whole step, then the tasks; only ever appended to
+	unsaved  []Sample // wait for a checkpoint, so that no later manager counts their deltas again
+	hasRisen bool     // a gauge is at a new high since the last checkpoint
+	opened   bool     // a node-scope baseline has been taken
+	lossy    bool     // some growth of a counter was missed for good
+	low      bool     // the latest totals were too low, perhaps not for good
+	stale    bool     // the latest reading failed
 }
 
 func (se *series) addTrack(task int) {
@@ -165,12 +169,13 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 				delta.entries = append(delta.entries, usageEntry{*m, value - c.last})
 			}
 		}
+		se.hasRisen = se.hasRisen || (m.Kind != Counter && value > c.high)
 		if !opening || m.Kind != Counter {
 			c.last, c.high, c.measured = value, max(value, c.high), true
 		}
 	}
 	if usage.Len() > 0 && !se.ended.Load() {
-		queue.put(Sample{
+		se.emit(Sample{
 			Time: now.UTC(), Step: se.step.id, Task: t.task, Source: se.name, Scope: se.scope,
 			Usage: usage, Delta: delta, Elapsed: elapsed, Final: why == lastReading,
 			UID: se.step.uid, Host: se.step.host,
@@ -180,6 +185,32 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 		t.sampled = now
 	}
 	return t.started()
+}
+
+// emit needs mu.
+func (se *series) emit(sample Sample) {
+	if se.step.checkpoint == nil {
+		se.queue.put(sample)
+	} else {
+		se.unsaved = append(se.unsaved, sample)
+	}
+}
+
+// endReading saves what a crash would otherwise lose or repeat, and only then lets the sink have it.
+func (se *series) endReading() {
+	if se.step.checkpoint == nil {
+		return
+	}
+	se.mu.Lock()
+	samples, hasRisen := se.unsaved, se.hasRisen
+	se.unsaved, se.hasRisen = nil, false
+	se.mu.Unlock()
+	if len(samples) > 0 || hasRisen {
+		_ = se.step.checkpoint() // the supervisor's own saves report a disk that fails
+	}
+	for _, sample := range samples {
+		se.queue.put(sample)
+	}
 }
 
 func (se *series) summarize(summary *Summary, byTask map[int]*Usage) {

@@ -129,6 +129,7 @@ func (src *source) readNode(ctx context.Context, group []*series, why occasion) 
 		if se.wants(why) {
 			totals.Reset()
 			se.advance(src.nodeSlot.usage, &totals, why)
+			se.endReading()
 		}
 	}
 	return err
@@ -137,6 +138,7 @@ func (src *source) readNode(ctx context.Context, group []*series, why occasion) 
 // readTasks reads a step as a whole and then each task. One that fails spoils
 // no other, and one that uses up the time comes last in the next reading.
 func (src *source) readTasks(ctx context.Context, se *series, why occasion) error {
+	defer se.endReading()
 	var first error
 	failures := 0
 	tracks, begin := se.currentTracks(), se.nextTrack

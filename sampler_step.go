@@ -13,6 +13,8 @@ type sampledStep struct {
 	*stepInfo
 	series []*series // one for each of the Sampler's sources, then retired ones
 
+	saving sync.Mutex // keeps checkpoints in their order
+
 	mu    sync.Mutex
 	tasks map[int]struct{}
 }

@@ -47,7 +47,10 @@ type LostNode struct {
 // task is known to have succeeded, and otherwise [Unknown] if none is known to
 // have failed.
 func (r Result) Status() int {
-	highest := r.ExitCode()
+	highest := 0
+	for _, task := range r.Tasks {
+		highest = max(highest, task.Status.ExitCode())
+	}
 	isUnknown := func(task TaskResult) bool { return !task.Status.Known }
 	// A node that was never reached may have tasks that are not listed.
 	isIncomplete := len(r.Tasks) == 0 || slices.ContainsFunc(r.Tasks, isUnknown) || r.hasUnlistedNode()
@@ -65,14 +68,12 @@ func (r Result) hasUnlistedNode() bool {
 	return slices.ContainsFunc(r.Lost, func(node LostNode) bool { return !listed[node.Node] })
 }
 
-// ExitCode returns the highest known [Status.ExitCode], or 0 if none is known. So
-// 0 does not mean success unless Err is nil; [Result.Status] has no such trap.
+// ExitCode is [Result.Status] as a process can exit with it: 1 stands for [Unknown].
 func (r Result) ExitCode() int {
-	highest := 0
-	for _, task := range r.Tasks {
-		highest = max(highest, task.Status.ExitCode())
+	if status := r.Status(); status != Unknown {
+		return status
 	}
-	return highest
+	return 1
 }
 
 // Err returns nil if the viewer saw all output and every task's end, whatever

@@ -15,7 +15,8 @@ import (
 var (
 	// HugePages is the explicit huge pages in use, which no memory metric includes.
 	HugePages = stat.HugePages
-	// PidsPeak is the most processes and threads that there have been at once.
+	// PidsPeak is the most processes and threads that there have been at once. On v1
+	// it is absent after [Step.Start], whose own thread would count.
 	PidsPeak = stat.PidsPeak
 
 	// BlockReads counts the read requests that reached a local disk. On v1 it is

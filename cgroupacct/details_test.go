@@ -128,13 +128,11 @@ func pidsPeakOutlivesItsProcesses(w *world) {
 		start(t, step, 0, exec.Command("cat"))
 	}
 	usage := finish(t, step).Tasks[0].Usage
-	switch {
-	case !w.linuxIsAtLeast(6, 1):
-		absent(t, usage, cgroupacct.PidsPeak)
-	case w.layout == cgrouptest.V2:
+	// On v1 the thread that forks is inside for a moment, and would count.
+	if w.linuxIsAtLeast(6, 1) && w.layout == cgrouptest.V2 {
 		between(t, usage, cgroupacct.PidsPeak, 5, 5)
-	default:
-		between(t, usage, cgroupacct.PidsPeak, 5, 6) // the thread that forks is inside for a moment
+	} else {
+		absent(t, usage, cgroupacct.PidsPeak)
 	}
 }
 

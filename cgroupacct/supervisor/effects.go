@@ -214,7 +214,14 @@ func (e *effects) attend(ctx context.Context, state life.Saved, again bool) erro
 		step.CgroupDir, _ = e.cgroup.Dir()
 		step.Pids = e.cgroup.Pids
 	}
-	err := e.attendants.Join(ctx, slices.Concat(cfg.With, own), step, control{e.step}, state.Attendants)
+	saved := attend.Saved{States: state.Attendants}
+	if e.dir != nil {
+		saved.WriteCheckpoint = e.dir.WriteCheckpoint
+	}
+	if again && state.Boot == e.sup.boot {
+		saved.ReadCheckpoint = e.dir.ReadCheckpoint
+	}
+	err := e.attendants.Join(ctx, slices.Concat(cfg.With, own), step, control{e.step}, saved)
 	if err == nil && e.plan != nil {
 		var size planSize
 		err = e.attendants.PrepareTasks(ctx, step.Tasks, func(i int, env []string) error {
@@ -247,7 +254,7 @@ func (e *effects) source() attend.Source {
 }
 
 func (e *effects) exitOf(task wire.TaskState) jobstep.TaskExit {
-	if task.Exit == nil || task.Exit.Unknown != "" {
+	if !task.HasStatus() {
 		return jobstep.TaskExit{Task: task.Task}
 	}
 	var usage jobstep.Usage
@@ -496,7 +503,7 @@ func (e *effects) ask(wish life.Wish) error {
 		defer cancel()
 		return errors.Join(e.keeper.client.Do(ctx, request), context.Cause(ctx))
 	}
-	if request.Op == wire.OpSignal && e.keeper.client.IsVersion1() && e.cgroup != nil {
+	if request.Op == wire.OpSignal && !request.FirstOnly && e.keeper.client.IsVersion1() && e.cgroup != nil {
 		return e.cgroup.SignalTask(ctx, request.Task, request.Signal)
 	}
 	return e.keeper.client.Do(ctx, request)

@@ -54,6 +54,7 @@ func TestKernelSuites(t *testing.T) {
 	runEach(t, runSuite, onKernel, withState)
 	runEach(t, recoverSuite, onKernel, withState)
 	runEach(t, startSuite, onKernel, withState)
+	runEach(t, endSuite, onKernel, withState)
 	runEach(t, damageSuite, onKernel, withState)
 	runEach(t, cgroupSuite, onKernel, withState)
 }

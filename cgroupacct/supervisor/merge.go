@@ -26,6 +26,9 @@ var byGravity = []jobstep.StepState{
 // commas, Stats cover every task, and Usage is the sum over the nodes, so a peak
 // in it need never have been reached at one moment. A metric that some node lacks
 // is named in Incomplete. Limits and Note are kept where every node has the same.
+//
+// If the task numbers from 0 have a hole, or end before [Record.TotalTasks], a node is
+// missing. Incomplete then has "nodes", and the state is lost unless it is worse than completed.
 func Merge(records ...Record) (Record, error) {
 	if len(records) == 0 {
 		return Record{}, errors.New("supervisor: merge: there are no records")
@@ -35,6 +38,7 @@ func Merge(records ...Record) (Record, error) {
 	merged.State, merged.Cause = jobstep.StepCompleted, ""
 	merged.Tasks, merged.Usage, merged.Stats, merged.Incomplete = []TaskRecord{}, jobstep.Usage{}, map[string]jobstep.Stat{}, nil
 	merged.Job = mergeJobs(records)
+	merged.Culprit, merged.PlannedTasks, merged.LeftoversKilled = nil, 0, 0
 	var hosts, gatherers []string
 	measuredOn := map[string]int{}
 	for _, node := range records {
@@ -61,7 +65,27 @@ func Merge(records ...Record) (Record, error) {
 			return Record{}, fmt.Errorf("supervisor: merge: two records of step %s have a task %d; give each node its own first task", first.Step, task)
 		}
 	}
+	merged.noteMissingNodes()
 	return merged, nil
+}
+
+const (
+	incompleteNodes = "nodes"
+	missingNodes    = "the records of some nodes are missing"
+)
+
+func (r *Record) noteMissingNodes() {
+	size := r.TotalTasks
+	if len(r.Tasks) > 0 {
+		size = max(size, r.Tasks[len(r.Tasks)-1].Task+1)
+	}
+	if r.PlannedTasks >= size {
+		return
+	}
+	r.Incomplete = sortedSet(append(r.Incomplete, incompleteNodes))
+	if r.State == jobstep.StepCompleted {
+		r.State, r.Cause = jobstep.StepLost, missingNodes
+	}
 }
 
 func sortedSet(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }
@@ -74,9 +98,14 @@ func gravity(state jobstep.StepState) int {
 }
 
 func (r *Record) add(node Record) {
-	if gravity(node.State) > gravity(r.State) {
-		r.State, r.Cause = node.State, node.Host+": "+node.Cause
+	// An earlier Merge may have lacked the nodes that this one has.
+	node.Incomplete = slices.DeleteFunc(slices.Clone(node.Incomplete), func(name string) bool { return name == incompleteNodes })
+	if node.Cause != missingNodes && gravity(node.State) > gravity(r.State) {
+		r.State, r.Cause, r.Culprit = node.State, node.Host+": "+node.Cause, node.Culprit
 	}
+	r.PlannedTasks += max(node.PlannedTasks, len(node.Tasks))
+	r.TotalTasks = max(r.TotalTasks, node.TotalTasks)
+	r.LeftoversKilled += node.LeftoversKilled
 	if node.Start.Before(r.Start) {
 		r.Start = node.Start
 	}

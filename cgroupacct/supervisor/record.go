@@ -19,6 +19,9 @@ type Record struct {
 	// Cause says in words why the state is not [jobstep.StepCompleted].
 	Cause string `json:"cause,omitempty"`
 
+	// Culprit is the task whose failure ended the step, if one did.
+	Culprit *int `json:"culprit,omitempty"`
+
 	UID  uint32 `json:"uid"`
 	GID  uint32 `json:"gid"`
 	Host string `json:"host"`
@@ -38,6 +41,12 @@ type Record struct {
 	Accounting string `json:"accounting"`
 	// Tasks has each task that was started, in order.
 	Tasks []TaskRecord `json:"tasks"`
+	// PlannedTasks is how many were to start, and TotalTasks is [Spec.TotalTasks].
+	PlannedTasks int `json:"planned_tasks,omitempty"`
+	TotalTasks   int `json:"total_tasks,omitempty"`
+	// LeftoversKilled counts the processes that outlived the tasks, and then their
+	// [Spec.Linger] or the grace.
+	LeftoversKilled int `json:"leftovers_killed,omitempty"`
 	// Usage is the step's as a whole, with what its attendants measured.
 	Usage jobstep.Usage `json:"usage"`
 
@@ -45,8 +54,8 @@ type Record struct {
 	Job *JobRecord `json:"job,omitempty"`
 
 	// Incomplete names what may be too low or missing: an attendant or a source of
-	// the sampler, "accounting" for the tasks' usage, "status", "output", or "state"
-	// where the step's user, start and limits were lost.
+	// the sampler, "accounting" for the tasks' usage, "status", "output", "state" where
+	// the step's user, start and limits were lost, or "nodes" after a [Merge].
 	Incomplete []string `json:"incomplete,omitempty"`
 	// Note is the step's [Spec.Note].
 	Note []byte `json:"note,omitempty"`
@@ -70,19 +79,23 @@ type TaskRecord struct {
 	Usage     jobstep.Usage `json:"usage"`
 }
 
-// Status returns the highest status of any task, as [cgroupacct.Report.Status] does.
-// A step that was cancelled or ran out of time can have 0: see [Record.State].
+// Status returns that of the [Record.Culprit], or else the highest of any task, as
+// [cgroupacct.Report.Status] does. It is 0 only for a step that completed: any other
+// whose tasks all exited with 0 has 1.
 func (r Record) Status() int {
-	if r.Job != nil {
-		return r.Job.Status
-	}
 	var statuses []int
+	if r.Job != nil {
+		statuses = append(statuses, r.Job.Status)
+	}
 	for _, task := range r.Tasks {
-		if !task.Adopted {
+		if !task.Adopted && (r.Culprit == nil || *r.Culprit == task.Task) {
 			statuses = append(statuses, task.Status)
 		}
 	}
-	return highestStatus(statuses...)
+	if status := highestStatus(statuses...); status != 0 || r.State == jobstep.StepCompleted {
+		return status
+	}
+	return 1
 }
 
 // Elapsed returns the time from the step's start to its end, less that suspended.
@@ -113,6 +126,7 @@ func makeRecord(saved life.Saved, verdict life.Verdict, host string, report cgro
 		Step: saved.ID, State: verdict.State, Cause: verdict.Cause, UID: saved.User.UID, GID: saved.User.GID, Host: host, Note: saved.Note,
 		Limits: saved.Limits, TimeLimit: saved.WallTime(), Start: saved.Start, End: verdict.End,
 		Suspended: saved.Step.SuspendedUntil(verdict.End.UnixNano()), Accounting: report.Accounting, Incomplete: verdict.Incomplete,
+		Culprit: saved.Step.Culprit, PlannedTasks: saved.Tasks, TotalTasks: saved.TotalTasks, LeftoversKilled: saved.Step.Leftovers,
 	}
 	// Every task gets its cgroups before the launch, and a takeover finds them all.
 	if !verdict.MayLackTasks {

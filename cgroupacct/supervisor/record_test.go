@@ -154,3 +154,25 @@ func TestStepThatWasNeverSampledHasNoMaxRSS(t *testing.T) {
 	assert.NotContains(t, stats, cgroupacct.MemoryRSS.Name)
 	assert.Contains(t, stats, cgroupacct.CPUUser.Name)
 }
+
+func TestMergeKnowsThatANodeIsMissing(t *testing.T) {
+	t.Parallel()
+	first, second, last := nodeRecord(0, 2), nodeRecord(1, 2), nodeRecord(2, 2)
+	first.TotalTasks = 6
+	verdict := func(records ...supervisor.Record) (supervisor.Record, string) {
+		merged, err := supervisor.Merge(records...)
+		require.NoError(t, err)
+		return merged, fmt.Sprint(merged.State, " ", merged.Status(), " ", merged.Incomplete)
+	}
+	for _, some := range [][]supervisor.Record{{second, last}, {first, last}, {first, second}} {
+		_, got := verdict(some...)
+		assert.Equal(t, "lost 1 [nodes]", got)
+	}
+	partial, _ := verdict(first, last)
+	_, got := verdict(partial, second)
+	assert.Equal(t, "completed 0 []", got)
+
+	second.State, second.PlannedTasks, second.Tasks = jobstep.StepFailed, 2, nil
+	_, got = verdict(first, second, last)
+	assert.Equal(t, "failed 1 []", got, "a node on which no task started is not missing")
+}

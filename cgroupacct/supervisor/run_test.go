@@ -89,6 +89,8 @@ var runSuite = map[string]func(*world){
 		record := w.run(w.script("(setsid sleep 600 & echo $!)"))
 		assert.Equal(w, jobstep.StepCompleted, record.State)
 		assert.Empty(w, record.Incomplete)
+		assert.Equal(w, 1, record.LeftoversKilled)
+		assert.Contains(w, record.String(), "left running were killed: 1.")
 		assert.False(w, isRunning(w.pidIn("0.out")))
 	},
 
@@ -103,7 +105,7 @@ var runSuite = map[string]func(*world){
 		}()
 		record, err := w.sup.Run(ctx, spec)
 		require.NoError(w, err)
-		assert.Equal(w, "ready\n15\n", w.file("0.out"))
+		assert.Equal(w, "ready\n15\njobstep: step 7.0 ended as cancelled: the user asked\n", w.file("0.out"))
 		assert.Equal(w, "cancelled: the user asked [137]", fmt.Sprint(record.State, ": ", record.Cause, " ", statuses(record)))
 	},
 
@@ -171,6 +173,7 @@ var runSuite = map[string]func(*world){
 		require.ErrorIs(w, err, exec.ErrNotFound)
 		assert.Equal(w, jobstep.StepFailed, record.State)
 		assert.Contains(w, record.Cause, "no-such-program")
+		assert.Equal(w, "jobstep: step 7.0 ended as failed: "+record.Cause+"\n", w.file("0.out"))
 		assert.Equal(w, []int{137}, statuses(record))
 		assert.Contains(w, seen.history(), "exit 1 unknown, exit 2 unknown, summarize, end")
 
@@ -308,13 +311,14 @@ var runSuite = map[string]func(*world){
 		assert.Empty(w, w.wait(step).Incomplete)
 	},
 
-	"FullDiskIsNotTheJobsFault": func(w *world) {
+	"OutputThatIsLostFailsTheStep": func(w *world) {
 		w.cfg.With = []jobstep.Attendant{new(witness)}
 		w.open()
 		spec := w.script("head -c 300000 /dev/zero")
 		spec.Output = "/dev/full"
 		record := w.run(spec)
-		assert.Equal(w, jobstep.StepCompleted, record.State)
+		assert.Equal(w, jobstep.StepFailed, record.State)
+		assert.Contains(w, record.Cause, "no space left")
 		assert.Equal(w, []string{"output"}, record.Incomplete)
 	},
 

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -86,9 +87,14 @@ type Spec struct {
 	// Limits and OOMKillsStep are as in [cgroupacct.StepConfig].
 	Limits       cgroupacct.Limits
 	OOMKillsStep bool
-	// Time is the wall time, counted from the first task's start and not while
-	// the step is suspended; 0 means no limit.
+	// Time is the wall time, counted from the start of the launch and not while
+	// the step is suspended; 0 means no limit. See also [Step.SetTime].
 	Time time.Duration
+	// Warning goes to each task's first process when WarnAt of the wall time is left.
+	Warning syscall.Signal
+	WarnAt  time.Duration
+	// KillOnBadExit has the first task that fails end the step, as a cancellation would.
+	KillOnBadExit bool
 	// Grace is the time between the first signal and SIGKILL, for a step that is
 	// cancelled or out of time. The default is 30 seconds; negative means none.
 	Grace time.Duration
@@ -117,6 +123,7 @@ type Task struct {
 
 const (
 	maxTasks          = statedir.MaxTasks
+	lastSignal        = 64
 	maxGroups         = 65536
 	maxNoteSize       = 64 << 10
 	defaultBufferSize = 32 << 20
@@ -154,6 +161,10 @@ func (s Spec) checked() (Spec, error) {
 		return s, fmt.Errorf("a step of %d tasks in all has no task %d", s.TotalTasks, s.FirstTask+s.Tasks-1)
 	case s.Time < 0:
 		return s, errors.New("the wall time is negative")
+	case s.Warning < 0 || s.Warning > lastSignal || s.WarnAt < 0 || (s.Warning == 0) != (s.WarnAt == 0):
+		return s, errors.New("a warning takes a signal, and how much of the wall time is to be left")
+	case s.Time > 0 && s.WarnAt >= s.Time:
+		return s, fmt.Errorf("a warning %s before the end of %s would come before the tasks can handle it", s.WarnAt, s.Time)
 	case len(s.Note) > maxNoteSize:
 		return s, fmt.Errorf("the note has %d bytes; the limit is %d", len(s.Note), maxNoteSize)
 	}
@@ -183,10 +194,11 @@ func (s Spec) plan(limits cgroupacct.Limits) (*wire.Plan, error) {
 	}
 	share := s.BufferSize / jobstep.Size(2*s.Tasks)
 	plan := &wire.Plan{
-		UID: s.User.UID, GID: s.User.GID, Groups: s.User.Groups,
+		Step: s.ID.String(), UID: s.User.UID, GID: s.User.GID, Groups: s.User.Groups,
 		OpenStdin: s.OpenStdin, Terminal: s.Terminal, Rows: s.Rows, Columns: s.Columns,
 		BufferSize: int(min(max(share, minStreamBuffer), maxStreamBuffer)),
 		Time:       s.Time, Grace: s.Grace, Linger: s.Linger,
+		Warning: s.Warning, WarnAt: s.WarnAt, KillOnBadExit: s.KillOnBadExit,
 	}
 	env := slices.Concat(s.Env, []string{"JOBSTEP_ID=" + s.ID.String(), "JOBSTEP_TASKS=" + strconv.Itoa(s.Tasks)})
 	if total := cmp.Or(s.TotalTasks, s.Tasks); s.TotalTasks > 0 || s.FirstTask == 0 {

@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -100,6 +101,22 @@ func (s *Step) Signal(ctx context.Context, task int, signal syscall.Signal) erro
 	return s.ask(ctx, "signal", wire.Request{Op: wire.OpSignal, Task: task, Signal: signal})
 }
 
+// SignalFirst reaches only the first process of one task, or of each for
+// [jobstep.WholeStep]. That is usually the job's script, as for scancel -b.
+func (s *Step) SignalFirst(ctx context.Context, task int, signal syscall.Signal) error {
+	return s.ask(ctx, "signal", wire.Request{Op: wire.OpSignal, Task: task, Signal: signal, FirstOnly: true})
+}
+
+// SetTime sets the whole wall time, counted from the start as [Spec.Time] is; 0 means
+// no limit. Once it has returned nil, the change holds whatever becomes of the manager.
+// It fails for a step that has ended or is in its grace.
+func (s *Step) SetTime(ctx context.Context, whole time.Duration) error {
+	if whole < 0 {
+		return s.wrap("set the time of", errors.New("the wall time is negative"))
+	}
+	return s.ask(ctx, "set the time of", wire.Request{Op: wire.OpSetTime, Time: whole})
+}
+
 // WriteInput sends data to a task's stdin, and waits while the task is not ready
 // for more. It takes [Spec.OpenStdin] or a terminal; data for any other task, or
 // for one that has ended, is dropped.
@@ -162,6 +179,8 @@ func (s *Step) wish(ctx context.Context, wish life.Wish) error {
 	switch {
 	case len(answer) > 0:
 		return <-answer
+	case s.life.Phase >= life.Draining && wish.Request.Op == wire.OpSetTime:
+		return wire.ErrStopping
 	case s.life.Phase >= life.Draining:
 		return nil
 	}

@@ -61,7 +61,7 @@ type Config struct {
 
 	// Store is given each step's and job's record before anything is removed. It is called
 	// again after an error, and by the next manager after a crash, so key the
-	// record by its step's id. It may be called concurrently.
+	// record by its step's id, host and start. A requeued id has another start. It may be called concurrently.
 	Store func(ctx context.Context, record Record) error
 
 	// CleanUpFailed is told when a step may have left the node unfit for the next:

@@ -40,6 +40,9 @@ func (r Record) String() string {
 	if r.Cause != "" {
 		fmt.Fprintf(&text, "State %s: %s.\n", r.State, r.Cause)
 	}
+	if r.LeftoversKilled > 0 {
+		fmt.Fprintf(&text, "Processes that the tasks left running were killed: %d.\n", r.LeftoversKilled)
+	}
 	if r.Job != nil {
 		fmt.Fprintln(&text, r.Job.describeSteps())
 	}

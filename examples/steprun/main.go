@@ -47,7 +47,7 @@ func main() {
 		fmt.Fprintln(os.Stderr, record)
 	}
 	warn(err)
-	os.Exit(exitStatus(record, o.spec.Tasks, err))
+	os.Exit(exitStatus(record, err))
 }
 
 func run(ctx context.Context, o *options) (record supervisor.Record, err error) {
@@ -59,6 +59,8 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 		signal.Notify(signals, syscall.SIGHUP)
 	}
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	forScripts := make(chan os.Signal, 8)
+	signal.Notify(forScripts, syscall.SIGUSR1, syscall.SIGUSR2)
 
 	if err := o.readNote(); err != nil {
 		return record, err
@@ -123,6 +125,11 @@ func run(ctx context.Context, o *options) (record supervisor.Record, err error) 
 		return record, err
 	}
 	started <- step
+	go func() {
+		for signal := range forScripts {
+			warn(step.SignalFirst(ctx, jobstep.WholeStep, signal.(syscall.Signal)))
+		}
+	}()
 	if hasTerminals {
 		go followWindow(starting, step, o.spec)
 	}
@@ -134,7 +141,7 @@ type interruption struct{ syscall.Signal }
 
 func (i interruption) Error() string { return fmt.Sprintf("steprun got a signal: %v", i.Signal) }
 
-func exitStatus(record supervisor.Record, tasks int, err error) int {
+func exitStatus(record supervisor.Record, err error) int {
 	_, cannotRun := errors.AsType[*exec.Error](err)
 	signalled, interrupted := errors.AsType[interruption](err)
 	switch {
@@ -150,7 +157,7 @@ func exitStatus(record supervisor.Record, tasks int, err error) int {
 		return exitStalled
 	case record.State == jobstep.StepLost || record.Status() < 0:
 		return exitFailed
-	case err != nil && (record.Status() == 0 || len(record.Tasks) < tasks): // a failed launch kills those that started
+	case err != nil && (record.Status() == 0 || len(record.Tasks) < record.PlannedTasks): // a failed launch kills those that started
 		return exitFailed
 	}
 	return record.Status()

@@ -112,6 +112,9 @@ func TestRefusals(t *testing.T) {
 		{[]string{"-rlimit", "memlock=64"}, exitUsage, "64K if that is KiB"},
 		{[]string{"-rlimit", "files=64"}, exitUsage, "nofile"},
 		{[]string{"-rlimit", "nofile=9:8"}, exitUsage, "above the hard one"},
+		{[]string{"-time", "1h", "-warn", "USR1"}, exitUsage, "such as USR1@5m"},
+		{[]string{"-warn", "USR1@60"}, exitUsage, "needs -time"},
+		{[]string{"-time", "1m", "-warn", "B:usr1@60"}, exitFailed, "before the tasks can handle it"},
 		{[]string{"-umask", "u=rwx"}, exitUsage, "such as 027"},
 		{[]string{"-env", "A,B"}, exitUsage, "one -env for each"},
 		{[]string{"-cpus-per-task", "9999"}, exitFailed, "cannot have 9999"},
@@ -330,4 +333,17 @@ func TestTasksEndWithAKilledSteprunThatNothingCanResume(t *testing.T) {
 	t.Parallel()
 	p := steprun(t, "--", "sh", "-c", "trap 'echo saved; exit' TERM; kill -KILL "+steprunsPid+"; while :; do sleep 0.1; done")
 	p.awaitLine("saved")
+}
+
+func TestUSR1ReachesTheScriptAlone(t *testing.T) {
+	t.Parallel()
+	p := steprun(t, "--", "sh", "-c", "sleep 600 & trap 'kill $!; wait $!; echo $?; exit 0' USR1; echo ready; wait")
+	p.awaitLine("ready")
+	require.NoError(t, p.Process.Signal(syscall.SIGUSR1))
+	assert.Equal(t, "143\n", p.exits(0))
+}
+
+func TestKillOnBadExitHasThatTasksStatus(t *testing.T) {
+	t.Parallel()
+	steprun(t, "-n", "3", "-kill-on-bad-exit", "--", "sh", "-c", "[ $JOBSTEP_TASK != 1 ] || exit 7; exec sleep 600").exits(7)
 }

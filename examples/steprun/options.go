@@ -55,6 +55,8 @@ func newOptions() *options {
 	f.BoolVar(&spec.Terminal, "pty", false, "give each task a terminal")
 	f.Var(parsed(&spec.Time, parseWallTime), "time", "end the step and exit 124 after `TIME`: 90m, 1:30:00, 2-00:00, or bare minutes")
 	f.Var(parsed(&spec.Grace, jobstep.ParseDuration), "grace", "`TIME` between the signal that ends a step and SIGKILL")
+	f.Func("warn", "send each task's first process a signal when some of -time is left: `SIGNAL@TIME`, such as USR1@5m", o.setWarning)
+	f.BoolVar(&spec.KillOnBadExit, "kill-on-bad-exit", false, "end the step when a task fails, with that task's status")
 	f.Var(parsed(&o.stateDir, parsePath), "state", "let the step outlive steprun, with its state in `DIR`")
 	f.BoolVar(&o.privateTmp, "private-tmp", false, "give the job a /tmp, a /dev/shm and System V objects that go with it")
 	f.BoolVar(&o.resume, "resume", false, "take over the step that is left in the -state directory")
@@ -143,6 +145,8 @@ func (o *options) validate() (err error) {
 		return errors.New("-resume needs -state")
 	case o.spec.Tasks < 1 || o.spec.Tasks > 65536:
 		return errors.New("-n must be from 1 to 65536")
+	case o.spec.Warning != 0 && o.spec.Time == 0:
+		return errors.New("-warn needs -time")
 	case sysrootErr != nil:
 		return fmt.Errorf("-sysroot: %w", sysrootErr)
 	}

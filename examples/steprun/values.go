@@ -6,9 +6,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"golang.org/x/sys/unix"
 )
 
 // flagValue is a flag that one function parses. Package flag's own would read 010
@@ -99,4 +101,20 @@ func parsePathOrStdout(text string) (string, error) {
 		return text, nil
 	}
 	return parsePath(text)
+}
+
+// setWarning also reads Slurm's --signal=B:USR1@60, where a bare time is seconds.
+func (o *options) setWarning(text string) (err error) {
+	name, before, _ := strings.Cut(strings.ToUpper(strings.TrimSpace(text)), "@")
+	name = strings.TrimSpace(strings.TrimPrefix(name, "B:"))
+	signal := unix.SignalNum("SIG" + strings.TrimPrefix(name, "SIG"))
+	if number, err := strconv.ParseUint(name, 10, 6); err == nil {
+		signal = syscall.Signal(number)
+	}
+	o.spec.Warning = signal
+	o.spec.WarnAt, err = jobstep.ParseDuration(strings.ToLower(before))
+	if signal == 0 || err != nil || o.spec.WarnAt <= 0 {
+		return errors.New("want a signal and a time, such as USR1@5m")
+	}
+	return nil
 }

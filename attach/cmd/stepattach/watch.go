@@ -55,7 +55,7 @@ func watch(ctx context.Context, finder finder, opts *options, console *console, 
 		Stdout: console.stdout, Stderr: console.stderr, Label: opts.label, Notify: reporter.report,
 	})
 	restore()
-	status := result.ExitCode()
+	status := max(result.Status(), 0) // one that is unknown comes with an error
 	if err != nil {
 		result.Tasks = nil // they are still running, which is no fault
 		if errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), errDetached) {

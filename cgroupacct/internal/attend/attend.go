@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"slices"
 	"sync"
@@ -32,6 +33,10 @@ type Group struct {
 
 	dismissed  chan struct{} // closed when isDetached is known
 	isDetached bool
+
+	// checkpointing is read-held for each write, so that none follows the dismissal.
+	checkpointing sync.RWMutex
+	isClosed      bool
 
 	mu         sync.Mutex
 	incomplete []string
@@ -134,9 +139,17 @@ type control struct {
 	*feed
 }
 
-// Join calls each Attend in order. states is what the last manager saved. For a step
+// Saved is where attendants' states are.
+type Saved struct {
+	States map[string][]byte // of the step's last save, by key
+	// These two are nil without a state directory. Read may also return nil.
+	ReadCheckpoint  func(key string) []byte
+	WriteCheckpoint func(key string, state []byte) error
+}
+
+// Join calls each Attend in order. For a step
 // that is recovered, it fails only if ctx ends.
-func (g *Group) Join(ctx context.Context, attendants []jobstep.Attendant, step jobstep.AttendedStep, on Control, states map[string][]byte) error {
+func (g *Group) Join(ctx context.Context, attendants []jobstep.Attendant, step jobstep.AttendedStep, on Control, saved Saved) error {
 	offered := map[string]bool{}
 	for _, attendant := range attendants {
 		if attendant == nil {
@@ -148,7 +161,7 @@ func (g *Group) Join(ctx context.Context, attendants []jobstep.Attendant, step j
 				m.key = fmt.Sprintf("%s#%d", m.name, n)
 			}
 			offered[m.key] = true
-			err = m.join(ctx, attendant, prologTimeout, step, on, states[m.key])
+			err = m.join(ctx, attendant, prologTimeout, step, on, saved)
 		}
 		switch {
 		case err != nil && (!step.Recovered || ctx.Err() != nil):
@@ -159,7 +172,7 @@ func (g *Group) Join(ctx context.Context, attendants []jobstep.Attendant, step j
 			g.members = append(g.members, m)
 		}
 	}
-	for key := range states {
+	for key := range saved.States {
 		if !offered[key] {
 			g.markIncomplete(key, errors.New("it attended the step, and this manager lacks it; see Config.WithRecovered"))
 		}
@@ -186,8 +199,23 @@ func (g *Group) describe(ctx context.Context, attendant jobstep.Attendant) (m *m
 	return &member{group: g, name: d.name, key: d.name, timeout: cmp.Or(d.timeout, DefaultTimeout)}, cmp.Or(d.timeout, PrologTimeout), err
 }
 
-func (m *member) join(ctx context.Context, attendant jobstep.Attendant, timeout time.Duration, step jobstep.AttendedStep, on Control, state []byte) (err error) {
-	step.Tasks, step.Control, step.State = slices.Clone(step.Tasks), control{on, &m.feed}, state
+func (m *member) join(ctx context.Context, attendant jobstep.Attendant, timeout time.Duration, step jobstep.AttendedStep, on Control, saved Saved) (err error) {
+	step.Tasks, step.Control, step.State = slices.Clone(step.Tasks), control{on, &m.feed}, saved.States[m.key]
+	if saved.ReadCheckpoint != nil {
+		if newer := saved.ReadCheckpoint(m.key); newer != nil {
+			step.State = newer
+		}
+	}
+	if saved.WriteCheckpoint != nil {
+		step.Checkpoint = func(state []byte) error {
+			m.group.checkpointing.RLock()
+			defer m.group.checkpointing.RUnlock()
+			if m.group.isClosed {
+				return fs.ErrClosed
+			}
+			return saved.WriteCheckpoint(m.key, state)
+		}
+	}
 	if step.Recovered {
 		timeout = m.timeout
 	}
@@ -312,6 +340,9 @@ func (g *Group) Dismiss(detach bool) (failures []*Error) {
 			failures = append(failures, &Error{m.name, err})
 		}
 	}
+	g.checkpointing.Lock()
+	defer g.checkpointing.Unlock()
+	g.isClosed = true
 	return failures
 }
 

@@ -13,7 +13,9 @@ import (
 func (m *meter) SampleDetails(task int, usage *jobstep.Usage) error {
 	var cgroups []cgroupfs.Cgroup
 	for _, p := range m.liveParts() {
-		cgroups = append(cgroups, m.measured(p.step, task))
+		if m.hasTruePidsPeak(p.step) {
+			cgroups = append(cgroups, m.measured(p.step, task))
+		}
 	}
 	return stat.ReadDetails(m.sys, cgroups, usage)
 }
@@ -22,7 +24,9 @@ func (m *meter) SampleDetails(task int, usage *jobstep.Usage) error {
 func (j *Job) SampleDetails(usage *jobstep.Usage) error {
 	var cgroups []cgroupfs.Cgroup
 	for _, p := range j.hold.liveParts() {
-		cgroups = append(cgroups, p.step.Parent())
+		if j.hold.hasTruePidsPeak(p.step.Parent()) {
+			cgroups = append(cgroups, p.step.Parent())
+		}
 	}
 	return stat.ReadDetails(j.hold.sys, cgroups, usage)
 }

@@ -10,7 +10,7 @@ import (
 // makeRoomForFork lets a task have the last process that its limit allows. On v1
 // the thread that forks is inside the task's cgroup meanwhile, and counts. So a
 // step's starts take turns, and a limit with room for just one more is raised by
-// one until restore is called.
+// one until restore is called. The limit's file is marked, since the peak is now wrong.
 func (s *starter) makeRoomForFork(ctx context.Context) (restore func(), err error) {
 	t := s.driver.controllers[limit.PidsController]
 	step, has := s.partIn(t)
@@ -19,6 +19,9 @@ func (s *starter) makeRoomForFork(ctx context.Context) (restore func(), err erro
 	}
 	if err := s.forking.Lock(ctx); err != nil {
 		return nil, err
+	}
+	for _, c := range []cgroupfs.Cgroup{step, step.Parent()} {
+		_ = s.sys.Chmod(c.File("pids.max"), cgroupfs.MarkedMode) // at worst its peak is one too high
 	}
 	var raised []cgroupfs.Cgroup
 	restore = func() {
@@ -42,6 +45,15 @@ func (s *starter) makeRoomForFork(ctx context.Context) (restore func(), err erro
 		raised = append(raised, c)
 	}
 	return restore, nil
+}
+
+// hasTruePidsPeak takes a step's or a job's cgroup in one tree.
+func (f *footprint) hasTruePidsPeak(c cgroupfs.Cgroup) bool {
+	if c.V2 || !c.Has(limit.PidsController) {
+		return true
+	}
+	wasVisited, _ := cgroupfs.IsMarked(f.sys, c.File("pids.max"))
+	return !wasVisited
 }
 
 // addToPidsLimit takes the lock, because several managers may share a job's limit.

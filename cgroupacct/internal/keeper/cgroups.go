@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 
@@ -53,6 +54,20 @@ func isPopulated(c spawn.Cgroup) bool {
 	found := map[int]bool{}
 	pidsIn([]spawn.Cgroup{c}, found)
 	return len(found) > 0
+}
+
+func hasOOMKills(c spawn.Cgroup) (has bool) {
+	look := func(path string) {
+		counts, _ := os.ReadFile(path)
+		has = has || (bytes.Contains(counts, []byte("\noom_kill ")) && !bytes.Contains(counts, []byte("\noom_kill 0\n")))
+	}
+	switch {
+	case c.V2:
+		look(c.Dir + "/memory.events")
+	case slices.Contains(c.Options, "memory"): // where each cgroup counts only its own
+		walkCgroups(c.Dir, func(dir string) { look(dir + "/memory.oom_control") })
+	}
+	return has
 }
 
 func fileHas(path, text string) bool {

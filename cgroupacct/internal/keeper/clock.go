@@ -42,13 +42,18 @@ func (k *Keeper) live() {
 	k.endMPI()
 
 	k.await(func() bool { return k.relaying == 0 || k.isDue(k.cutAt) })
-	k.files.closeGiven()
 	k.change(func() {
-		if k.relaying > 0 {
-			k.step.Trouble = cmp.Or(k.step.Trouble, "output was lost: its file or pipe was still blocked when the step had to end")
+		if k.relaying == 0 {
+			return
 		}
-		k.step.Drained = true
+		k.step.Trouble = cmp.Or(k.step.Trouble, "output was lost: its file or pipe was still blocked when the step had to end")
+		if k.isOutOfTime {
+			k.step.Stop = cmp.Or(k.step.Stop, k.timeout())
+		}
 	})
+	k.tellUser()
+	k.files.closeGiven()
+	k.change(func() { k.step.Drained = true })
 }
 
 func (k *Keeper) killTheRest(isEmpty bool) {
@@ -93,7 +98,7 @@ func (k *Keeper) await(isOver func() bool, alarms ...int64) {
 	defer timer.Stop()
 	for {
 		k.mu.Lock()
-		sleep := k.checkWallTime()
+		sleep, isWarningDue := k.checkWallTime()
 		signals := k.toSend
 		k.toSend = nil
 		done := k.isClosed || isOver()
@@ -106,6 +111,9 @@ func (k *Keeper) await(isOver func() bool, alarms ...int64) {
 		done = done || isOver()
 		k.mu.Unlock()
 
+		if isWarningDue {
+			_ = k.signalFirsts(wire.WholeStep, k.plan.Warning) // nobody is there to be told
+		}
 		for _, signal := range signals {
 			k.awaitFork()
 			// A process that is stopped could not use its grace.
@@ -176,15 +184,38 @@ func (k *Keeper) noteEndOfTasks() {
 }
 
 // checkWallTime stops a step whose time has run out, and returns when to look again.
-func (k *Keeper) checkWallTime() (sleep time.Duration) {
-	if k.step.Time == 0 || k.step.IsStopped() || k.step.SuspendedAt != 0 || k.cutAt != 0 {
-		return never
+func (k *Keeper) checkWallTime() (sleep time.Duration, isWarningDue bool) {
+	isPaused := k.step.SuspendedAt != 0 && k.step.EndedAt == 0
+	if k.step.Time == 0 || k.step.IsStopped() || isPaused || k.cutAt != 0 {
+		return never, false
 	}
-	if left := k.step.TimeLeft(k.now()); left > 0 {
-		return left
+	left := k.step.TimeLeft(k.now())
+	switch {
+	case left <= 0:
+		k.isOutOfTime = true
+		k.stop(k.timeout(), syscall.SIGTERM, k.plan.Grace)
+		return never, false
+	case k.plan.Warning == 0 || k.hasWarned:
+		return left, false
+	case left > k.plan.WarnAt:
+		return left - k.plan.WarnAt, false
 	}
-	k.stop(wire.Stop{State: "timeout", Cause: fmt.Sprintf("the wall time of %s ran out", k.step.Time)}, syscall.SIGTERM, k.plan.Grace)
-	return never
+	k.hasWarned = k.step.Launched // or some tasks would miss it
+	return left, k.hasWarned
+}
+
+func (k *Keeper) timeout() wire.Stop {
+	return wire.Stop{State: "timeout", Cause: fmt.Sprintf("the wall time of %s ran out", k.step.Time)}
+}
+
+// setTime gives the warning again if the new limit leaves time for that.
+func (k *Keeper) setTime(whole time.Duration) error {
+	if err := k.checkRunning(); err != nil {
+		return err
+	}
+	k.step.Time = whole
+	k.hasWarned = k.hasWarned && whole > 0 && k.step.TimeLeft(k.now()) <= k.plan.WarnAt
+	return nil
 }
 
 // stop sends signal, and kills what is left after the grace. The first cause counts,

@@ -7,13 +7,14 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 )
 
 // maxHold bounds a brief freeze, so that a manager which hangs in one does not stop the job.
 const maxHold = 30 * time.Second
 
 // signal takes a task that has not started for one that has no process.
-func (k *Keeper) signal(number int, signal syscall.Signal) error {
+func (k *Keeper) signal(number int, signal syscall.Signal, firstOnly bool) error {
 	if number != wire.WholeStep {
 		k.mu.Lock()
 		_, err := k.task(number)
@@ -22,7 +23,23 @@ func (k *Keeper) signal(number int, signal syscall.Signal) error {
 			return err
 		}
 	}
+	if firstOnly {
+		return k.signalFirsts(number, signal)
+	}
 	return errors.Join(k.processes.Signal(number, signal), k.askMembers(wire.Request{Op: wire.OpSignal, Task: wire.WholeStep, Signal: signal}))
+}
+
+// signalFirsts reaches the first process of one task, or of each.
+func (k *Keeper) signalFirsts(number int, signal syscall.Signal) error {
+	k.mu.Lock()
+	var firsts []proc.Process
+	for _, t := range k.started {
+		if t.state.Exit == nil && (number == wire.WholeStep || number == t.plan.Task) {
+			firsts = append(firsts, t.state.Process)
+		}
+	}
+	k.mu.Unlock()
+	return members{byDescent: firsts}.send(signal)
 }
 
 // suspend stops the clock first, and resume starts it last, so that the job never

@@ -22,6 +22,8 @@ import (
 // taskFiles opens what the tasks read and write.
 type taskFiles struct {
 	given Files
+	// startDir is the manager's directory, which the keeper leaves after the launch.
+	startDir string
 }
 
 // closeGiven closes the manager's files, since whoever reads from them waits for that.
@@ -37,6 +39,7 @@ type opening struct {
 	task *wire.TaskPlan
 	// empties has the output files of which this task is the first user.
 	empties map[string]bool
+	flags   int // to open each with
 	// beforeWait is called before it waits for the other end of a FIFO.
 	beforeWait func()
 }
@@ -230,7 +233,7 @@ func (o opening) openStream(path string, flags int) (*os.File, error) {
 	if info, err := os.Stat(path); err == nil && info.Mode()&fs.ModeNamedPipe != 0 {
 		o.beforeWait()
 	}
-	fd, err := syscall.Open(path, flags|syscall.O_CLOEXEC|syscall.O_NOCTTY, 0o666)
+	fd, err := syscall.Open(path, flags|o.flags|syscall.O_CLOEXEC|syscall.O_NOCTTY, 0o666)
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}

@@ -84,10 +84,11 @@ type Keeper struct {
 	mpi        *mpiJob // nil without MPI; the tasks' goroutines read it without mu
 	job        job
 
-	toSend   []syscall.Signal // those of stops, which the clock's goroutine has yet to send
-	killAt   int64            // when what is left gets SIGKILL, or 0
-	cutAt    int64            // when output that is blocked is given up, or 0
-	isClosed bool
+	toSend []syscall.Signal // those of stops, which the clock's goroutine has yet to send
+	killAt int64            // when what is left gets SIGKILL, or 0
+	cutAt  int64            // when output that is blocked is given up, or 0
+
+	hasWarned, isOutOfTime, isClosed bool
 }
 
 // New returns a keeper without a plan. It closes the files.

@@ -29,6 +29,7 @@ func (k *Keeper) launch(plan *wire.Plan, from *connection) error {
 	if err != nil {
 		return err
 	}
+	k.files.startDir, _ = syscall.Getwd() // it may have been deleted
 	k.plan, k.deposit, k.tasks = plan, plan.Deposit, make(map[int]*task, len(plan.Tasks))
 	tasks := make([]task, len(plan.Tasks))
 	for i := range tasks {

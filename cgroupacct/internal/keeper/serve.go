@@ -68,7 +68,11 @@ func (c *connection) handle(req *wire.Request) {
 	case wire.OpLaunch:
 		c.answer(req, k.launch(req.Plan, c))
 	case wire.OpSignal:
-		go func() { c.answer(req, k.signal(req.Task, req.Signal)) }()
+		go func() { c.answer(req, k.signal(req.Task, req.Signal, req.FirstOnly)) }()
+	case wire.OpSetTime:
+		var err error
+		k.change(func() { err = k.setTime(req.Time) })
+		c.answer(req, err)
 	case wire.OpSuspend:
 		c.inTurn(func() { c.answer(req, c.suspend(req)) })
 	case wire.OpHold:

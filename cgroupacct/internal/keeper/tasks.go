@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
@@ -100,6 +101,10 @@ func (k *Keeper) endTask(t *task) {
 	t.interruptRelays()
 	k.running--
 	k.taskChanged(t)
+	if k.plan.KillOnBadExit && t.state.HasFailed() && !k.step.IsStopped() {
+		k.step.Culprit = &t.plan.Task
+		k.stop(wire.Stop{State: "failed", Cause: t.state.DescribeExit()}, syscall.SIGTERM, k.plan.Grace)
+	}
 	k.noteEndOfTasks()
 }
 

@@ -65,6 +65,8 @@ type keeperModel struct {
 	tasks    []wire.TaskState
 	deposit  *life.Saved
 	killAt   int64
+
+	killsOnBadExit bool
 }
 
 func (n *node) killKeeper() { n.keeper = nil }
@@ -88,6 +90,7 @@ func (n *node) launch(s *scenario, deposit life.Saved) error {
 		return wire.ErrStopping
 	}
 	n.wasPlanned, k.programs, k.deposit = true, s.programs, &deposit
+	k.killsOnBadExit = s.killsOnBadExit
 	k.step = wire.StepState{Planned: true, Freezes: !s.managerFreezes, StartedAt: n.now, Time: s.time, Launched: true}
 	for task, p := range s.programs {
 		if p.isMissing {
@@ -112,6 +115,10 @@ func (n *node) request(r wire.Request) error {
 		n.stop(*r.Stop, r.Signal, r.Grace)
 	case k.step.IsStopped() || k.step.EndedAt != 0:
 		return wire.ErrStopping
+	case r.Op == wire.OpSetTime:
+		k.step.Time = r.Time
+		n.runKeeper()
+	case r.Op == wire.OpSignal:
 	case r.Op == wire.OpSuspend && r.On:
 		k.step.SuspendedAt = cmp.Or(k.step.SuspendedAt, n.now)
 	case r.Op == wire.OpSuspend:
@@ -147,6 +154,10 @@ func (n *node) exit(task int, status syscall.WaitStatus) {
 	if t := &n.keeper.tasks[task]; t.Exit == nil {
 		t.Exit, t.EndedAt = &wire.Exit{Status: status}, n.now
 		delete(n.running, task)
+		if k := n.keeper; k.killsOnBadExit && status != 0 && !k.step.IsStopped() {
+			k.step.Culprit = &task
+			n.stop(wire.Stop{State: "failed", Cause: t.DescribeExit()}, syscall.SIGTERM, grace)
+		}
 	}
 }
 
@@ -244,6 +255,7 @@ type outcome struct {
 	End          int64
 	Statuses     []int
 	Incomplete   []string
+	Time         time.Duration
 	MemoryLimit  int
 	Reading      int
 }
@@ -333,7 +345,7 @@ func (n *node) do(s *scenario, m *manager, effect life.Effect) (d life.Done) {
 func (n *node) summarize(effect life.Effect) string {
 	n.readings++
 	v := effect.Verdict
-	o := outcome{string(v.State), v.Cause, v.End.UnixNano(), nil, v.Incomplete, int(effect.State.Limits.Memory), n.readings}
+	o := outcome{string(v.State), v.Cause, v.End.UnixNano(), nil, v.Incomplete, effect.State.WallTime(), int(effect.State.Limits.Memory), n.readings}
 	for _, task := range effect.State.TaskStates {
 		status := -1
 		if task.Exit != nil {

@@ -27,6 +27,7 @@ type scenario struct {
 	wishes         []timedWish
 	storeDownFor   time.Duration
 	managerFreezes bool // as for a keeper of the first release
+	killsOnBadExit bool
 	// stepsStayFor makes it a job, whose programs are its steps. They are removed that long after its start.
 	stepsStayFor time.Duration
 	want         string
@@ -74,6 +75,14 @@ var scenarios = map[string]*scenario{
 		programs: []program{slow}, wishes: []timedWish{{origin + second, life.Wish{Limits: &cgroupacct.Limits{Memory: 7}}}},
 		want: "completed [0] after 6s",
 	},
+	"more time, and a warning": {
+		programs: []program{slow}, time: 3 * time.Second, want: "completed [0] after 6s",
+		wishes: []timedWish{wishAt(1, wire.Request{Op: wire.OpSetTime, Time: time.Hour}), wishAt(2, wire.Request{Op: wire.OpSignal, FirstOnly: true})},
+	},
+	"less time": {
+		programs: []program{slow}, wishes: []timedWish{wishAt(2, wire.Request{Op: wire.OpSetTime, Time: time.Second})}, want: "timeout [15] after 2s",
+	},
+	"bad exit":     {programs: []program{stubborn, {runs: time.Second, status: 3}}, killsOnBadExit: true, want: "failed [9 768] after 3s"},
 	"failed start": {programs: []program{slow, {isMissing: true}}, want: "failed [9] after 0s"},
 	"job":          {programs: []program{slow}, time: 3 * time.Second, stepsStayFor: 5 * time.Second, want: "timeout [] after 3s"},
 	"failed store": {programs: []program{quick}, storeDownFor: 3 * time.Second, want: "completed [0] after 1s"},
@@ -240,7 +249,7 @@ func (r *run) handle(m *manager, event life.Event) {
 		case life.Answer:
 			// A caller that gets an error asks again, as one does whose manager died.
 			m.hasWish = false
-			if effect.Err == nil || errors.Is(effect.Err, wire.ErrStopping) {
+			if effect.Err == nil || errors.Is(effect.Err, wire.ErrStopping) || (r.keeper == nil && errors.Is(effect.Err, wire.ErrGone)) {
 				r.wishes = r.wishes[1:]
 			}
 		case life.Settle:
@@ -382,7 +391,7 @@ func (r *run) check(undisturbed map[string]outcome) []string {
 func (r *run) compare(undisturbed map[string]outcome) {
 	key := ""
 	for _, wish := range r.reached {
-		key += fmt.Sprint(wish.at, wish.Request.Op, wish.Request.On, wish.Request.Stop, wish.Limits != nil)
+		key += fmt.Sprint(wish.at, wish.Request.Op, wish.Request.On, wish.Request.Time, wish.Request.Stop, wish.Limits != nil)
 	}
 	want, isKnown := undisturbed[key]
 	if !isKnown {
@@ -393,7 +402,7 @@ func (r *run) compare(undisturbed map[string]outcome) {
 	if r.lostState { // the samples since the launch went with it, and the record may say so
 		got.Incomplete = slices.DeleteFunc(got.Incomplete, func(name string) bool { return name == "sampler" })
 	}
-	same := got.State == want.State && got.Cause == want.Cause && got.End == want.End &&
+	same := got.State == want.State && got.Cause == want.Cause && got.End == want.End && got.Time == want.Time &&
 		slices.Equal(got.Statuses, want.Statuses) && slices.Equal(got.Incomplete, want.Incomplete)
 	if !same {
 		r.problem("the record is %+v, and without faults %+v", got, want)

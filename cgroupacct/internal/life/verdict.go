@@ -1,14 +1,11 @@
 package life
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
 	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
-	"golang.org/x/sys/unix"
 )
 
 // What a record can name as incomplete, besides attendants and their sources.
@@ -34,7 +31,7 @@ func (s *Step) verdict() Verdict {
 	v := Verdict{End: s.endTime(), Incomplete: slices.Clone(s.Incomplete)}
 	v.State, v.Cause = s.judge(tasks)
 	v.MayLackTasks = !s.Step.Launched && !s.ranNothing() && len(tasks) < s.Tasks
-	if v.MayLackTasks || slices.ContainsFunc(tasks, hasNoStatus) {
+	if v.MayLackTasks || slices.ContainsFunc(tasks, func(t wire.TaskState) bool { return !t.HasStatus() }) {
 		v.Incomplete = append(v.Incomplete, IncompleteStatus)
 	}
 	if s.Step.Trouble != "" || (!s.Step.Drained && !s.ranNothing()) {
@@ -48,8 +45,6 @@ func (s *Step) ranNothing() bool {
 	return len(s.tasks) == 0 && (s.wasNeverLaunched || s.death.LastWords == wire.NeverPlanned)
 }
 
-func hasNoStatus(task wire.TaskState) bool { return task.Exit == nil || task.Exit.Unknown != "" }
-
 func (s *Step) endTime() time.Time {
 	switch {
 	case s.Step.EndedAt != 0:
@@ -60,21 +55,25 @@ func (s *Step) endTime() time.Time {
 	return s.readAt
 }
 
+// judge gives completed only if nothing is known to have gone wrong.
 func (s *Step) judge(tasks []wire.TaskState) (state jobstep.StepState, cause string) {
+	stopped := jobstep.StepState(s.Step.Stop.State)
+	failed := slices.IndexFunc(tasks, wire.TaskState.HasFailed)
 	switch {
 	case !s.Step.Drained:
 		return jobstep.StepLost, s.whyLost()
-	case s.Step.IsStopped():
-		return jobstep.StepState(s.Step.Stop.State), s.Step.Stop.Cause
-	}
-	failed := slices.IndexFunc(tasks, func(t wire.TaskState) bool { return hasNoStatus(t) || t.Exit.Status != 0 })
-	switch {
-	case failed < 0:
-		return jobstep.StepCompleted, ""
+	case s.oomKills > 0 && stopped == jobstep.StepFailed:
+		return jobstep.StepOutOfMemory, wire.OutOfMemory + ": " + s.Step.Stop.Cause
+	case stopped != "":
+		return stopped, s.Step.Stop.Cause
 	case s.oomKills > 0:
-		return jobstep.StepOutOfMemory, "the kernel killed part of the step for lack of memory"
+		return jobstep.StepOutOfMemory, wire.OutOfMemory
+	case s.Step.Trouble != "":
+		return jobstep.StepFailed, s.Step.Trouble
+	case failed >= 0:
+		return jobstep.StepFailed, tasks[failed].DescribeExit()
 	}
-	return jobstep.StepFailed, describeExit(tasks[failed])
+	return jobstep.StepCompleted, ""
 }
 
 func (s *Step) whyLost() string {
@@ -94,15 +93,4 @@ func (s *Step) whyLost() string {
 		cause += ": " + s.death.LastWords
 	}
 	return cause
-}
-
-func describeExit(task wire.TaskState) string {
-	switch {
-	case hasNoStatus(task):
-		return fmt.Sprintf("the status of task %d is unknown", task.Task)
-	case task.Exit.Status.Signaled():
-		signal := task.Exit.Status.Signal()
-		return fmt.Sprintf("task %d was killed by %s", task.Task, cmp.Or(unix.SignalName(signal), fmt.Sprint("signal ", int(signal))))
-	}
-	return fmt.Sprintf("task %d exited with status %d", task.Task, task.Exit.Status.ExitStatus())
 }

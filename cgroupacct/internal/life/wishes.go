@@ -43,6 +43,7 @@ func (s *Step) answered(e Answered) {
 // caller could have avoided.
 func (s *Step) answer(w Wish, err error) {
 	switch {
+	case w.Request.Op == wire.OpSetTime: // whoever grants more time must know whether the job got it
 	case s.hasEnded():
 		err = nil
 	case errors.Is(err, wire.ErrGone) && s.course == courseQuitting:

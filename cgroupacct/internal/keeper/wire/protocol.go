@@ -3,10 +3,14 @@
 package wire
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"os/exec"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
@@ -54,6 +58,9 @@ const (
 // NeverPlanned is the last words of a keeper that exits without having had a plan.
 const NeverPlanned = "the manager died before any task started"
 
+// OutOfMemory is the cause for a step in which the kernel has killed.
+const OutOfMemory = "the kernel killed part of the step for lack of memory"
+
 // Operation is what a [Request] asks for.
 type Operation string
 
@@ -100,6 +107,7 @@ type Text = []byte
 
 // Plan is all that a keeper needs to run a step to its end.
 type Plan struct {
+	Step   string   `json:"step,omitempty"` // its id, for messages
 	UID    uint32   `json:"uid"`
 	GID    uint32   `json:"gid"`
 	Groups []uint32 `json:"groups,omitempty"`
@@ -127,6 +135,11 @@ type Plan struct {
 	Clock proc.Clock    `json:"clock,omitempty"`
 	Time  time.Duration `json:"time,omitempty"`
 	Grace time.Duration `json:"grace,omitempty"`
+	// Warning goes to each task's first process when WarnAt of the wall time is left.
+	Warning syscall.Signal `json:"warning,omitempty"`
+	WarnAt  time.Duration  `json:"warn_at,omitempty"`
+	// KillOnBadExit has the first task that fails stop the step.
+	KillOnBadExit bool `json:"kill_on_bad_exit,omitempty"`
 	// Linger is how long processes may outlive the last task.
 	Linger time.Duration `json:"linger,omitempty"`
 	// KillTimeout is how long a process may take to die, or to freeze.
@@ -170,6 +183,24 @@ type TaskState struct {
 	Orphans proc.Rusage `json:"orphans,omitzero"`
 }
 
+// HasStatus is false for a task that runs, and for one whose status nobody learnt.
+func (t TaskState) HasStatus() bool { return t.Exit != nil && t.Exit.Unknown == "" }
+
+// HasFailed takes a task that has no status for one that has.
+func (t TaskState) HasFailed() bool { return !t.HasStatus() || t.Exit.Status != 0 }
+
+// DescribeExit returns a cause for a record.
+func (t TaskState) DescribeExit() string {
+	switch {
+	case !t.HasStatus():
+		return fmt.Sprintf("the status of task %d is unknown", t.Task)
+	case t.Exit.Status.Signaled():
+		signal := t.Exit.Status.Signal()
+		return fmt.Sprintf("task %d was killed by %s", t.Task, cmp.Or(unix.SignalName(signal), fmt.Sprint("signal ", int(signal))))
+	}
+	return fmt.Sprintf("task %d exited with status %d", t.Task, t.Exit.Status.ExitStatus())
+}
+
 // Exit is how a task's first process ended, with its rusage if that is known.
 type Exit struct {
 	// Unknown says why there is no status, if there is none.
@@ -197,6 +228,8 @@ type StepState struct {
 	SuspendedFor time.Duration `json:"suspended_for,omitempty"`
 
 	Stop Stop `json:"stop,omitzero"`
+	// Culprit is the task whose failure was the cause of the stop.
+	Culprit *int `json:"culprit,omitempty"`
 	// EndedAt is when the last task exited or, after a stop, the last process.
 	EndedAt int64 `json:"ended_at,omitempty"`
 	// Rounds is how many barriers an MPI job had finished by then.
