@@ -76,7 +76,7 @@ const (
 	maxHostSize = 255
 )
 
-// checkMPI takes a Spec with its defaults.
+// checkMPI takes a Spec with its defaults, and gives it the TotalTasks of its layout.
 func (s *Spec) checkMPI() error {
 	switch protocol := s.MPI.Protocol; {
 	case protocol == NoMPI:
@@ -85,7 +85,7 @@ func (s *Spec) checkMPI() error {
 		return fmt.Errorf("%.40q is no MPI protocol; see supervisor.ParseMPIProtocol", protocol)
 	case len(s.MPI.Nodes) > maxMPINodes:
 		return fmt.Errorf("MPI.Nodes has %d; the limit is %d", len(s.MPI.Nodes), maxMPINodes)
-	case len(s.MPI.Nodes) == 0 && s.FirstTask > 0:
+	case len(s.MPI.Nodes) == 0 && (s.FirstTask > 0 || s.TotalTasks > s.Tasks):
 		return errors.New("an MPI job with tasks on other nodes needs MPI.Nodes")
 	case len(s.MPI.Nodes) == 0:
 		return nil
@@ -103,9 +103,13 @@ func (s *Spec) checkMPI() error {
 		isListed = isListed || (total == s.FirstTask && node.Tasks == s.Tasks)
 		hosts[node.Host], total = true, total+node.Tasks
 	}
-	if !isListed {
+	switch {
+	case !isListed:
 		return fmt.Errorf("none of MPI.Nodes has %d tasks from task %d on, as this node has", s.Tasks, s.FirstTask)
+	case s.TotalTasks != 0 && s.TotalTasks != total:
+		return fmt.Errorf("MPI.Nodes have %d tasks, and TotalTasks is %d", total, s.TotalTasks)
 	}
+	s.TotalTasks = total
 	return nil
 }
 

@@ -63,7 +63,7 @@ func TestMPIFailureEndsTheStep(t *testing.T) {
 	}{
 		"abort":       {"init; ask abort exitcode=7", "rank 1 aborted with code 7", 7},
 		"crash":       {"init; kill -TERM $$", "rank 1 was killed by SIGTERM before MPI_Finalize", 143},
-		"no finalize": {"init; exit 0", "rank 1 exited with status 0 before MPI_Finalize", 0},
+		"no finalize": {"init; exit 0", "rank 1 exited with status 0 before MPI_Finalize", 1},
 		"no init":     {"exit 3", "rank 1 exited with status 3, and other ranks wait for it", 3},
 		"bad request": {"echo cmd=dance >&3; forever", `rank 1 made a PMI request that cannot be served: "cmd=dance" is no command`, 137},
 	} {
@@ -73,7 +73,7 @@ func TestMPIFailureEndsTheStep(t *testing.T) {
 			record := w.run(w.ranks(2, "if [ $PMI_RANK = 1 ]; then "+c.lastRank+"; fi; init; ask barrier_in; forever"))
 			assert.Equal(t, jobstep.StepFailed, record.State)
 			assert.Equal(t, c.cause, record.Cause)
-			assert.Equal(t, c.status, record.Tasks[len(record.Tasks)-1].Status)
+			assert.Equal(t, c.status, record.Status())
 		})
 	}
 }
@@ -177,6 +177,7 @@ func (c *cluster) requireGreetings() {
 	w := c.nodes[0]
 	merged, _ := c.wait()
 	require.Equal(w, jobstep.StepCompleted, merged.State, merged.Cause)
+	assert.Equal(w, 5, merged.TotalTasks)
 	for rank := range 5 {
 		assert.Equal(w, greetingsFrom((rank+1)%5), w.file(fmt.Sprint(rank, ".out")))
 	}

@@ -17,12 +17,12 @@ import (
 // chooseMPI applies the site's MpiDefault where -mpi is not given. A site's file must not
 // refuse steps that have no use for MPI, so a default that cannot be met is a warning.
 func (o *options) chooseMPI() error {
-	isPart := o.isGiven("first-task")
+	isPart := o.isGiven("first-task") || o.spec.TotalTasks > o.spec.Tasks
 	if o.isGiven("mpi") {
 		if o.spec.MPI.Protocol != supervisor.NoMPI && o.isGiven("first-task") && hasPeers() {
 			return errors.New("-first-task: with -mpi, the launcher's PMI_RANK numbers the tasks")
 		}
-		if o.spec.MPI.Protocol != supervisor.NoMPI && o.spec.FirstTask > 0 && !hasPeers() {
+		if o.spec.MPI.Protocol != supervisor.NoMPI && (o.spec.FirstTask > 0 || o.spec.TotalTasks > o.spec.Tasks) && !hasPeers() {
 			return errors.New("-mpi on several nodes needs a launcher that gives PMI_FD, such as srun --mpi=pmi2")
 		}
 		return nil

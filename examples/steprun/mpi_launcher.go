@@ -257,7 +257,7 @@ func (l *launcher) leave(host string, record supervisor.Record, err error) {
 		_ = l.publishFailure(ctx, fmt.Appendf(nil, "%s: %v", host, err))
 	}
 	if l.isUnheard {
-		_, _ = l.ask(ctx, fmt.Sprint("cmd=abort exitcode=", exitStatus(record, 0, err)), noReply)
+		_, _ = l.ask(ctx, fmt.Sprint("cmd=abort exitcode=", exitStatus(record, err)), noReply)
 		return
 	}
 	// Under srun -K, the first steprun to exit with a failure has the others killed.

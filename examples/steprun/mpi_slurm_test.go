@@ -47,22 +47,23 @@ func TestLabMPI(t *testing.T) {
 		t.Skip("needs internal/lab/slurm-test")
 	}
 	for _, mpi := range realMPIs(t) {
-		t.Run(mpi.name+"/measured", func(t *testing.T) {
-			lines, merged, _ := onFourNodes(t, `$steprun -mpi `+mpi.protocol+` -n 2 "$@"`, mpi.ranks, "hold")
+		t.Run(mpi.name+"/bound and measured", func(t *testing.T) {
+			lines, merged, _ := onFourNodes(t, `$steprun -mpi `+mpi.protocol+` -n 2 -cpus-per-task 1 "$@"`, mpi.ranks, "hold")
 			require.Equal(t, jobstep.StepCompleted, merged.State, merged.Cause)
 			assert.Equal(t, "n1,n2,n3,n4", merged.Host)
+			// The lab's nodes share the host's CPUs, so each deals out the same two.
+			cpus, err := supervisor.DealCPUs(supervisor.CPUDeal{CPUs: ownCPUs(), Tasks: 2, PerTask: 1})
+			require.NoError(t, err)
 			want := results(8, 2)
 			require.Len(t, merged.Tasks, 8)
 			for rank, task := range merged.Tasks {
+				want[rank] += fmt.Sprint(", CPU ", cpus[rank%2][0])
 				assert.Positive(t, value(t, task.Usage, cgroupacct.CPUUser)+value(t, task.Usage, cgroupacct.CPUSystem))
 				if rank > 1 { // the peak of a smaller one is only known if a sample saw it
 					peak := value(t, task.Usage, cgroupacct.MemoryPeak)
 					assert.GreaterOrEqual(t, peak, uint64(rank*16*mib))
 					assert.Less(t, peak, uint64((rank*16+48)*mib))
 				}
-			}
-			for i := range lines {
-				lines[i], _, _ = strings.Cut(lines[i], ", CPU")
 			}
 			assert.ElementsMatch(t, want, lines)
 		})

@@ -25,7 +25,7 @@ func scriptedRank(between string) []string {
 		` + between + `
 		ask barrier_in
 		ask get key=k$(((PMI_RANK + 1) % PMI_SIZE))
-		echo "$JOBSTEP_TASK of $PMI_SIZE has ${reply##*00}"
+		echo "$JOBSTEP_TASK of $JOBSTEP_TOTAL_TASKS has ${reply##*00}"
 		ask finalize`}
 }
 
@@ -78,7 +78,7 @@ func TestStepRunsMustAgree(t *testing.T) {
 // Our own PMI server publishes no names, so the failure can only be an abort.
 func TestLauncherWithoutNamesIsAborted(t *testing.T) {
 	p := underLauncher(t, `$steprun -id 9.0 -mpi pmi "$@"`, scriptedRank("[ $PMI_RANK = 0 ] || ask abort exitcode=7"))
-	p.exits(137)
+	p.exits(7)
 	assert.Equal(t, "rank 1 aborted with code 7", p.report().Cause)
 }
 
@@ -149,9 +149,9 @@ func TestRealMPI(t *testing.T) {
 			status int
 			cause  string
 		}{
-			"abort": {137, "rank 2 aborted with code 7"},
+			"abort": {7, "rank 2 aborted with code 7"},
 			"crash": {137, "rank 2 was killed by SIGKILL before MPI_Finalize"},
-			"quit":  {137, "rank 2 exited with status 0 before MPI_Finalize"},
+			"quit":  {1, "rank 2 exited with status 0 before MPI_Finalize"},
 		} {
 			t.Run(mpi.name+"/"+mode, func(t *testing.T) {
 				p := start(t, mode)

@@ -52,6 +52,9 @@ func (k *Keeper) failMPI(failure pmi.Failure) {
 		if k.step.IsStopped() || k.step.EndedAt != 0 {
 			return
 		}
+		if failure.Rank != pmi.NoRank {
+			k.step.Culprit = &failure.Rank
+		}
 		k.mpi.failure = failure
 		k.stop(wire.Stop{State: "failed", Cause: failure.Cause}, syscall.SIGKILL, 0)
 	})
@@ -64,11 +67,8 @@ func (k *Keeper) rankExited(t *task, exit *wire.Exit) {
 		return
 	}
 	number := t.plan.Task
-	how := fmt.Sprint("exited with status ", exit.Status.ExitStatus())
-	if exit.Status.Signaled() {
-		how = "was killed by " + unix.SignalName(exit.Status.Signal())
-	}
-	k.mpi.Exited(number, how)
+	how := wire.TaskState{Task: number, Exit: exit}.DescribeExit()
+	k.mpi.Exited(number, strings.TrimPrefix(how, fmt.Sprintf("task %d ", number)))
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if failure := k.mpi.failure; failure.IsAbort && failure.Rank == number {
