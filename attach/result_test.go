@@ -16,10 +16,10 @@ func TestStatusIsZeroOnlyForKnownSuccess(t *testing.T) {
 		status, exitCode int
 	}{
 		"all succeeded":            {attach.Result{Tasks: []attach.TaskResult{succeeded}, Missed: 1}, 0, 0},
-		"nothing is known":         {attach.Result{}, attach.Unknown, 0},
-		"one is unknown":           {attach.Result{Tasks: []attach.TaskResult{succeeded, {}}}, attach.Unknown, 0},
+		"nothing is known":         {attach.Result{}, attach.Unknown, 1},
+		"one is unknown":           {attach.Result{Tasks: []attach.TaskResult{succeeded, {}}}, attach.Unknown, 1},
 		"one failed":               {attach.Result{Tasks: []attach.TaskResult{failed, {}}}, 3, 3},
-		"a node was never reached": {attach.Result{Tasks: []attach.TaskResult{succeeded}, Lost: []attach.LostNode{{Node: 1}}}, attach.Unknown, 0},
+		"a node was never reached": {attach.Result{Tasks: []attach.TaskResult{succeeded}, Lost: []attach.LostNode{{Node: 1}}}, attach.Unknown, 1},
 		"a node was lost too late": {attach.Result{Tasks: []attach.TaskResult{succeeded}, Lost: []attach.LostNode{{Node: 0}}}, 0, 0},
 	} {
 		require.Equal(t, c.status, c.result.Status(), name)
