@@ -21,7 +21,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -153,7 +152,8 @@ func open(ctx context.Context, cfg Config) (s *Supervisor, err error) {
 }
 
 // Run is [Supervisor.Start] and [Step.Wait]. If ctx ends meanwhile, the step is
-// cancelled: SIGTERM, the grace, SIGKILL, and then the same clean-up as always.
+// cancelled: SIGTERM, the grace, SIGKILL, and then the same clean-up as always. A
+// [context.Cause] with the method EndSignal() syscall.Signal chooses another signal.
 //
 // A step that fails or is cancelled is no error: see [Record.State]. If a task
 // could not be started, the record comes beside the error.
@@ -162,12 +162,13 @@ func (s *Supervisor) Run(ctx context.Context, spec Spec) (Record, error) {
 	if step == nil {
 		return Record{}, startErr
 	}
-	defer context.AfterFunc(ctx, func() { step.Cancel(syscall.SIGTERM, context.Cause(ctx).Error()) })()
+	defer context.AfterFunc(ctx, func() { step.Cancel(life.SignalFor(context.Cause(ctx)), context.Cause(ctx).Error()) })()
 	record, err := step.Wait(context.WithoutCancel(ctx))
 	return record, errors.Join(startErr, err)
 }
 
 // Start returns once every task has started. ctx bounds that, and nothing after it.
+// If it ends as the last task starts, the step is returned, cancelled as by [Supervisor.Run].
 //
 // A failed call leaves nothing behind. If it came as far as the tasks, the step's
 // record is stored first. The error for a program that cannot be found or run is

@@ -141,6 +141,9 @@ type interruption struct{ syscall.Signal }
 
 func (i interruption) Error() string { return fmt.Sprintf("steprun got a signal: %v", i.Signal) }
 
+// EndSignal is for the tasks that had started when the signal came.
+func (i interruption) EndSignal() syscall.Signal { return i.Signal }
+
 func exitStatus(record supervisor.Record, err error) int {
 	_, cannotRun := errors.AsType[*exec.Error](err)
 	signalled, interrupted := errors.AsType[interruption](err)

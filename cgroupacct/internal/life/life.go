@@ -8,7 +8,6 @@ package life
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"slices"
 	"syscall"
 	"time"
@@ -261,9 +260,21 @@ func (s *Step) interrupted(cause error) {
 	case s.course == courseTakingOver:
 		s.quit(leaving, cause)
 	case s.course == courseFollowing && !s.isAnnounced && !s.Step.Launched:
-		s.startErr = fmt.Errorf("only %d of %d tasks were started: %w", len(s.tasks), s.Tasks, cause)
-		s.stop(wire.Stop{State: string(jobstep.StepCancelled), Cause: cause.Error()}, syscall.SIGTERM)
+		s.interruption = cause // whether that cuts the launch short is for the keeper to tell
+		s.stop(wire.Stop{State: string(jobstep.StepCancelled), Cause: cause.Error()}, SignalFor(cause))
 	}
+}
+
+// SignalFor returns the signal with which to end a step whose context has ended.
+func SignalFor(cause error) syscall.Signal {
+	type signalled interface {
+		error
+		EndSignal() syscall.Signal
+	}
+	if named, ok := errors.AsType[signalled](cause); ok {
+		return named.EndSignal()
+	}
+	return syscall.SIGTERM
 }
 
 // closed leaves a step that can outlive the manager to the next one, and cancels any other.

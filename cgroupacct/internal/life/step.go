@@ -115,7 +115,7 @@ type Step struct {
 	oomKills                    uint64
 	readAt                      time.Time
 
-	startErr, endErr                error
+	startErr, endErr, interruption  error
 	isAnnounced, isSettled, isLetGo bool
 }
 
@@ -274,6 +274,8 @@ func (s *Step) announce() {
 	err := s.startErr
 	switch {
 	case err != nil || s.IsRecovered:
+	case s.interruption != nil && len(s.tasks) < s.Tasks:
+		err = fmt.Errorf("only %d of %d tasks were started: %w", len(s.tasks), s.Tasks, s.interruption)
 	case s.Step.Failure != nil:
 		err = s.Step.Failure
 	case !s.Step.Launched:
