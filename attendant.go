@@ -105,7 +105,8 @@ type StepControl interface {
 
 	// PaceOutput chooses whether tasks wait for this attendant's
 	// [OutputObserver]. At first they do not, and an observer that falls behind
-	// by more than the step's buffer misses output.
+	// by more than the step's buffer misses output. They stop waiting for good if
+	// one call outlasts the attendant's timeout, which each PaceOutput starts anew.
 	PaceOutput(wait bool)
 }
 

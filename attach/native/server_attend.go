@@ -193,8 +193,11 @@ func (s *Step) updatePace() {
 	s.mu.Lock()
 	wanted := s.hasLosslessViewer()
 	s.mu.Unlock()
-	if wanted != s.paced {
-		s.paced = wanted
-		s.supervisor.PaceOutput(wanted)
+	if s.paceRenewal != nil {
+		s.paceRenewal.Stop()
+	}
+	s.supervisor.PaceOutput(wanted)
+	if wanted { // a viewer may pause for longer than the supervisor waits for one call
+		s.paceRenewal = time.AfterFunc(10*time.Second, s.updatePace)
 	}
 }

@@ -60,8 +60,8 @@ type Step struct {
 	removal     sync.Once
 	removed     chan struct{} // closed when the server has forgotten the step
 
-	pacing sync.Mutex
-	paced  bool // what the supervisor was last told
+	pacing      sync.Mutex
+	paceRenewal *time.Timer
 
 	mu                   sync.Mutex
 	changed              sync.Cond

@@ -105,3 +105,53 @@ func TestPrologThatComesBackTooLateIsUndone(t *testing.T) {
 	<-ended
 	assert.Empty(t, w.file("0.out"))
 }
+
+// pacer is an observer that the tasks wait for.
+type pacer struct {
+	hurried
+	control *jobstep.StepControl
+}
+
+func (a pacer) Attend(_ context.Context, step jobstep.AttendedStep) (jobstep.Attendance, error) {
+	*a.control = step.Control
+	step.Control.PaceOutput(true)
+	return a, nil
+}
+
+func TestTasksWaitForAnObserverOnlyWhileItShowsLife(t *testing.T) {
+	w := newWorld(t, onFake, withoutState)
+	var control jobstep.StepControl
+	renewed, hung := make(chan struct{}), make(chan struct{})
+	defer close(hung)
+	w.cfg.With = []jobstep.Attendant{pacer{hurried{unruly{"Output": func() {
+		for range 100 {
+			time.Sleep(20 * time.Millisecond)
+			control.PaceOutput(true)
+		}
+		assert.Empty(t, w.file("done"))
+		close(renewed)
+		<-hung
+	}}}, &control}}
+	spec := w.script("head -c 5000000 /dev/zero; echo yes >done")
+	spec.BufferSize = 64 << 10
+	w.open()
+	record := w.run(spec)
+	<-renewed
+	assert.Equal(t, jobstep.StepCompleted, record.State)
+	assert.Equal(t, []string{"unruly"}, record.Incomplete)
+}
+
+func TestManagerIsToldOfAnEpilogThatARecoveryMissed(t *testing.T) {
+	w := newWorld(t, onFake, withState)
+	w.cfg.With = []jobstep.Attendant{unruly{}}
+	w.open()
+	w.start(w.script(untilGo))
+	w.crash()
+	var told error
+	w.cfg.CleanUpFailed = func(_ jobstep.StepID, err error) { told = err }
+	w.cfg.With = []jobstep.Attendant{unruly{"Attend": func() { panic("oops") }}}
+	step := w.takeOver()
+	w.proceed()
+	w.wait(step)
+	require.ErrorContains(t, told, "unruly: its End was not called")
+}

@@ -17,7 +17,9 @@ func (s *Supervisor) newStep(saved life.Saved) *Step {
 		life: life.Step{Saved: saved, Outlives: s.states != nil, SaveInterval: s.cfg.SaveInterval},
 	}
 	step.effects = &effects{sup: s, step: step}
-	step.effects.attendants = attend.NewGroup(step.effects.warn)
+	step.effects.attendants = attend.NewGroup(step.effects.warn, func(failure *attend.Error) {
+		_ = step.effects.cleanUpFailed((*AttendantError)(failure))
+	})
 	if saved.IsJob() {
 		step.job = &Job{whole: step}
 	}

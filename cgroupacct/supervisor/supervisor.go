@@ -64,7 +64,7 @@ type Config struct {
 	Store func(ctx context.Context, record Record) error
 
 	// CleanUpFailed is told when a step may have left the node unfit for the next:
-	// an attendant's End failed, or the step cannot be removed. The error is an
+	// an attendant's End failed or was missed, or the step cannot be removed. The error is an
 	// [*AttendantError], or perhaps a [*cgroupacct.UnkillableError]. It may be
 	// called concurrently, and more than once for a step.
 	CleanUpFailed func(step jobstep.StepID, err error)

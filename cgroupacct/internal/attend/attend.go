@@ -28,8 +28,10 @@ const (
 // Group is the attendants of one step in one manager. Its methods take turns, and
 // mu guards what the attendants' own goroutines can change.
 type Group struct {
-	warn    func(error)
-	members []*member
+	warn     func(error)
+	notEnded func(*Error)
+	members  []*member
+	absent   []string // those that attended the step, and did not join it again
 
 	dismissed  chan struct{} // closed when isDetached is known
 	isDetached bool
@@ -43,7 +45,10 @@ type Group struct {
 }
 
 // NewGroup returns a group without members. warn is told why each is incomplete.
-func NewGroup(warn func(error)) *Group { return &Group{warn: warn, dismissed: make(chan struct{})} }
+// notEnded is told of an End that was missed, or that failed outside [Group.Dismiss].
+func NewGroup(warn func(error), notEnded func(*Error)) *Group {
+	return &Group{warn: warn, notEnded: notEnded, dismissed: make(chan struct{})}
+}
 
 // member is one attendant's part in one step.
 type member struct {
@@ -168,6 +173,7 @@ func (g *Group) Join(ctx context.Context, attendants []jobstep.Attendant, step j
 			return &Error{m.name, err}
 		case err != nil:
 			g.markIncomplete(m.name, err)
+			g.absent = append(g.absent, m.name)
 		case m.given != nil:
 			g.members = append(g.members, m)
 		}
@@ -175,6 +181,7 @@ func (g *Group) Join(ctx context.Context, attendants []jobstep.Attendant, step j
 	for key := range saved.States {
 		if !offered[key] {
 			g.markIncomplete(key, errors.New("it attended the step, and this manager lacks it; see Config.WithRecovered"))
+			g.absent = append(g.absent, key)
 		}
 	}
 	return nil
@@ -221,8 +228,11 @@ func (m *member) join(ctx context.Context, attendant jobstep.Attendant, timeout 
 	}
 	// An attendant that joins too late takes no part, but what it did is undone with the rest.
 	undo := func(given jobstep.Attendance) {
-		if <-m.group.dismissed; given != nil {
-			m.group.warn(m.dismiss(given))
+		if <-m.group.dismissed; given == nil {
+			return
+		}
+		if err := m.dismiss(given); err != nil {
+			m.group.notEnded(&Error{m.name, err})
 		}
 	}
 	m.given, err = call(ctx, timeout, func(ctx context.Context) (jobstep.Attendance, error) { return attendant.Attend(ctx, step) }, undo)
@@ -338,6 +348,11 @@ func (g *Group) Dismiss(detach bool) (failures []*Error) {
 		m.hangUp(0)
 		if err := m.dismiss(m.given); err != nil {
 			failures = append(failures, &Error{m.name, err})
+		}
+	}
+	if !detach {
+		for _, name := range g.absent {
+			g.notEnded(&Error{name, errors.New("its End was not called, since it did not join the step again")})
 		}
 	}
 	g.checkpointing.Lock()

@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -22,9 +23,12 @@ type feed struct {
 	toldRunning bool
 	toldExit    map[int]bool
 
-	mu     sync.Mutex // guards the rest
-	client *wire.Client
-	paces  bool
+	busySince atomic.Pointer[time.Time] // nil between calls
+
+	mu        sync.Mutex // guards the rest
+	client    *wire.Client
+	paces     bool
+	isOverdue bool // so that no task waits for it again
 }
 
 // Source is where attendants hear from.
@@ -38,8 +42,12 @@ type Source struct {
 
 // PaceOutput implements [jobstep.StepControl].
 func (f *feed) PaceOutput(wait bool) {
+	if since := f.busySince.Load(); since != nil {
+		f.busySince.CompareAndSwap(since, new(time.Now()))
+	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	wait = wait && !f.isOverdue
 	if f.client != nil && f.paces != wait {
 		_ = f.client.Pace(wait) // a connection that has ended holds up no task
 	}
@@ -96,8 +104,33 @@ func (m *member) listen(ctx context.Context, from Source) (err error) {
 	if f.client, err = wire.Dial(from.Dial, follower); err != nil {
 		return err
 	}
+	if m.observesOutput() {
+		go m.releaseTasksIfOverdue(f.client.Done())
+	}
 	_, err = f.client.Follow(ctx, f.paces)
 	return err
+}
+
+// releaseTasksIfOverdue is the deadline of the calls that tasks wait for.
+func (m *member) releaseTasksIfOverdue(ended <-chan struct{}) {
+	f := &m.feed
+	for ticks := time.Tick(max(m.timeout/4, time.Millisecond)); ; {
+		select {
+		case <-ended:
+			return
+		case <-ticks:
+		}
+		since := f.busySince.Load()
+		f.mu.Lock()
+		isOverdue := f.paces && since != nil && time.Since(*since) > m.timeout
+		f.isOverdue = isOverdue
+		f.mu.Unlock()
+		if isOverdue {
+			m.group.markIncomplete(m.name, fmt.Errorf("no answer within %s, so the tasks wait for it no more", m.timeout))
+			f.PaceOutput(false)
+			return
+		}
+	}
 }
 
 func (f *feed) close() {
@@ -108,7 +141,9 @@ func (f *feed) close() {
 
 // guard tells an attendant no more once it has panicked.
 func (m *member) guard(tell func()) {
+	m.feed.busySince.Store(new(time.Now()))
 	defer func() {
+		m.feed.busySince.Store(nil)
 		if panicked := recover(); panicked != nil {
 			m.feed.hasFailed = true
 			m.group.markIncomplete(m.name, fmt.Errorf("panic: %v", panicked))
