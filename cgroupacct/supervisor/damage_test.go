@@ -21,7 +21,7 @@ import (
 // damageSuite needs a state directory, and holds on every kind of accounting.
 var damageSuite = map[string]func(*world){
 	"StateIsDeleted": func(w *world) { stateIsDamaged(w, os.Remove) },
-	"StateIsEmptied": func(w *world) { stateIsDamaged(w, func(path string) error { return os.Truncate(path, 0) }) },
+	"StateIsEmptied": func(w *world) { stateIsDamaged(w, empty) },
 
 	"StateIsTornAndTheKeeperDead": func(w *world) {
 		w.open()
@@ -30,7 +30,9 @@ var damageSuite = map[string]func(*world){
 		w.crash()
 		require.NoError(w, os.Truncate(w.statePath(), 40))
 		w.killKeeper()
-		assert.Equal(w, jobstep.StepLost, w.wait(w.takeOver()).State)
+		record := w.wait(w.takeOver())
+		assert.Equal(w, jobstep.StepLost, record.State)
+		assert.Contains(w, record.Incomplete, "state")
 		if w.accounting == onProc { // where only the state knew the step's processes
 			require.NoError(w, syscall.Kill(pid, syscall.SIGKILL))
 		} else {
@@ -40,17 +42,48 @@ var damageSuite = map[string]func(*world){
 
 	"RecordThatCannotBeReadIsNotMadeAgain": func(w *world) {
 		w.leaveRecordUnstored()
-		require.NoError(w, os.Truncate(filepath.Dir(w.statePath())+"/record.json", 0))
+		require.NoError(w, errors.Join(os.Truncate(w.besideState("record.json"), 0), os.Truncate(w.statePath(), 0)))
 		_, err := w.takeOver().Wait(w.Context())
 		require.ErrorContains(w, err, "its record cannot be read")
 		assert.Empty(w, w.stored())
 	},
 
-	"RecordOutlivesItsState": func(w *world) {
-		first := w.leaveRecordUnstored()
-		require.NoError(w, os.Truncate(w.statePath(), 0))
-		w.wait(w.takeOver())
-		assert.JSONEq(w, asJSON(w.T, []supervisor.Record{first}), asJSON(w.T, w.stored()))
+	"RecordOutlivesItsState": func(w *world) { recordOutlives(w, empty, "state.json") },
+	"RecordFileIsEmptied":    func(w *world) { recordOutlives(w, empty, "record.json") },
+	"RecordFileIsDeleted":    func(w *world) { recordOutlives(w, os.Remove, "record.json") },
+
+	"DirectoryIsDeletedUnderItsManager": func(w *world) {
+		w.open()
+		step := w.start(w.script(untilGo + "exit 3"))
+		log, err := os.Readlink(w.besideState("keeper.log"))
+		require.NoError(w, err)
+		w.eventually("the removal, between two saves", func() bool { return os.RemoveAll(w.besideState("")) == nil })
+		w.proceed()
+		assert.Equal(w, []int{3}, statuses(w.wait(step)))
+		assert.NoFileExists(w, log)
+	},
+
+	"SocketIsDeleted": func(w *world) {
+		w.open()
+		w.start(w.script(untilGo + "exit 3"))
+		w.crash()
+		require.NoError(w, os.Remove(w.besideState("keeper.sock")))
+		w.proceed()
+		w.eventually("the keeper's end", func() bool { return len(w.keepers()) == 0 })
+		record := w.wait(w.takeOver())
+		assert.Equal(w, "failed [3] []", fmt.Sprint(record.State, " ", statuses(record), " ", record.Incomplete))
+	},
+
+	"KeeperIsAskedToEndWhileNoManagerIsThere": func(w *world) {
+		w.open()
+		w.start(w.script("trap 'exit 4' TERM; echo ready; " + untilGo))
+		w.awaitFile("0.out", "ready")
+		w.crash()
+		require.NoError(w, syscall.Kill(w.keepers()[0], syscall.SIGTERM))
+		w.eventually("the keeper's end", func() bool { return len(w.keepers()) == 0 })
+		record := w.wait(w.takeOver())
+		assert.Equal(w, "cancelled [4] []", fmt.Sprint(record.State, " ", statuses(record), " ", record.Incomplete))
+		assert.Equal(w, "its keeper got a signal: terminated", record.Cause)
 	},
 
 	"KeeperLeavesItsLastWords": func(w *world) {
@@ -151,6 +184,19 @@ var damageSuite = map[string]func(*world){
 	},
 }
 
+func empty(path string) error { return os.Truncate(path, 0) }
+
+func (w *world) besideState(name string) string {
+	return filepath.Join(filepath.Dir(w.statePath()), name)
+}
+
+func recordOutlives(w *world, damage func(path string) error, name string) {
+	first := w.leaveRecordUnstored()
+	require.NoError(w, damage(w.besideState(name)))
+	w.wait(w.takeOver())
+	assert.JSONEq(w, asJSON(w.T, []supervisor.Record{first}), asJSON(w.T, w.stored()))
+}
+
 func stateIsDamaged(w *world, damage func(path string) error) {
 	w.open()
 	spec := w.script(untilGo + "exit 3")
@@ -196,6 +242,19 @@ func TestStepWithoutAStateEndsWithItsManager(t *testing.T) {
 	w.sup.Abandon()
 	w.awaitFile("0.out", "saved")
 	w.eventually("the keeper's end", func() bool { return !isRunning(keeper) })
+}
+
+func TestTaskThatAsksToBeTracedRunsOn(t *testing.T) {
+	w := newWorld(t, onProc, withoutState)
+	w.open()
+	// It stops for its tracer twice: at the signal, and after the exec.
+	for _, then := range []string{`$SIG{USR1} = sub { exit 5 }; kill "USR1", $$; sleep 600`, `exec "/bin/sh", "-c", "exit 5"`} {
+		spec := w.script(fmt.Sprintf("exec perl -e 'syscall(%d, 0, 0, 0, 0) == 0 or die; %s'", syscall.SYS_PTRACE, then))
+		spec.Time = patience / 2
+		record, err := w.sup.Run(t.Context(), spec)
+		require.NoError(t, err)
+		assert.Equal(t, []int{5}, statuses(record), then)
+	}
 }
 
 func TestKeeperHoldsNothingOfItsManager(t *testing.T) {

@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -68,7 +69,7 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 	case life.Reclaim:
 		d = e.reclaim(setUp, state, effect.KeeperLives)
 	case life.Account:
-		e.account(effect.News, state.Step.Outcome, effect.Launched)
+		e.account(effect.News, state, effect.Launched)
 	case life.Pause:
 		d.Err = e.pause(e.step.contextOf(effect.Wish), state, true)
 	case life.MatchPause:
@@ -265,7 +266,7 @@ func (e *effects) exitOf(task wire.TaskState) jobstep.TaskExit {
 	return jobstep.TaskExit{Task: task.Task, Known: true, Status: task.Exit.Status, OutOfMemory: kills > 0}
 }
 
-// launch cannot be cut short, since nobody could tell whether the plan had arrived.
+// launch cannot be cut short by its caller, since nobody could tell whether the plan had arrived.
 func (e *effects) launch(state life.Saved) (err error) {
 	ctx, plan := context.Background(), e.plan
 	if plan == nil {
@@ -287,7 +288,13 @@ func (e *effects) launch(state life.Saved) (err error) {
 			return err
 		}
 	}
-	return e.keeper.client.Do(ctx, wire.Request{Op: wire.OpLaunch, Plan: plan})
+	if !e.keeper.client.IsVersion1() { // which answers only when its tasks have started
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, 6*keeperPatience, life.ErrKeeperSilent)
+		defer cancel()
+	}
+	err = e.keeper.client.Do(ctx, wire.Request{Op: wire.OpLaunch, Plan: plan})
+	return cmp.Or(context.Cause(ctx), err)
 }
 
 // restOfPlan names the tasks that a keeper of the first release has yet to start.
@@ -320,8 +327,17 @@ func (e *effects) place(ctx context.Context, plan *wire.Plan) error {
 
 func (e *effects) connect(ctx context.Context, state life.Saved) (d life.Done) {
 	deposit, err := e.keeper.reconnect(ctx, e.dir, state, e.step)
-	if err != nil || e.keeper.isGone() {
-		return life.Done{Err: err, KeeperGone: err == nil}
+	if err != nil {
+		return life.Done{Err: err}
+	}
+	if e.keeper.isGone() {
+		if ending, ok := e.dir.Ending(); ok {
+			for _, task := range ending.Tasks {
+				e.step.send(life.TaskNews(task))
+			}
+			e.step.send(life.StepNews(ending.Step))
+		}
+		return life.Done{KeeperGone: true}
 	}
 	d.Keeper, d.IsVersion1 = e.keeper.process, e.keeper.client.IsVersion1()
 	if saved, err := statedir.Decode(deposit, state.ID); err == nil {
@@ -412,14 +428,17 @@ func (e *effects) findAccounting(ctx context.Context, state life.Saved, keeperLi
 	return nil, nil
 }
 
-func (e *effects) account(news []wire.TaskState, outcome proc.Outcome, isLaunched bool) {
+func (e *effects) account(news []wire.TaskState, state life.Saved, isLaunched bool) {
 	if e.kept == nil {
 		return
 	}
 	for _, task := range news {
+		if state.Boot != e.sup.boot { // where its pid and start time may be another's
+			task.Process = proc.Process{}
+		}
 		e.tell(task)
 	}
-	e.kept.Emptied(outcome)
+	e.kept.Emptied(state.Step.Outcome)
 	if isLaunched {
 		e.kept.Launched()
 	}

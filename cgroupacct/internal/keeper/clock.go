@@ -54,6 +54,7 @@ func (k *Keeper) live() {
 	k.tellUser()
 	k.files.closeGiven()
 	k.change(func() { k.step.Drained = true })
+	close(k.drained)
 }
 
 func (k *Keeper) killTheRest(isEmpty bool) {

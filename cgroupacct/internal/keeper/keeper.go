@@ -61,10 +61,10 @@ type Files struct {
 // guards the fields below it and those of every task and follower that change. It
 // is taken last, and never held while anything blocks.
 type Keeper struct {
-	processes Processes
-	files     *taskFiles
-	news      syncx.Wakeup // for the goroutine that runs the clock
-	exit      chan struct{}
+	processes     Processes
+	files         *taskFiles
+	news          syncx.Wakeup // for the goroutine that runs the clock
+	drained, exit chan struct{}
 
 	forking  sync.Mutex
 	freezing sync.Mutex
@@ -94,7 +94,8 @@ type Keeper struct {
 // New returns a keeper without a plan. It closes the files.
 func New(processes Processes, files Files) *Keeper {
 	k := &Keeper{
-		processes: processes, files: &taskFiles{given: files}, news: syncx.NewWakeup(), exit: make(chan struct{}),
+		processes: processes, files: &taskFiles{given: files}, news: syncx.NewWakeup(),
+		drained: make(chan struct{}), exit: make(chan struct{}),
 		plan: new(wire.Plan), stopLaunch: func() {}, followers: map[*follower]bool{},
 	}
 	k.changed = sync.NewCond(&k.mu)

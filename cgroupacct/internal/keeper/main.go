@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"slices"
 	"syscall"
 	"time"
@@ -95,17 +94,17 @@ func run() error {
 	}
 
 	k, door := New(children, files), os.NewFile(doorFD, "door")
-	k.endOnRequest()
+	k.endOnRequest(stateDir)
 	if files.Job != nil {
 		go k.serveJob(files.Job)
 	}
 	if stateDir != nil {
 		go k.accept(door)
-		go k.closeWhenForgotten(stateDir)
+		go k.leaveWhenUnreachable(stateDir)
 	} else {
 		go k.endWithManager(door)
 	}
-	<-k.exit
+	children.lendThread(k.exit)
 	if !children.IsEmpty() {
 		children.killOnce()
 	}
@@ -157,21 +156,6 @@ func isOwnUser(socket int) bool {
 	return err == nil && int(peer.Uid) == os.Geteuid() && int(peer.Uid) == os.Getuid()
 }
 
-// closeWhenForgotten ends an idle keeper that no manager can find any more,
-// because its state directory has been deleted.
-func (k *Keeper) closeWhenForgotten(stateDir *os.File) {
-	for range time.Tick(10 * time.Minute) {
-		var dir unix.Stat_t
-		deleted := unix.Fstat(int(stateDir.Fd()), &dir) == nil && dir.Nlink == 0
-		k.mu.Lock()
-		idle := k.step.Drained && len(k.followers) == 0
-		k.mu.Unlock()
-		if deleted && idle {
-			k.Close()
-		}
-	}
-}
-
 // endWithManager serves the connections that come through door. When that ends, no
 // manager can ever come again, so the step is cancelled.
 func (k *Keeper) endWithManager(door *os.File) {
@@ -184,27 +168,7 @@ func (k *Keeper) endWithManager(door *os.File) {
 			go k.Serve(os.NewFile(uintptr(fd), "manager"))
 		}
 	}
-	k.cancelAndClose("its manager died")
-}
-
-// endOnRequest gives the job its grace when the keeper is asked to end, as by the
-// node's shutdown or by a stop of the service that it is in.
-func (k *Keeper) endOnRequest() {
-	signal.Ignore(syscall.SIGHUP)
-	asked := make(chan os.Signal, 1)
-	signal.Notify(asked, syscall.SIGTERM, syscall.SIGINT)
-	go func() { k.cancelAndClose(fmt.Sprint("its keeper got a signal: ", <-asked)) }()
-}
-
-// cancelAndClose lets any manager that is connected take the record.
-func (k *Keeper) cancelAndClose(cause string) {
-	k.mu.Lock()
-	k.stop(wire.Stop{State: "cancelled", Cause: cause}, syscall.SIGTERM, k.plan.Grace)
-	for !k.isClosed && (!k.step.Drained || len(k.followers) > 0) {
-		k.changed.Wait()
-	}
-	k.mu.Unlock()
-	k.Close()
+	k.cancelAndLeave("its manager died", nil)
 }
 
 // receiveDescriptor returns -1 if there was no room for it.

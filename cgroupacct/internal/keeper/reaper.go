@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"runtime"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -23,7 +24,8 @@ import (
 // fields below it, and is held from a fork until the child is noted, and for each
 // reaping. It is taken last.
 type reaper struct {
-	forker *spawn.Forker
+	forker   *spawn.Forker
+	onParent chan func() // see lendThread
 
 	freezing sync.Mutex
 	cgroups  []spawn.Cgroup
@@ -43,7 +45,10 @@ type reaper struct {
 }
 
 func newReaper() (*reaper, error) {
-	r := &reaper{firsts: map[int]func(wire.Exit){}, taskOf: map[int]int{}, orphans: map[int]proc.Rusage{}, peaks: map[int]uint64{}}
+	r := &reaper{
+		onParent: make(chan func()),
+		firsts:   map[int]func(wire.Exit){}, taskOf: map[int]int{}, orphans: map[int]proc.Rusage{}, peaks: map[int]uint64{},
+	}
 	r.forked = sync.NewCond(&r.mu)
 	go r.run()
 	return r, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -59,7 +64,32 @@ func (r *reaper) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
 	return plan.Freezer != nil, err
 }
 
-func (r *reaper) Start(_ context.Context, task int, program spawn.Program, exited func(wire.Exit)) (spawn.Child, error) {
+// lendThread makes the caller's thread the parent of every task, until exit is closed.
+// A task that asks to be traced, as some licence checks do, is traced by that thread,
+// and no other can let it go.
+func (r *reaper) lendThread(exit <-chan struct{}) {
+	runtime.LockOSThread()
+	for {
+		select {
+		case work := <-r.onParent:
+			work()
+		case <-exit:
+			return
+		}
+	}
+}
+
+func (r *reaper) Start(_ context.Context, task int, program spawn.Program, exited func(wire.Exit)) (child spawn.Child, err error) {
+	done := make(chan struct{})
+	r.onParent <- func() {
+		defer close(done)
+		child, err = r.fork(task, program, exited)
+	}
+	<-done
+	return child, err
+}
+
+func (r *reaper) fork(task int, program spawn.Program, exited func(wire.Exit)) (spawn.Child, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	child, err := r.forker.Start(program)
@@ -135,7 +165,7 @@ func (r *reaper) reap(pid int) (report func()) {
 		return func() {}
 	}
 	if status.Stopped() { // it asked to be traced by its parent, which debugs nothing
-		return func() { _ = unix.PtraceDetach(pid) }
+		return func() { r.onParent <- func() { stopTracing(pid, status.StopSignal()) } }
 	}
 	var usage proc.Rusage
 	if r.measures {
@@ -153,6 +183,14 @@ func (r *reaper) reap(pid int) (report func()) {
 		r.orphans[task] = r.orphans[task].With(usage)
 	}
 	return func() {}
+}
+
+// stopTracing passes on the signal that stopped the process, unless that is the trap of an exec.
+func stopTracing(pid int, signal syscall.Signal) {
+	if signal == unix.SIGTRAP {
+		signal = 0
+	}
+	_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, uintptr(signal), 0, 0)
 }
 
 // killGroup takes the process group of a descendant, which can hold only others, or

@@ -74,8 +74,8 @@ func (s *Step) makeUpState(d Done) {
 	s.raise(Launching)
 	if numbers := slices.Sorted(maps.Keys(s.tasks)); len(numbers) > 0 {
 		s.FirstTask, s.Tasks = numbers[0], len(numbers)
-		s.Incomplete = append(s.Incomplete, IncompleteState)
 	}
+	s.Incomplete = append(s.Incomplete, IncompleteState)
 }
 
 // attendsAgain is false if no attendant can have joined a task, so that one's failure fails the step.

@@ -18,6 +18,7 @@ func (d *Dir) CreateLog() (*os.File, error) {
 	if err := d.root.Symlink(path, d.name+"/"+logName); err != nil {
 		return nil, err
 	}
+	d.log = path
 	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL|os.O_APPEND, 0o600)
 	if err != nil {
 		return os.OpenFile(os.DevNull, os.O_WRONLY, 0)
@@ -25,18 +26,12 @@ func (d *Dir) CreateLog() (*os.File, error) {
 	return log, nil
 }
 
-func (d *Dir) logPath() (path string, ok bool) {
-	path, _ = d.root.Readlink(d.name + "/" + logName)
-	return path, strings.HasPrefix(path, logPrefix)
-}
-
 // OpenLog returns nil if there is none. Once it has been deleted, anybody can take its name.
 func (d *Dir) OpenLog() *os.File {
-	path, ok := d.logPath()
-	if !ok {
+	if !strings.HasPrefix(d.log, logPrefix) {
 		return nil
 	}
-	log, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
+	log, err := os.OpenFile(d.log, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return nil
 	}
@@ -48,7 +43,7 @@ func (d *Dir) OpenLog() *os.File {
 }
 
 func (d *Dir) removeLog() {
-	if path, ok := d.logPath(); ok {
-		_ = os.Remove(path) // a restart has emptied /dev/shm
+	if strings.HasPrefix(d.log, logPrefix) {
+		_ = os.Remove(d.log) // a restart has emptied /dev/shm
 	}
 }

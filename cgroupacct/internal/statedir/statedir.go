@@ -2,6 +2,7 @@
 package statedir
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/cgroupacct/internal/life"
 	"github.com/jobstep/jobstep/internal/errkind"
 )
@@ -19,10 +21,11 @@ import (
 // Each step has a directory in the state directory, of mode 0700:
 //
 //	step_JOB.STEP/              locked with flock by the step's manager
-//	step_JOB.STEP/state.json    a life.Saved, replaced whole
+//	step_JOB.STEP/state.json    a life.Saved, replaced whole; at last a copy of record.json
 //	step_JOB.STEP/record.json   the last one, with the record; empty if the disk was full
 //	step_JOB.STEP/keeper.sock   where the keeper listens
 //	step_JOB.STEP/keeper.log    a link to the keeper's last words
+//	step_JOB.STEP/ending.json   a wire.Ending, if the keeper had to exit
 //
 // It is made before anything else of the step and removed after everything else,
 // so a crash leaves nothing that the next manager cannot find.
@@ -31,7 +34,6 @@ const (
 	stateName     = "state.json"
 	recordName    = "record.json"
 	newName       = "state.new"
-	socketName    = "keeper.sock"
 	logName       = "keeper.log"
 )
 
@@ -101,7 +103,7 @@ func (r *Root) Read(id jobstep.StepID) (life.Saved, life.Disk, error) {
 		return saved, record, err
 	}
 	saved, state, err := r.read(id, stateName)
-	if record == life.Torn {
+	if record == life.Torn && saved.Record == nil {
 		return saved, life.Marked, err
 	}
 	return saved, state, err
@@ -148,7 +150,9 @@ func (r *Root) Lock(id jobstep.StepID) (*Dir, error) {
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
-	return &Dir{r.root, name, file}, nil
+	dir := &Dir{root: r.root, name: name, file: file}
+	dir.log, _ = r.root.Readlink(name + "/" + logName) // a new step has none
+	return dir, nil
 }
 
 // Dir is one step's directory, locked until Close.
@@ -156,11 +160,12 @@ type Dir struct {
 	root *os.Root
 	name string
 	file *os.File
+	log  string // its path, which is remembered in case the directory is deleted
 }
 
 // socketAddress is short, as it must be, however long the directory's path is.
 func (d *Dir) socketAddress() string {
-	return fmt.Sprintf("/proc/self/fd/%d/%s", d.file.Fd(), socketName)
+	return fmt.Sprintf("/proc/self/fd/%d/%s", d.file.Fd(), wire.SocketName)
 }
 
 // Listen returns the keeper's socket.
@@ -177,6 +182,13 @@ func (d *Dir) Listen() (*os.File, error) {
 // Dial connects to the keeper.
 func (d *Dir) Dial() (io.ReadWriteCloser, error) { return net.Dial("unix", d.socketAddress()) }
 
+// Ending returns what a keeper that has gone has left, if anything.
+func (d *Dir) Ending() (ending wire.Ending, ok bool) {
+	data, _ := d.root.ReadFile(d.name + "/" + wire.EndingName) // without it the step is lost, and says so
+	err := json.Unmarshal(data, &ending)
+	return ending, err == nil
+}
+
 // Reopen returns the directory without the manager's lock, for the keeper to hold.
 func (d *Dir) Reopen() (*os.File, error) { return d.root.Open(d.name) }
 
@@ -185,12 +197,16 @@ func (d *Dir) Reopen() (*os.File, error) { return d.root.Open(d.name) }
 func (d *Dir) Write(saved life.Saved, durable bool) error { return d.write(stateName, saved, durable) }
 
 // WriteRecord writes the last state. If it fails, isMarked says whether the next
-// manager will at least know that there was one.
+// manager is at least sure to make no other.
 func (d *Dir) WriteRecord(saved life.Saved) (isMarked bool, err error) {
 	if err = d.write(recordName, saved, true); err == nil {
+		_ = d.Write(saved, false) // a spare, so that the loss of one file neither loses nor changes the record
 		return true, nil
 	}
 	mark, markErr := d.root.OpenFile(d.name+"/"+recordName, os.O_WRONLY|os.O_CREATE, 0o600)
+	if errors.Is(markErr, fs.ErrNotExist) { // the directory was deleted, so no manager will find the step
+		return true, err
+	}
 	return markErr == nil && errors.Join(mark.Close(), d.file.Sync()) == nil, err
 }
 
