@@ -101,10 +101,12 @@ func (in *input) fail(ctx context.Context, err error) {
 func (in *input) forward(ctx context.Context) {
 	isTerminal := stdinIsTerminal()
 	buf := make([]byte, 32<<10)
-	for {
+	for hasSent := false; ; hasSent = true {
 		n, err := readStdin(buf)
 		switch {
 		case isTerminal && !stdinIsTerminal(): // hung up, which is not the user ending input
+			return
+		case errors.Is(err, io.EOF) && !isTerminal && !hasSent: // as under ssh or in a script, which only looks in
 			return
 		case errors.Is(err, io.EOF):
 			in.end(ctx)

@@ -67,7 +67,7 @@ func TestOnlyTheEndOfRealInputClosesStdin(t *testing.T) {
 	n := tasks(t, `echo ready; sed s/^/$TASK/`, 0, 1)
 	interrupted := stepattach(t, n.flag)
 	interrupted.keyboard()
-	watchers := []*process{stepattach(t, n.flag), stepattach(t, n.flag, "--read-only").withInput("unheard\n"), interrupted}
+	watchers := []*process{stepattach(t, n.flag), stepattach(t, n.flag, "--read-only").withInput("unheard\n"), stepattach(t, n.flag).withInput(""), interrupted}
 	for _, p := range watchers {
 		p.start().stdout.Await(t, "ready")
 	}
@@ -77,7 +77,7 @@ func TestOnlyTheEndOfRealInputClosesStdin(t *testing.T) {
 	one := stepattach(t, n.flag, "--input-filter=1").withInput("a\n").start()
 	one.stdout.Await(t, "1a\n")
 	stepattach(t, n.flag).withInput("b\n").exits(0)
-	for _, p := range []*process{watchers[0], watchers[1], one} {
+	for _, p := range []*process{watchers[0], watchers[1], watchers[2], one} {
 		require.ElementsMatch(t, []string{"ready", "ready", "1a", "0b"}, p.exits(0).stdout.Lines())
 	}
 }
