@@ -90,6 +90,7 @@ type User struct {
 type StepControl interface {
 	// Stop ends the step by SIGTERM, the grace and SIGKILL, and waits only
 	// for its keeper to take note. The first state and cause go into the record.
+	// Completed, lost and any state that is not ours count as cancelled.
 	Stop(state StepState, cause string)
 	// Signal reaches every process of one task, or of [WholeStep].
 	Signal(ctx context.Context, task int, signal syscall.Signal) error

@@ -198,7 +198,9 @@ func (s *Step) wrap(action string, err error) error {
 type control struct{ *Step }
 
 func (c control) Stop(state jobstep.StepState, cause string) {
-	if state == "" || state == jobstep.StepCompleted {
+	switch state {
+	case jobstep.StepFailed, jobstep.StepTimeout, jobstep.StepOutOfMemory, jobstep.StepStalled:
+	default:
 		state = jobstep.StepCancelled
 	}
 	c.stop(state, cause, syscall.SIGTERM)
