@@ -13,9 +13,9 @@ func FuzzExpand(f *testing.F) {
 	f.Add("%")
 	id := jobstep.MustStepID("7.0")
 	f.Fuzz(func(t *testing.T, text string) {
-		_, _ = expand(text, id, 3)
-		path, err := expand(strings.ReplaceAll(text, "%", "%%")+"%t", id, 3)
+		_, _ = ExpandPattern(text, id, "n1", 3)
+		path, err := ExpandPattern(strings.ReplaceAll(text, "%", "%%")+"%t", id, "n1", 3)
 		require.NoError(t, err)
-		require.Equal(t, text+"3", string(path))
+		require.Equal(t, text+"3", path)
 	})
 }

@@ -253,6 +253,15 @@ var runSuite = map[string]func(*world){
 		assert.Equal(w, "stalled: no progress [143]", fmt.Sprint(record.State, ": ", record.Cause, " ", statuses(record)))
 	},
 
+	"AttendantCannotMakeUpAState": func(w *world) {
+		seen := new(witness)
+		w.cfg.With = []jobstep.Attendant{seen}
+		w.open()
+		step := w.start(w.script("exec sleep 600"))
+		seen.step.Control.Stop("bored", "enough")
+		assert.Equal(w, jobstep.StepCancelled, w.wait(step).State)
+	},
+
 	"SlowObserverHoldsUpNothing": func(w *world) {
 		slow := &witness{block: make(chan struct{})}
 		w.cfg.With = []jobstep.Attendant{slow}
@@ -411,7 +420,7 @@ func TestRefusals(t *testing.T) {
 		"task 0 has no command":         func(s *supervisor.Spec) { s.Command = nil },
 		"1 to 65536 tasks":              func(s *supervisor.Spec) { s.Tasks = 65537 },
 		"numbered from 0":               func(s *supervisor.Spec) { s.Tasks, s.FirstTask = 2, 1<<31-1 },
-		"must be followed by":           func(s *supervisor.Spec) { s.Output = "50%" },
+		"is none of %j":                 func(s *supervisor.Spec) { s.Output = "50%" },
 		"NUL byte":                      func(s *supervisor.Spec) { s.Env = []string{"A=\x00"} },
 		"the limit is 65536":            func(s *supervisor.Spec) { s.Note = make([]byte, 65537) },
 		"cannot enforce a memory limit": func(s *supervisor.Spec) { s.Limits.Memory = 64 * mib },

@@ -63,11 +63,14 @@ type Spec struct {
 	Memory MemoryPolicy
 
 	// Input, Output and Error name the files of each task's streams, from its
-	// directory. In them %j is the job, %s the step, %t the task and %% a percent
-	// sign. They are opened as the user, and output files are emptied first.
+	// directory, as patterns for [ExpandPattern]. They are opened as the user.
 	// Without Error, both outputs go to Output. The names /dev/stdin, /dev/stdout
 	// and /dev/stderr mean the three files below.
 	Input, Output, Error string
+	// Append keeps what the output files hold, as for a requeued job. Without it they
+	// are emptied first, except where other nodes may be writing to them: in a step
+	// that has tasks elsewhere, under a name without %t or %N.
+	Append bool
 	// Stdin, Stdout and Stderr stand in where no file is named; Stdin is for the
 	// first task only. The supervisor takes copies. Without them a task reads
 	// nothing, and only attendants see its output.
@@ -188,7 +191,7 @@ func windowOf(files ...*os.File) (rows, columns uint16) {
 }
 
 // plan takes a checked Spec, and the limits that will be enforced.
-func (s Spec) plan(limits cgroupacct.Limits) (*wire.Plan, error) {
+func (s Spec) plan(host string, limits cgroupacct.Limits) (*wire.Plan, error) {
 	if s.asJob != nil {
 		return &wire.Plan{UID: s.User.UID, GID: s.User.GID, Time: s.Time, Grace: s.Grace, Job: &wire.JobPlan{MainStep: s.asJob.MainStep}}, nil
 	}
@@ -199,6 +202,7 @@ func (s Spec) plan(limits cgroupacct.Limits) (*wire.Plan, error) {
 		BufferSize: int(min(max(share, minStreamBuffer), maxStreamBuffer)),
 		Time:       s.Time, Grace: s.Grace, Linger: s.Linger,
 		Warning: s.Warning, WarnAt: s.WarnAt, KillOnBadExit: s.KillOnBadExit,
+		KeepsOutput: s.keeps(s.Output), KeepsError: s.keeps(s.Error),
 	}
 	env := slices.Concat(s.Env, []string{"JOBSTEP_ID=" + s.ID.String(), "JOBSTEP_TASKS=" + strconv.Itoa(s.Tasks)})
 	if total := cmp.Or(s.TotalTasks, s.Tasks); s.TotalTasks > 0 || s.FirstTask == 0 {
@@ -213,7 +217,7 @@ func (s Spec) plan(limits cgroupacct.Limits) (*wire.Plan, error) {
 		return nil, err
 	}
 	for i := range s.Tasks {
-		task, err := s.planTask(s.FirstTask+i, limits, &size)
+		task, err := s.planTask(s.FirstTask+i, host, limits, &size)
 		if err != nil {
 			return nil, err
 		}
@@ -222,7 +226,7 @@ func (s Spec) plan(limits cgroupacct.Limits) (*wire.Plan, error) {
 	return plan, nil
 }
 
-func (s Spec) planTask(number int, limits cgroupacct.Limits, size *planSize) (wire.TaskPlan, error) {
+func (s Spec) planTask(number int, host string, limits cgroupacct.Limits, size *planSize) (wire.TaskPlan, error) {
 	var task Task
 	if s.Each != nil {
 		task = s.Each(number)
@@ -234,9 +238,9 @@ func (s Spec) planTask(number int, limits cgroupacct.Limits, size *planSize) (wi
 	plan, err := task.plan(limits, size)
 	plan.Task = number
 	for field, pattern := range map[*wire.Text]string{&plan.Input: s.Input, &plan.Output: s.Output, &plan.Error: s.Error} {
-		if err == nil {
-			*field, err = expand(pattern, s.ID, number)
-			err = cmp.Or(err, size.add(string(*field)))
+		if pattern != "" {
+			path, patternErr := ExpandPattern(pattern, s.ID, host, number)
+			*field, err = wire.Text(path), cmp.Or(err, patternErr, size.add(path))
 		}
 	}
 	return plan, err
@@ -277,30 +281,4 @@ func (t Task) plan(limits cgroupacct.Limits, size *planSize) (plan wire.TaskPlan
 	plan = wire.TaskPlan{Command: texts(t.Command), Env: texts(t.Env), Dir: wire.Text(t.Dir)}
 	plan.Binding, err = t.binding(limits)
 	return plan, err
-}
-
-// expand returns nil for an empty pattern.
-func expand(pattern string, id jobstep.StepID, task int) (wire.Text, error) {
-	var path wire.Text
-	for rest := pattern; rest != ""; {
-		before, after, found := strings.Cut(rest, "%")
-		path = append(path, before...)
-		if !found {
-			break
-		}
-		switch after[:min(1, len(after))] {
-		case "j":
-			path = append(path, id.Job()...)
-		case "s":
-			path = append(path, id.Step()...)
-		case "t":
-			path = strconv.AppendInt(path, int64(task), 10)
-		case "%":
-			path = append(path, '%')
-		default:
-			return nil, fmt.Errorf("file name %.200q: a %% must be followed by j, s, t or %%", pattern)
-		}
-		rest = after[1:]
-	}
-	return path, nil
 }

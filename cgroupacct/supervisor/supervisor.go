@@ -201,7 +201,7 @@ func (s *Supervisor) start(ctx context.Context, spec Spec) (*Step, error) {
 	if err != nil {
 		return nil, fail(err)
 	}
-	plan, err := spec.plan(s.cfg.Node.Enforced(spec.Limits))
+	plan, err := spec.plan(s.cfg.Host, s.cfg.Node.Enforced(spec.Limits))
 	if err != nil {
 		return nil, fail(err)
 	}

@@ -120,7 +120,7 @@ func TestRefusals(t *testing.T) {
 		{[]string{"-cpus-per-task", "9999"}, exitFailed, "cannot have 9999"},
 		{[]string{"-n", "4", "-total-tasks", "3"}, exitFailed, "has no task 3"},
 		{[]string{"-resume"}, exitUsage, "run no command"},
-		{[]string{"-output", "%x"}, exitFailed, "must be followed by"},
+		{[]string{"-output", "%x"}, exitFailed, "is none of %j"},
 		{[]string{"-output", dir + "/none/out"}, exitFailed, "none/out"},
 		{[]string{"-pids", "5"}, exitFailed, "needs jobacct_gather/cgroup"},
 		{[]string{"-job-mem", "32M"}, exitFailed, "needs jobacct_gather/cgroup"},

@@ -6,9 +6,8 @@ import (
 	"fmt"
 	"log"
 	"math"
+	"os"
 	"path/filepath"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/jobstep/jobstep"
@@ -60,7 +59,12 @@ func (w *watchOptions) validate(spec supervisor.Spec) (err error) {
 // expandPattern lets -watch be given what -output was. Taken literally, that would
 // name a file that never appears, and a healthy step would be killed for it.
 func expandPattern(pattern string, id jobstep.StepID, task int) string {
-	return strings.NewReplacer("%j", id.Job(), "%s", id.Step(), "%t", strconv.Itoa(task), "%%", "%").Replace(pattern)
+	host, _ := os.Hostname() // the supervisor reports a failure
+	path, err := supervisor.ExpandPattern(pattern, id, host, task)
+	if err != nil {
+		return pattern // a plain name with a percent sign in it
+	}
+	return path
 }
 
 func (w *watchOptions) checkAccounting(plugin string) error {

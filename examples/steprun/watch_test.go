@@ -43,7 +43,7 @@ func TestDefaultAllowanceSuitsNetworkFileSystems(t *testing.T) {
 }
 
 func TestWatchNamesTheFileThatItsUserMeans(t *testing.T) {
-	for typed, want := range map[string]string{"/out-%j.%s.%t": "/out-42.batch.7", "/50%/%%t": "/50%/%t"} {
+	for typed, want := range map[string]string{"/out-%j.%s.%t": "/out-42.batch.7", "/%%t-%2t": "/%t-07", "/50%/x": "/50%/x"} {
 		assert.Equal(t, want, mustParse(t, "-watch", typed, "-id", "42.batch", "-first-task", "7", "true").watch.path)
 	}
 	_, err := parseOptions([]string{"-watch", "out-%t", "-n", "2", "true"})

@@ -108,12 +108,13 @@ func (k *Keeper) startTasks(ctx context.Context, tasks []task) {
 	}
 }
 
-// firstUses returns the task's output files that no earlier task has.
+// firstUses returns the task's output files that are to be emptied, and that no earlier task has.
 func firstUses(opened map[string]bool, plan *wire.Plan, task *wire.TaskPlan) map[string]bool {
 	first := map[string]bool{}
-	for _, name := range []wire.Text{task.Output, task.Error} {
+	keeps := []bool{plan.KeepsOutput, plan.KeepsError}
+	for i, name := range []wire.Text{task.Output, task.Error} {
 		if path := filepath.Clean(within(dirOf(plan, task), string(name))); name != nil && !opened[path] {
-			opened[path], first[path] = true, true
+			opened[path], first[path] = true, !keeps[i]
 		}
 	}
 	return first

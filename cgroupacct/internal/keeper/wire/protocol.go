@@ -123,6 +123,9 @@ type Plan struct {
 
 	// Observed has the output pass through the keeper, and so reach followers.
 	Observed bool `json:"observed,omitempty"`
+	// KeepsOutput and KeepsError spare the tasks' files from being emptied.
+	KeepsOutput bool `json:"keeps_output,omitempty"`
+	KeepsError  bool `json:"keeps_error,omitempty"`
 	// OpenStdin keeps each task's stdin open for input requests.
 	OpenStdin bool   `json:"open_stdin,omitempty"`
 	Terminal  bool   `json:"terminal,omitempty"`
