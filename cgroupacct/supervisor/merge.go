@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
@@ -22,10 +23,11 @@ var byGravity = []jobstep.StepState{
 // Merge joins the records of one step from its nodes, which may have been read
 // from JSON. No two may have a task of the same number: see [Spec.FirstTask].
 //
-// The state and cause are the gravest of any node. Host lists the nodes with
-// commas, Stats cover every task, and Usage is the sum over the nodes, so a peak
-// in it need never have been reached at one moment. A metric that some node lacks
-// is named in Incomplete. Limits and Note are kept where every node has the same.
+// The state is the gravest of any node. The cause and culprit are from the first node
+// to end so, by the nodes' own clocks. Host lists the nodes with commas, Stats cover
+// every task, and Usage is the sum over the nodes, so a peak in it need never have
+// been reached at one moment. A metric that some node lacks is named in Incomplete.
+// Limits and Note are kept where every node has the same.
 //
 // If the task numbers from 0 have a hole, or end before [Record.TotalTasks], a node is
 // missing. Incomplete then has "nodes", and the state is lost unless it is worse than completed.
@@ -65,8 +67,34 @@ func Merge(records ...Record) (Record, error) {
 			return Record{}, fmt.Errorf("supervisor: merge: two records of step %s have a task %d; give each node its own first task", first.Step, task)
 		}
 	}
+	merged.takeCause(records)
 	merged.noteMissingNodes()
 	return merged, nil
+}
+
+// takeCause blames the node that failed first, since that often brings the others down.
+func (r *Record) takeCause(nodes []Record) {
+	var earliest time.Time
+	for _, node := range nodes {
+		if node.State == jobstep.StepCompleted || node.Cause == missingNodes {
+			continue
+		}
+		at := node.failedAt()
+		isEarlier := !at.IsZero() && (earliest.IsZero() || at.Before(earliest))
+		if graver := gravity(node.State) - gravity(r.State); graver > 0 || (graver == 0 && isEarlier) {
+			r.State, r.Cause, r.Culprit, earliest = node.State, node.Host+": "+node.Cause, node.Culprit, at
+		}
+	}
+}
+
+// failedAt prefers the culprit's end, since the other tasks may have had a grace after it.
+func (r Record) failedAt() time.Time {
+	for _, task := range r.Tasks {
+		if r.Culprit != nil && task.Task == *r.Culprit && !task.End.IsZero() {
+			return task.End
+		}
+	}
+	return r.End
 }
 
 const (
@@ -100,9 +128,6 @@ func gravity(state jobstep.StepState) int {
 func (r *Record) add(node Record) {
 	// An earlier Merge may have lacked the nodes that this one has.
 	node.Incomplete = slices.DeleteFunc(slices.Clone(node.Incomplete), func(name string) bool { return name == incompleteNodes })
-	if node.Cause != missingNodes && gravity(node.State) > gravity(r.State) {
-		r.State, r.Cause, r.Culprit = node.State, node.Host+": "+node.Cause, node.Culprit
-	}
 	r.PlannedTasks += max(node.PlannedTasks, len(node.Tasks))
 	r.TotalTasks = max(r.TotalTasks, node.TotalTasks)
 	r.LeftoversKilled += node.LeftoversKilled
