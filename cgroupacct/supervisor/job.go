@@ -160,6 +160,11 @@ func (j *Job) Signal(ctx context.Context, signal syscall.Signal) error {
 	return j.whole.Signal(ctx, jobstep.WholeStep, signal)
 }
 
+// SetTime is [Step.SetTime] for the job. A step's own [Spec.Time] stays as it is.
+func (j *Job) SetTime(ctx context.Context, whole time.Duration) error {
+	return j.whole.SetTime(ctx, whole)
+}
+
 // Suspend is [Step.Suspend] for every step and adopted process. Until [Job.Resume] the
 // job takes no new one, and no step can be resumed by itself.
 func (j *Job) Suspend(ctx context.Context) error { return j.changeAll(ctx, (*Step).Suspend) }

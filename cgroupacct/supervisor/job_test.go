@@ -256,6 +256,26 @@ var jobRecoverSuite = map[string]func(*world){
 		}
 	},
 
+	"TimeCanBeChanged": func(w *world) {
+		w.open()
+		spec := jobSpec("batch")
+		spec.Time = time.Hour
+		job := w.startJob(spec)
+		w.startIn(job, "batch", "exec sleep 1000")
+		require.Error(w, job.SetTime(w.Context(), -time.Second))
+		require.NoError(w, job.SetTime(w.Context(), 2*time.Hour))
+		w.crash()
+
+		job = w.takeOverJob()
+		assert.Equal(w, 2*time.Hour, job.Status().Time)
+		require.NoError(w, job.SetTime(w.Context(), time.Millisecond))
+		record := w.waitForJob(job)
+		assert.Equal(w, "timeout 143 [{7.batch timeout 143}]", outcomes(record))
+		assert.Equal(w, time.Millisecond, record.TimeLimit)
+		assert.Equal(w, "jobstep: step 7.batch ended as timeout: its job ended: the wall time of 1ms ran out\n", w.file("batch.out"))
+		assert.Error(w, job.SetTime(w.Context(), time.Hour))
+	},
+
 	"IsLostIfItsMainStepNeverComes": func(w *world) {
 		w.open()
 		w.startJob(jobSpec("batch"))
