@@ -481,6 +481,26 @@ func TestKernelJobs(t *testing.T) {
 	}
 }
 
+func TestKernelJobOutlivesALoginThatRunsOutOfMemory(t *testing.T) {
+	needKernelLab(t)
+	w := newWorld(t, onKernel, withState)
+	w.open()
+	spec := jobSpec("")
+	spec.Limits.Memory = 64 * mib
+	job := w.startJob(spec)
+	login := exec.Command("sh", append([]string{"-c", untilGo + `exec "$@"`, "sh"}, hog()...)...)
+	login.Dir = w.dir
+	require.NoError(t, login.Start())
+	defer login.Process.Kill()
+	require.NoError(t, job.Adopt(t.Context(), login.Process.Pid))
+	w.proceed()
+	require.EqualError(t, login.Wait(), "signal: killed")
+	require.NoError(t, job.End(t.Context()))
+	record := w.waitForJob(job)
+	assert.Equal(t, jobstep.StepOutOfMemory, record.State, record.Cause)
+	assert.Empty(t, record.Incomplete)
+}
+
 func TestJobNeedsAKeeperProcess(t *testing.T) {
 	w := newWorld(t, onProc, inProcess)
 	_, err := w.open().StartJob(t.Context(), jobSpec(""))

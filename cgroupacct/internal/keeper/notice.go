@@ -23,11 +23,13 @@ func (k *Keeper) tellUser() {
 	k.mu.Unlock()
 	// This is the order in which the manager judges.
 	switch {
+	case len(plan.Tasks) == 0: // a job, or a step that was never planned
+		return
 	case (stop.State == "" || stop.State == "failed") && slices.ContainsFunc(plan.Cgroups, hasOOMKills):
 		stop = wire.Stop{State: "out_of_memory", Cause: wire.OutOfMemory}
 	case stop.State == "" && trouble != "":
 		stop = wire.Stop{State: "failed", Cause: trouble}
-	case stop.State == "" || len(plan.Tasks) == 0:
+	case stop.State == "":
 		return
 	}
 	line := "jobstep: step " + plan.Step + " ended as " + stop.State + ": " + printable.String(stop.Cause) + "\n"
