@@ -64,6 +64,17 @@ var endSuite = map[string]func(*world){
 		assert.Equal(w, "completed 0 whole\n", fmt.Sprint(record.State, " ", record.LeftoversKilled, " ", w.file("result")))
 	},
 
+	"FailedStartLeavesNothingBehind": func(w *world) {
+		w.open()
+		spec := w.script("")
+		spec.Command = []string{"./missing"}
+		for range 10 { // the child that could not run it may or may not have gone by the kill
+			record, err := w.sup.Run(w.Context(), spec)
+			require.ErrorIs(w, err, os.ErrNotExist)
+			require.Zero(w, record.LeftoversKilled)
+		}
+	},
+
 	"FirstFailureEndsTheStep": func(w *world) {
 		w.open()
 		spec := w.script("[ $JOBSTEP_TASK = 1 ] || exec sleep 600; " + untilGo + "exit 7")

@@ -59,13 +59,15 @@ func (k *Keeper) live() {
 
 func (k *Keeper) killTheRest(isEmpty bool) {
 	k.mu.Lock()
-	areLeftovers, patience := k.tasksHaveEnded(), k.plan.KillTimeout
+	// A child that could not run its program is no task, and may still be on its way out.
+	areLeftovers, patience := k.tasksHaveEnded() && k.step.Failure == nil, k.plan.KillTimeout
+	isOver := isEmpty && k.tasksHaveEnded()
 	k.mu.Unlock()
 	ctx, cancel := context.WithTimeout(context.Background(), max(patience, time.Second))
 	defer cancel()
 
 	leftovers, isStuck := 0, false
-	if !isEmpty || !areLeftovers {
+	if !isOver {
 		k.awaitFork()
 		if areLeftovers {
 			leftovers = k.processes.Count()
