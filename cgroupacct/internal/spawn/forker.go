@@ -144,7 +144,10 @@ func (f *Forker) Start(p Program) (Child, error) {
 			birthplace = dir
 		}
 	}
-	f.connect(s, p)
+	defer s.closeCopies()
+	if err := f.connect(s, p); err != nil {
+		return Child{}, err
+	}
 	forgetParent(s)
 	bind(s, p.Binding)
 	f.apply(s, p.Settings)
@@ -175,7 +178,7 @@ func (f *Forker) Start(p Program) (Child, error) {
 }
 
 // connect gives the child its process group, its streams and any socket, and no other descriptor.
-func (f *Forker) connect(s *script, p Program) {
+func (f *Forker) connect(s *script, p Program) error {
 	if p.Terminal || p.NewSession {
 		s.must("start a session", unix.SYS_SETSID)
 	} else {
@@ -185,7 +188,11 @@ func (f *Forker) connect(s *script, p Program) {
 		if file == nil {
 			file = f.null
 		}
-		s.must("connect a stream", unix.SYS_DUP3, file.Fd(), uintptr(fd), 0)
+		from, err := s.outOfTheWay(file.Fd())
+		if err != nil {
+			return err
+		}
+		s.must("connect a stream", unix.SYS_DUP3, from, uintptr(fd), 0)
 	}
 	if p.Terminal {
 		s.must("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)
@@ -196,7 +203,11 @@ func (f *Forker) connect(s *script, p Program) {
 	// From Linux 5.11 this also covers any that were opened since the list was made.
 	s.try(unix.SYS_CLOSE_RANGE, 3, 1<<32-1, unix.CLOSE_RANGE_CLOEXEC)
 	if p.Socket != nil {
-		s.try(unix.SYS_DUP3, p.Socket.Fd(), 3, 0) // which fails if it is 3 already
-		s.must("connect the socket", unix.SYS_FCNTL, 3, unix.F_SETFD, 0)
+		from, err := s.outOfTheWay(p.Socket.Fd())
+		if err != nil {
+			return err
+		}
+		s.must("connect the socket", unix.SYS_DUP3, from, 3, 0)
 	}
+	return nil
 }

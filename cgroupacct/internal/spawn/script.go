@@ -24,6 +24,7 @@ import (
 type script struct {
 	calls  []call
 	memory []unsafe.Pointer // keeps what the arguments point to, on the heap
+	copies []int            // descriptors that the parent closes after the fork
 }
 
 type call struct {
@@ -74,6 +75,27 @@ func (s *script) texts(texts []string) uintptr {
 	return address(s, &list[0])
 }
 
+// outOfTheWay returns fd, or a copy of it if the child is to get another file under
+// that number. A process that has closed its own streams opens files under theirs.
+func (s *script) outOfTheWay(fd uintptr) (uintptr, error) {
+	const firstFree = 4 // after the streams and the socket
+	if fd >= firstFree {
+		return fd, nil
+	}
+	copied, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, firstFree)
+	if err != nil {
+		return 0, os.NewSyscallError("fcntl", err)
+	}
+	s.copies = append(s.copies, copied)
+	return uintptr(copied), nil
+}
+
+func (s *script) closeCopies() {
+	for _, fd := range s.copies {
+		_ = unix.Close(fd)
+	}
+}
+
 // cloneArgs is the kernel's struct clone_args.
 type cloneArgs struct {
 	flags, _, _, _, exitSignal, _, _, _, _, _, cgroup uint64
@@ -86,6 +108,11 @@ func (s *script) fork(cgroup *os.File) (pid int, report *os.File, err error) {
 		return 0, nil, os.NewSyscallError("pipe2", err)
 	}
 	defer unix.Close(ends[1])
+	childsEnd, err := s.outOfTheWay(uintptr(ends[1]))
+	if err != nil {
+		_ = unix.Close(ends[0])
+		return 0, nil, err
+	}
 
 	clone := call{number: unix.SYS_CLONE, args: [6]uintptr{uintptr(unix.SIGCHLD)}}
 	if runtime.GOARCH == "s390x" { // which takes the stack first
@@ -106,7 +133,7 @@ func (s *script) fork(cgroup *os.File) (pid int, report *os.File, err error) {
 		all.Val[i] = ^all.Val[i]
 	}
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &all, &earlier) // fails only for a bad address
-	child, errno := forkAndRun(&clone, s.calls, uintptr(ends[1]), new([2]uint32))
+	child, errno := forkAndRun(&clone, s.calls, childsEnd, new([2]uint32))
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &earlier, nil)
 	runtime.UnlockOSThread()
 	runtime.KeepAlive(s)
