@@ -215,7 +215,7 @@ func TestKernelPidsPeakOfOneProcess(t *testing.T) {
 	w.open()
 	spec := w.script("exec sleep 0.1")
 	spec.Limits.Pids = 1
-	assert.EqualValues(t, 1, value(t, w.run(spec).Tasks[0].Usage, cgroupacct.PidsPeak))
+	assert.EqualValues(t, 1, value(t, w.run(spec).Usage, cgroupacct.PidsPeak))
 	spec.Tasks = 2
 	_, err := w.sup.Run(t.Context(), spec)
 	assert.ErrorIs(t, err, syscall.EAGAIN)
