@@ -17,6 +17,8 @@ func (s *Step) wished(w Wish) {
 		s.answer(w, wire.ErrStopping)
 	case s.course == courseQuitting:
 		s.answer(w, ErrClosed)
+	case isStop && w.ID != 0 && s.repeatsInterruption(w.Request):
+		s.answer(w, nil)
 	case w.Limits != nil || w.Request.Op == wire.OpSuspend:
 		s.changes = append(s.changes, w)
 	default:
@@ -25,6 +27,12 @@ func (s *Step) wished(w Wish) {
 		}
 		s.emit(Effect{Action: Ask, Wish: w})
 	}
+}
+
+// repeatsInterruption is true for the cancel of a caller who cannot know that the end of
+// its context has stopped the step already. The tasks would get the signal twice.
+func (s *Step) repeatsInterruption(stop wire.Request) bool {
+	return s.interruption != nil && stop.Stop.Cause == s.interruption.Error() && stop.Signal == SignalFor(s.interruption)
 }
 
 // stop is a wish of the step's own.
