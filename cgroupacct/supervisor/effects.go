@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"reflect"
 	"slices"
@@ -54,10 +55,13 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 		d = e.save(state, effect.Durable)
 	case life.Contain:
 		d = e.contain(setUp)
+		e.tellOfRefusal(setUp, d.Err)
 	case life.StartKeeper:
 		d = e.startKeeper(setUp)
+		e.tellOfRefusal(setUp, d.Err)
 	case life.Attend:
 		d.Err = e.attend(setUp, state, effect.Again)
+		e.tellOfRefusal(setUp, d.Err)
 	case life.Listen:
 		if d.Err = e.listen(setUp); d.Err == nil {
 			d.Err = e.joinPeers(state)
@@ -105,6 +109,19 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 	}
 	d.At, d.Incomplete = e.timeOf(state), append(d.Incomplete, e.attendants.Incomplete()...)
 	return d
+}
+
+// tellOfRefusal spares the files of a step that exists already, and those of one whose caller has left.
+func (e *effects) tellOfRefusal(setUp context.Context, why error) {
+	if why == nil || e.plan == nil || setUp.Err() != nil || errors.Is(why, fs.ErrExist) {
+		return
+	}
+	// The manager sees another /tmp than such a job, and must leave nothing in it.
+	hasPrivateTmp := e.spec.within != nil && e.spec.within.saved().Job.PrivateTmp
+	if hasPrivateTmp && slices.ContainsFunc([]string{e.spec.Error, e.spec.Output, e.spec.Dir}, isInScratch) {
+		return
+	}
+	keeper.TellRefusal(e.plan, why)
 }
 
 func (e *effects) timeOf(state life.Saved) time.Time {

@@ -2,6 +2,7 @@ package supervisor_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -265,4 +266,30 @@ func TestSamplesSurviveACrashOnce(t *testing.T) {
 		}
 	}
 	assert.EqualValues(t, 3*time.Second, sum)
+}
+
+type noLicence struct{}
+
+func (noLicence) Name() string { return "licences" }
+
+func (noLicence) Attend(context.Context, jobstep.AttendedStep) (jobstep.Attendance, error) {
+	return nil, errors.New("none is free")
+}
+
+func TestUserIsToldOfAPrologThatFailed(t *testing.T) {
+	w := newWorld(t, onProc, withState)
+	w.cfg.With = []jobstep.Attendant{noLicence{}}
+	require.NoError(t, os.WriteFile(w.dir+"/0.out", []byte("earlier\n"), 0o644))
+	_, err := w.open().Start(t.Context(), w.script("echo ran"))
+	require.Error(t, err)
+	assert.Regexp(t, "^earlier\njobstep: step 7.0 ended as failed: .*licences: none is free\n$", w.file("0.out"))
+}
+
+func TestUserIsToldOfAWarningThatKilled(t *testing.T) {
+	w := newWorld(t, onProc, withState)
+	w.open()
+	spec := w.script("exec sleep 600")
+	spec.Time, spec.WarnAt, spec.Warning = time.Hour, time.Hour-time.Millisecond, syscall.SIGUSR1
+	assert.Equal(t, jobstep.StepFailed, w.run(spec).State)
+	assert.Contains(t, w.file("0.out"), "did not handle SIGUSR1, the warning")
 }

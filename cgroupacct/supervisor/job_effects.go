@@ -7,7 +7,9 @@ import (
 	"io"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -115,4 +117,9 @@ func (e *effects) collect(ctx context.Context, state life.Saved) error {
 			return life.ErrClosed
 		}
 	}
+}
+
+func isInScratch(path string) bool {
+	clean := filepath.Clean(path) + "/"
+	return strings.HasPrefix(clean, "/tmp/") || strings.HasPrefix(clean, "/dev/shm/")
 }

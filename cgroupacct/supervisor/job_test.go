@@ -491,7 +491,7 @@ func TestKernelJobOutlivesALoginThatRunsOutOfMemory(t *testing.T) {
 	login := exec.Command("sh", append([]string{"-c", untilGo + `exec "$@"`, "sh"}, hog()...)...)
 	login.Dir = w.dir
 	require.NoError(t, login.Start())
-	defer login.Process.Kill()
+	defer func() { _ = login.Process.Kill() }()
 	require.NoError(t, job.Adopt(t.Context(), login.Process.Pid))
 	w.proceed()
 	require.EqualError(t, login.Wait(), "signal: killed")

@@ -217,7 +217,7 @@ var runSuite = map[string]func(*world){
 		_, err := w.open().Start(w.Context(), w.script("echo ran"))
 		require.ErrorIs(w, err, second.attendErr)
 		assert.Equal(w, "attend, end; attend", first.history()+"; "+second.history())
-		assert.Empty(w, w.file("0.out"))
+		assert.Equal(w, "jobstep: step 7.0 ended as failed: witness: no GPU\n", w.file("0.out"))
 		assert.Empty(w, w.stored())
 	},
 

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -166,9 +167,8 @@ func describe() error {
 
 func nothingPassesByAccident(t *testing.T, keeping keeping) {
 	// The other user must be able to run the program.
-	dir, err := os.MkdirTemp("", "describer")
-	require.NoError(t, err)
-	defer os.RemoveAll(dir)
+	dir := t.TempDir()
+	require.NoError(t, os.Chmod(filepath.Dir(dir), 0o755))
 	self, err := os.Executable()
 	require.NoError(t, errors.Join(err, os.Chmod(dir, 0o755)))
 	require.NoError(t, exec.Command("cp", self, dir+"/describer").Run())

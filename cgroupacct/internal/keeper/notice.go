@@ -9,6 +9,7 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/internal/printable"
+	"golang.org/x/sys/unix"
 )
 
 // noticePatience is how long the line for the job's user may wait for a file or pipe.
@@ -20,6 +21,9 @@ func (k *Keeper) tellUser() {
 	k.mu.Lock()
 	plan, stop, trouble := k.plan, k.step.Stop, k.step.Trouble
 	hasOpened := len(k.started) > 0
+	diedOfWarning := k.hasWarned && slices.ContainsFunc(k.started, func(t *task) bool {
+		return t.state.HasStatus() && t.state.Exit.Status.Signal() == plan.Warning
+	})
 	k.mu.Unlock()
 	// This is the order in which the manager judges.
 	switch {
@@ -29,14 +33,28 @@ func (k *Keeper) tellUser() {
 		stop = wire.Stop{State: "out_of_memory", Cause: wire.OutOfMemory}
 	case stop.State == "" && trouble != "":
 		stop = wire.Stop{State: "failed", Cause: trouble}
+	case stop.State == "" && diedOfWarning:
+		stop = wire.Stop{State: "failed", Cause: "a task did not handle " + unix.SignalName(plan.Warning) + ", the warning that its time was nearly up"}
 	case stop.State == "":
 		return
 	}
+	k.files.tell(plan, stop, hasOpened)
+}
+
+// TellRefusal writes that line for a step whose plan no keeper will get. It writes
+// only to a file that the plan names, and empties none.
+func TellRefusal(plan *wire.Plan, why error) {
+	if len(plan.Tasks) > 0 {
+		new(taskFiles).tell(plan, wire.FailedStart(why), true)
+	}
+}
+
+func (f *taskFiles) tell(plan *wire.Plan, stop wire.Stop, hasOpened bool) {
 	line := "jobstep: step " + plan.Step + " ended as " + stop.State + ": " + printable.String(stop.Cause) + "\n"
 	written := make(chan struct{})
 	go func() {
 		defer close(written)
-		_ = k.files.writeToError(plan, line, hasOpened) // the record has the same
+		_ = f.writeToError(plan, line, hasOpened) // the record has the same
 	}()
 	select {
 	case <-written:
