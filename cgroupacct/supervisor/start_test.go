@@ -278,7 +278,7 @@ var startSuite = map[string]func(*world){
 		spec.FirstTask, spec.TotalTasks = 10, 0
 		_, err = w.sup.Start(w.Context(), spec)
 		assert.ErrorContains(w, err, "witness: task 11: no device is left")
-		assert.NoFileExists(w, w.dir+"/10.out")
+		assert.Regexp(w, "^jobstep: .* no device is left\n$", w.file("10.out"), "no task has run")
 	},
 }
 
