@@ -8,6 +8,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -57,7 +58,8 @@ func TestSystemdScope(t *testing.T) {
 			within(t, c.launcher, func() {
 				tasksMax := ownProperty(t, "TasksMax")
 				findings := checkHost(t, withScope)
-				assert.Equal(t, "systemd will be asked for a scope in "+path.Base(c.slice), findings[1].Detail)
+				plan, _, _ := strings.Cut(findings[1].Detail, "; disk I/O is not measured") // as on a hybrid host
+				assert.Equal(t, "systemd will be asked for a scope in "+path.Base(c.slice), plan)
 
 				var nodes [3]*cgroupacct.Node // which must agree on one scope
 				var errs [3]error
