@@ -90,6 +90,8 @@ func testMmap(t *testing.T, g *taskio.Gatherer) {
 // testWaits holds the server up under jobs that each make one call, beside an
 // idle job and an outsider.
 func testWaits(t *testing.T, g *taskio.Gatherer) {
+	// On a slow host the kernel would write a held page back first, and leave fsync nothing to wait for.
+	shell(t, "echo 0 >/proc/sys/vm/dirty_writeback_centisecs")
 	type waiter struct {
 		*countedJob
 		name, call, dir string
