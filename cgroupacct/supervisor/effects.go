@@ -255,7 +255,7 @@ func (e *effects) attend(ctx context.Context, state life.Saved, again bool) erro
 }
 
 func (e *effects) listen(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, keeperPatience)
+	ctx, cancel := context.WithTimeout(ctx, 6*keeperPatience) // as for its start, since a failure ends the step
 	defer cancel()
 	if e.keeper.isGone() {
 		return nil
