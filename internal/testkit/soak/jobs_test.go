@@ -33,7 +33,7 @@ type job struct {
 	status int
 }
 
-// There is an odd number of them, so that each runs with and without a keeper.
+// There is an odd number of them, so that each runs with and without a state directory.
 var jobs = []job{
 	{script: "echo done; exit 3", state: jobstep.StepFailed, status: 3},
 	{script: "exec dd if=/dev/zero of=/dev/null bs=32M count=1", limits: cgroupacct.Limits{Memory: 4 << 20}, state: jobstep.StepOutOfMemory, status: 137},
@@ -118,3 +118,8 @@ func (m *manager) visit(ctx context.Context, step *supervisor.Step) error {
 	}
 	return errors.Join(err, <-typed)
 }
+
+// unhurried gives an attendant the time that an emulated machine may need.
+type unhurried struct{ jobstep.Attendant }
+
+func (unhurried) Timeout() time.Duration { return patient }

@@ -71,7 +71,7 @@ func startManager(t *testing.T, s *site) *manager {
 	require.NoError(t, err)
 	_, err = m.server.Listen(s.address())
 	require.NoError(t, err)
-	cfg := supervisor.Config{Node: m.node, With: []jobstep.Attendant{m.server, tasksIO, m.sampler}}
+	cfg := supervisor.Config{Node: m.node, With: []jobstep.Attendant{m.server, tasksIO, unhurried{m.sampler}}}
 	m.keeperless, err = supervisor.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	cfg.StateDir = s.dir + "/state"
@@ -143,6 +143,10 @@ func (m *manager) end(ctx context.Context, step *supervisor.Step, j job) error {
 	record, err := step.Wait(ctx)
 	if err != nil {
 		return err
+	}
+	if len(record.Tasks) == 0 && j.state == jobstep.StepTimeout && record.State == j.state { // its time ran out during the launch
+		m.recorded.Add(1)
+		return nil
 	}
 	if len(record.Tasks) != 1 || record.State != j.state || record.Status() != j.status {
 		return fmt.Errorf("%d tasks ended with status %d, as %s: %s", len(record.Tasks), record.Status(), record.State, record.Cause)

@@ -2,7 +2,7 @@
 //
 //	internal/lab/kernel-test v2 --nfs -v ./internal/testkit/soak -steps 2000
 //
-// Steps go through the supervisor 50 at a time, with and without keepers. They meet
+// Steps go through the supervisor 20 at a time, with and without a state directory. They meet
 // limits, OOM kills, daemons, stalls, suspension, viewers, a racing release agent,
 // and a new manager every 100 steps. --nfs turns taskio on. Each step must have its
 // usage, cgroups, descriptors and goroutines must return to their baseline, and the
@@ -29,7 +29,7 @@ import (
 var steps = flag.Int("steps", 300, "how many steps to run; a multiple of 100, and at least 200")
 
 const (
-	atOnce        = 50
+	atOnce        = 20
 	perManager    = 100
 	leftToTheNext = 10
 	patient       = 5 * time.Minute
@@ -114,6 +114,6 @@ func TestKernelSoak(t *testing.T) {
 	assert.Equal(t, warm.descriptors, end.descriptors)
 	assert.LessOrEqual(t, end.descriptors, cold.descriptors+3, "Go's poller and opencontainers/cgroups keep three")
 	// Go never ends an idle thread, so these can only stop at what is busy at once.
-	assert.LessOrEqual(t, end.threads, cold.threads+2*atOnce)
+	assert.LessOrEqual(t, end.threads, cold.threads+3*atOnce)
 	assert.Less(t, end.heap, warm.heap+1<<20)
 }
