@@ -125,8 +125,12 @@ func (s *site) readAuthInfo(value string) error {
 // readSlurmUser tolerates an unknown name, because from Slurm 23.02 on only root signs most replies.
 func (s *site) readSlurmUser(value string) error {
 	if !accounts.IsNumber(value) {
-		if account, err := accounts.Lookup(value); err == nil {
+		account, err := accounts.Lookup(value)
+		if err == nil {
 			value = fmt.Sprint(account.UID)
+		} else if !errors.Is(err, accounts.ErrUnknown) {
+			s.unknownUser = fmt.Sprintf("SlurmUser %.40q could not be looked up: %v", value, err)
+			return nil
 		}
 	}
 	if uid, err := strconv.ParseUint(value, 10, 32); err == nil {

@@ -15,6 +15,7 @@ import (
 	"os/user"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 )
 
@@ -58,10 +59,16 @@ func Lookup(key string) (Account, error) {
 		return lookupInFiles(key)
 	}
 	line, err := getent("passwd", key)
-	if err != nil {
-		return Account{}, err
+	if err == nil {
+		return parseAccount(line)
 	}
-	return parseAccount(line)
+	// Running getent takes several descriptors, where a local user needs only one.
+	if errors.Is(err, syscall.EMFILE) {
+		if local, localErr := lookupInFiles(key); localErr == nil {
+			return local, nil
+		}
+	}
+	return Account{}, err
 }
 
 // looksLikeNumber is for what getent would read as an id, such as "+0" or " -1", and for "".
