@@ -382,7 +382,7 @@ func (e *effects) reclaim(ctx context.Context, state life.Saved, keeperLives boo
 		lose(errors.New("the step's cgroups have gone"))
 		return d
 	}
-	if d.Err = e.use(step); d.Err != nil {
+	if d.Err = cmp.Or(e.use(step), e.checkFoundWhole(step, state)); d.Err != nil {
 		return d
 	}
 	e.kept.LeaveFreezingTo(e.keeper.freezeBriefly)
@@ -395,6 +395,25 @@ func (e *effects) reclaim(ctx context.Context, state life.Saved, keeperLives boo
 		lose(errors.New("tasks may have ended unseen, and their rusage went with the keeper"))
 	}
 	return d
+}
+
+// checkFoundWhole is for cgroup v1, where a relative prefix can match in some hierarchies
+// and miss in the one that has the step's memory.
+func (e *effects) checkFoundWhole(step *cgroupacct.Step, state life.Saved) error {
+	saved, err := os.Stat(string(state.CgroupDir))
+	if isThere := err == nil && state.Boot == e.sup.boot; !isThere {
+		return nil
+	}
+	dir, _ := step.Dir()
+	if found, err := os.Stat(dir); err == nil && os.SameFile(saved, found) {
+		return nil
+	}
+	return errElsewhere(state)
+}
+
+func errElsewhere(state life.Saved) error {
+	return fmt.Errorf("its cgroups are at %s, which a live manager has or is not under this node's prefix; "+
+		"use the same prefix, or for a relative one run from the same cgroup", state.CgroupDir)
 }
 
 // findAccounting returns nil for cgroups that have gone, and refuses those that lie elsewhere.
@@ -437,8 +456,7 @@ func (e *effects) findAccounting(ctx context.Context, state life.Saved, keeperLi
 	}
 	switch {
 	case isThere:
-		return nil, fmt.Errorf("its cgroups are at %s, which a live manager has or is not under this node's prefix; "+
-			"use the same prefix, or for a relative one run from the same cgroup", state.CgroupDir)
+		return nil, errElsewhere(state)
 	case mayBeThere:
 		return nil, errors.New("its cgroups are not under this node's prefix, or a live manager has them")
 	}

@@ -173,6 +173,29 @@ func TestKernelStepUnderAnotherPrefixIsRefused(t *testing.T) {
 	assert.NotZero(t, value(t, record.Usage, cgroupacct.MemoryPeak))
 }
 
+// A new login on cgroup v1 is elsewhere in the memory hierarchy, and in the same place in others.
+func TestKernelStepThatIsFoundInPartIsRefused(t *testing.T) {
+	w := kernelWorld(t)
+	const memory = "/sys/fs/cgroup/memory"
+	w.open()
+	w.start(w.script(untilGo))
+	w.crash()
+	if _, err := os.Stat(memory + "/tasks"); err == nil {
+		moveTo := func(dir string) { require.NoError(t, os.WriteFile(dir+"/cgroup.procs", []byte("0"), 0)) }
+		require.NoError(t, os.Mkdir(memory+"/login", 0o755))
+		moveTo(memory + "/login")
+		_, err := w.open().Recover(t.Context())
+		assert.ErrorContains(t, err, "its cgroups are at")
+		w.crash()
+		moveTo(memory)
+		require.NoError(t, os.Remove(memory+"/login"))
+	}
+	w.proceed()
+	record := w.wait(w.takeOver())
+	assert.Empty(t, record.Incomplete)
+	assert.NotZero(t, value(t, record.Usage, cgroupacct.MemoryPeak))
+}
+
 func TestKernelDiskThatCannotBeWritten(t *testing.T) {
 	for name, isFull := range map[string]bool{"read-only": false, "full": true} {
 		t.Run(name, func(t *testing.T) {
