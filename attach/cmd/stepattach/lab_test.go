@@ -115,6 +115,7 @@ func TestLabOneNodeKilledAndOneCutOff(t *testing.T) {
 	c := newCluster(t, 3)
 	p := c.stepattach(c.ca.Issue(t, "root"), "-l", "--timeout=4s")
 	keyboard := p.keyboard()
+	typeText(t, keyboard, "g") // a viewer that has sent nothing would leave stdin open
 	p.start()
 	for id := range 3 {
 		p.stdout.Await(t, fmt.Sprint(id, ": 10\n"))
