@@ -97,6 +97,7 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 		d = e.saveRecord(state)
 	case life.Dismiss:
 		d.Death = e.keeper.dismiss(!effect.KeeperLives, e.dir)
+		e.endJobAfterMainStep(state)
 	case life.Store:
 		d.Err = e.store(storing)
 	case life.End:

@@ -87,6 +87,18 @@ func askToJoin(ctx context.Context, conn io.ReadWriteCloser, step jobstep.StepID
 	return err
 }
 
+// endJobAfterMainStep is for a main step so short that its keeper was dismissed before the
+// job's keeper had heard from it. The job would wait for that step for good.
+func (e *effects) endJobAfterMainStep(state life.Saved) {
+	job := e.spec.within
+	if job == nil || !state.Step.Planned || job.saved().Job.MainStep != state.ID.Step() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), keeperPatience)
+	defer cancel()
+	_ = job.whole.effects.keeper.client.Do(ctx, wire.Request{Op: wire.OpEndJob, Data: []byte(state.ID.Step())}) // one that is slow still reads it
+}
+
 // stepIDsOf also has those that are being started, and those that no manager has taken over.
 func (s *Supervisor) stepIDsOf(job string) (ids []jobstep.StepID, err error) {
 	if s.states != nil {

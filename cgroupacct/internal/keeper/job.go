@@ -134,6 +134,8 @@ func (k *Keeper) admit(name string) (*member, error) {
 	return m, nil
 }
 
+const mainStepIsOver = "its main step is over"
+
 // removeMember needs mu.
 func (k *Keeper) removeMember(m *member, last wire.StepState) {
 	delete(k.job.members, m)
@@ -143,7 +145,7 @@ func (k *Keeper) removeMember(m *member, last wire.StepState) {
 	}
 	if m.isMain && (last.Planned || last.Drained) {
 		k.job.hadMain = true
-		k.endJob("its main step is over")
+		k.endJob(mainStepIsOver)
 	}
 	k.checkMainStep()
 }

@@ -89,7 +89,11 @@ func (c *connection) handle(req *wire.Request) {
 		k.change(func() { k.stop(*req.Stop, req.Signal, req.Grace) })
 		c.answer(req, nil)
 	case wire.OpEndJob:
-		k.change(func() { k.endJob("its manager is done with it") })
+		cause := "its manager is done with it"
+		if len(req.Data) > 0 { // the name of the main step
+			cause = mainStepIsOver
+		}
+		k.change(func() { k.endJob(cause) })
 		c.answer(req, nil)
 	case wire.OpDeposit:
 		c.reply(wire.Reply{ID: req.ID, Data: k.swapDeposit(req.Data)})
