@@ -3,11 +3,9 @@ package supervisor
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"reflect"
 	"slices"
 	"time"
@@ -21,7 +19,6 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/life"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/cgroupacct/internal/statedir"
-	"github.com/jobstep/jobstep/internal/syncx"
 )
 
 // effects carries out what package life decides. Nothing else touches a step's
@@ -343,127 +340,6 @@ func (e *effects) place(ctx context.Context, plan *wire.Plan) error {
 	return err
 }
 
-func (e *effects) connect(ctx context.Context, state life.Saved) (d life.Done) {
-	deposit, err := e.keeper.reconnect(ctx, e.dir, state, e.step)
-	if err != nil {
-		return life.Done{Err: err}
-	}
-	if e.keeper.isGone() {
-		if ending, ok := e.dir.Ending(); ok {
-			for _, task := range ending.Tasks {
-				e.step.send(life.TaskNews(task))
-			}
-			e.step.send(life.StepNews(ending.Step))
-		}
-		return life.Done{KeeperGone: true}
-	}
-	d.Keeper, d.IsVersion1 = e.keeper.process, e.keeper.client.IsVersion1()
-	if saved, err := statedir.Decode(deposit, state.ID); err == nil {
-		d.Deposit = &saved
-	} else if errors.Is(err, jobstep.ErrStateTooNew) {
-		d.Err = err
-	}
-	return d
-}
-
-// reclaim gives the step its cgroups again or, where it had none, a new account of
-// the processes that are left.
-func (e *effects) reclaim(ctx context.Context, state life.Saved, keeperLives bool) (d life.Done) {
-	step, err := e.findAccounting(ctx, state, keeperLives)
-	if err != nil {
-		return life.Done{Err: err}
-	}
-	lose := func(why error) {
-		if state.Record == nil && state.Phase != life.Preparing {
-			e.warn(why)
-			d.Incomplete = []string{life.IncompleteAccounting}
-		}
-	}
-	if step == nil {
-		lose(errors.New("the step's cgroups have gone"))
-		return d
-	}
-	if d.Err = cmp.Or(e.use(step), e.checkFoundWhole(step, state)); d.Err != nil {
-		return d
-	}
-	e.kept.LeaveFreezingTo(e.keeper.freezeBriefly)
-	if state.Accounting != nil {
-		if err := step.Restore(state.Accounting); err != nil {
-			lose(err)
-		}
-	}
-	if !state.Cgroups && !keeperLives && !state.Step.Drained {
-		lose(errors.New("tasks may have ended unseen, and their rusage went with the keeper"))
-	}
-	return d
-}
-
-// checkFoundWhole is for cgroup v1, where a relative prefix can match in some hierarchies
-// and miss in the one that has the step's memory.
-func (e *effects) checkFoundWhole(step *cgroupacct.Step, state life.Saved) error {
-	saved, err := os.Stat(string(state.CgroupDir))
-	if isThere := err == nil && state.Boot == e.sup.boot; !isThere {
-		return nil
-	}
-	dir, _ := step.Dir()
-	if found, err := os.Stat(dir); err == nil && os.SameFile(saved, found) {
-		return nil
-	}
-	return errElsewhere(state)
-}
-
-func errElsewhere(state life.Saved) error {
-	return fmt.Errorf("its cgroups are at %s, which a live manager has or is not under this node's prefix; "+
-		"use the same prefix, or for a relative one run from the same cgroup", state.CgroupDir)
-}
-
-// findAccounting returns nil for cgroups that have gone, and refuses those that lie elsewhere.
-func (e *effects) findAccounting(ctx context.Context, state life.Saved, keeperLives bool) (*cgroupacct.Step, error) {
-	node := e.sup.cfg.Node
-	if step, found := node.Step(state.ID); found {
-		return step, nil
-	}
-	_, dirErr := os.Stat(string(state.CgroupDir))
-	isThere := dirErr == nil && state.Boot == e.sup.boot
-	// Without its directory, a live keeper is the best sign that a step has its cgroups.
-	mayBeThere := isThere || (keeperLives && state.Record == nil && (state.CgroupDir == nil || state.Step.EndedAt == 0))
-	switch {
-	case !state.Cgroups && !e.sup.hasCgroups():
-		return node.Create(ctx, state.ID, cgroupacct.StepConfig{UID: min(state.User.UID, life.UnknownID-1)})
-	case !state.Cgroups && state.Record == nil && state.Boot == e.sup.boot:
-		return nil, errors.New("it runs without cgroups; open the node without them, as its last manager did")
-	case !state.Cgroups:
-		return nil, nil
-	}
-
-	// The last manager's claims end with its lock, or just after.
-	patience := dyingPatience / 10
-	if mayBeThere {
-		patience = dyingPatience
-	}
-	pause := syncx.Backoff{First: 10 * time.Millisecond, Max: time.Second / 2}
-	for began := time.Now(); e.sup.hasCgroups(); {
-		isLastTry := time.Since(began) > patience || state.Boot != e.sup.boot
-		steps, err := node.RecoverSteps(ctx, []jobstep.StepID{state.ID})
-		if len(steps) > 0 {
-			return steps[0], nil
-		}
-		if err = errors.Join(err, pause.Wait(ctx)); err != nil {
-			return nil, err
-		}
-		if isLastTry {
-			break
-		}
-	}
-	switch {
-	case isThere:
-		return nil, errElsewhere(state)
-	case mayBeThere:
-		return nil, errors.New("its cgroups are not under this node's prefix, or a live manager has them")
-	}
-	return nil, nil
-}
-
 func (e *effects) account(news []wire.TaskState, state life.Saved, isLaunched bool) {
 	if e.kept == nil {
 		return
@@ -562,115 +438,4 @@ func (e *effects) ask(wish life.Wish) error {
 		return e.cgroup.SignalTask(ctx, request.Task, request.Signal)
 	}
 	return e.keeper.client.Do(ctx, request)
-}
-
-func (e *effects) read(state life.Saved) (d life.Done) {
-	if state.Step.Trouble != "" {
-		e.warn(errors.New(state.Step.Trouble))
-	}
-	if e.cgroup == nil {
-		e.report, _, _ = cgroupacct.ParseState(state.Accounting) // the record says that it is incomplete
-		return d
-	}
-	ctx := context.Background()
-	if state.Step.Stuck { // the keeper has waited already
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, time.Second)
-		defer cancel()
-	}
-	var err error
-	if e.report, err = e.cgroup.Finish(ctx); err != nil {
-		e.warn(err)
-		d.Incomplete = []string{life.IncompleteAccounting}
-	}
-	d.OOMKills, _ = e.report.Usage.Get(cgroupacct.OOMKills)
-	return d
-}
-
-func (e *effects) conclude(state life.Saved) error {
-	tasks := make([]wire.TaskState, state.Tasks)
-	for i, number := range state.Numbers() {
-		tasks[i].Task = number
-	}
-	for _, task := range state.TaskStates {
-		if i := task.Task - state.FirstTask; 0 <= i && i < len(tasks) {
-			tasks[i] = task
-		}
-	}
-	e.attendants.Conclude(tasks, state.Step.Drained, e.source())
-	if state.Record == nil {
-		return nil
-	}
-	return e.warned("read the saved record", json.Unmarshal(state.Record, &e.record))
-}
-
-func (e *effects) summarize(state life.Saved, verdict life.Verdict) (d life.Done) {
-	e.record = makeRecord(state, verdict, e.sup.cfg.Host, e.report, e.attendants.Summarize())
-	e.completeRecord(state)
-	if e.dir != nil {
-		d.Record, d.Err = json.Marshal(e.record)
-		d.Accounting = e.accounting(state)
-	}
-	return d
-}
-
-func (e *effects) saveRecord(state life.Saved) (d life.Done) {
-	isMarked, err := e.dir.WriteRecord(state)
-	return life.Done{IsMarked: isMarked, Err: e.warned("save the record", err)}
-}
-
-func (e *effects) store(ctx context.Context) error {
-	if e.sup.cfg.Store == nil {
-		return nil
-	}
-	return e.warned("store the record", e.sup.cfg.Store(ctx, e.record))
-}
-
-func (e *effects) dismissAttendants(detach bool) error {
-	var errs []error
-	for _, failure := range e.attendants.Dismiss(detach) {
-		if detach {
-			e.warn(failure)
-		} else {
-			errs = append(errs, e.cleanUpFailed((*AttendantError)(failure)))
-		}
-	}
-	return errors.Join(errs...)
-}
-
-func (e *effects) cleanUpFailed(err error) error {
-	e.warn(err)
-	if report := e.sup.cfg.CleanUpFailed; err != nil && report != nil {
-		report(e.step.id, err)
-	}
-	return err
-}
-
-// remove undoes whatever there is of the step, and its state last.
-func (e *effects) remove() error {
-	if e.kept != nil {
-		e.kept.Launched()
-	}
-	if e.cgroup != nil {
-		if err := e.cgroup.Remove(context.Background()); err != nil {
-			return e.cleanUpFailed(err)
-		}
-	}
-	if e.dir == nil {
-		return nil
-	}
-	return e.cleanUpFailed(e.dir.Remove())
-}
-
-// release frees what the manager's process holds of the step.
-func (e *effects) release() {
-	if e.kept != nil {
-		e.kept.Launched()
-	}
-	e.peers.close()
-	e.keeper.close()
-	if e.dir != nil {
-		e.dir.Close()
-	}
-	e.sup.forget(e.step.id)
 }
