@@ -114,7 +114,7 @@ func TestKernelReboot(t *testing.T) {
 	spec.Command = workload.Command("touch=32", "print=ready", "sleep").Args
 	step := w.start(spec)
 	w.awaitFile("0.out", "ready")
-	cgroup, _ := step.Accounting()
+	cgroup, _ := w.node.Step(step.ID())
 	require.NoError(t, cgroup.Sample(0, new(jobstep.Usage)))
 	require.NoError(t, w.sup.Close())
 	closed := time.Now()

@@ -58,10 +58,12 @@ func (s *Step) Note() []byte {
 }
 
 // Accounting returns the step's cgroups, for samples, pids, OOM events and control
-// files. Leave starting, suspending and removing to the supervisor. ok is false
-// for a recovered step whose cgroups had gone.
-func (s *Step) Accounting() (step *cgroupacct.Step, ok bool) {
-	return s.effects.cgroup, s.effects.cgroup != nil
+// files. ok is false for a recovered step whose cgroups had gone.
+func (s *Step) Accounting() (accounting *Accounting, ok bool) {
+	if s.effects.cgroup == nil {
+		return nil, false
+	}
+	return &Accounting{s.effects.cgroup}, true
 }
 
 // Wait returns the step's record once it is stored and the step is removed. If ctx
