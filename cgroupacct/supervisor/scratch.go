@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,6 +13,7 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
@@ -43,28 +43,12 @@ func (s inScratch) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
 		cmd.Path = "/proc/self/fd/" + strconv.Itoa(3+len(cmd.ExtraFiles))
 		cmd.ExtraFiles = append(cmd.ExtraFiles, program)
 	}
-	return onSpareThread(func() error {
+	return spawn.OnSpareThread(func() error {
 		if err := s.enter(); err != nil {
 			return fmt.Errorf("private /tmp: %w", err)
 		}
 		return s.Step.StartKeeper(ctx, cmd)
 	})
-}
-
-// onSpareThread runs work on a thread that ends with it.
-func onSpareThread(work func() error) error {
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() != unix.Getpid() {
-			done <- work()
-			return
-		}
-		// The main thread never ends, and /proc/self shows its namespaces as the process's.
-		defer runtime.UnlockOSThread()
-		done <- onSpareThread(work)
-	}()
-	return <-done
 }
 
 // makeScratch puts the calling thread in a new scratch space.

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -117,30 +116,27 @@ func asUser(user *syscall.Credential, umask int, work func() error) error {
 	if ownsProcess {
 		syscall.Umask(umask)
 	}
-	if user == nil && ownsProcess {
+	withIDs := func() error {
+		if user == nil {
+			return work()
+		}
+		// A thread that cannot get its own ids back ends with the caller's goroutine.
+		var thread fsuser.Thread
+		defer func() { _ = thread.Become(nil) }()
+		if err := thread.Become(&fsuser.User{UID: user.Uid, GID: user.Gid, Groups: user.Groups}); err != nil {
+			return err
+		}
 		return work()
 	}
-	done := make(chan error)
-	go func() {
-		if !ownsProcess {
-			// The thread gets a umask of its own, and ends with this goroutine.
-			runtime.LockOSThread()
-			if err := unix.Unshare(unix.CLONE_FS); err == nil {
-				syscall.Umask(umask)
-			}
+	if ownsProcess {
+		return withIDs()
+	}
+	return spawn.OnSpareThread(func() error {
+		if err := unix.Unshare(unix.CLONE_FS); err == nil {
+			syscall.Umask(umask)
 		}
-		var thread fsuser.Thread
-		var err error
-		if user != nil {
-			err = thread.Become(&fsuser.User{UID: user.Uid, GID: user.Gid, Groups: user.Groups})
-		}
-		if err == nil {
-			err = work()
-		}
-		_ = thread.Become(nil) // a thread that cannot get its own ids back ends too
-		done <- err
-	}()
-	return <-done
+		return withIDs()
+	})
 }
 
 // within returns path as seen from dir. It is not cleaned, since ".." after a
