@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobstep/jobstep/internal/descriptors"
 	"github.com/jobstep/jobstep/internal/errkind"
 )
 
@@ -15,7 +16,7 @@ const reserveSize = 10
 // Budget keeps a node working when descriptors run short. It owns two kinds:
 //
 //   - The cache: those that Files keep open between reads. It does not grow
-//     while the process is near its limit, and is closed when an open fails.
+//     while descriptors are scarce, and is closed when an open fails.
 //   - The reserve: a few that do nothing. One is closed when an open fails and
 //     the cache is empty, and is opened again as soon as that file is closed.
 //     So a step can be read, killed and removed after all others are taken.
@@ -79,17 +80,17 @@ func (b *Budget) retry(work func() error) error {
 	}
 }
 
-// MakeRoom closes the cache if the process is near its limit. It comes before
+// MakeRoom closes the cache if descriptors are scarce. It comes before
 // work that needs descriptors and cannot be run twice, such as starting a command.
 func (b *Budget) MakeRoom() {
-	if b != nil && nearLimit() {
+	if b != nil && descriptors.Scarce() {
 		b.dropCache()
 	}
 }
 
 // admit reports whether f may keep its descriptor.
 func (b *Budget) admit(f *File) bool {
-	if b == nil || b.room.Load() <= 0 || b.lent.Load() > 0 || nearLimit() {
+	if b == nil || b.room.Load() <= 0 || b.lent.Load() > 0 || descriptors.Scarce() {
 		return false
 	}
 	b.mu.Lock()
@@ -150,29 +151,4 @@ func (b *Budget) refill() {
 		b.reserve = append(b.reserve, fd)
 		b.lent.Add(-1)
 	}
-}
-
-// nearLimit reports whether half of the highest descriptor numbers are in use.
-// The kernel gives out the lowest first, so those go last. poll tells which are
-// closed in one call, without taking any.
-func nearLimit() bool {
-	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
-		return false
-	}
-	var numbers [128]unix.PollFd
-	highest := numbers[:min(uint64(len(numbers)), limit.Cur/2)]
-	for i := range highest {
-		highest[i].Fd = int32(limit.Cur) - 1 - int32(i)
-	}
-	if _, err := unix.Poll(highest, 0); err != nil {
-		return false
-	}
-	free := 0
-	for _, number := range highest {
-		if number.Revents&unix.POLLNVAL != 0 {
-			free++
-		}
-	}
-	return free <= len(highest)/2
 }

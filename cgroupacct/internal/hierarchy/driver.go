@@ -15,8 +15,8 @@ import (
 	"github.com/jobstep/jobstep/cgroupacct/internal/kernel"
 	"github.com/jobstep/jobstep/cgroupacct/internal/systemd"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
+	"github.com/jobstep/jobstep/internal/descriptors"
 	"github.com/jobstep/jobstep/internal/errkind"
-	"golang.org/x/sys/unix"
 )
 
 // Driver knows which hierarchy does which job. On v2 one does them all.
@@ -55,7 +55,7 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 	if errkind.OutOfDescriptors(err) {
 		return nil, err
 	}
-	budget := cgroupfs.NewBudget(openFileBudget(cfg))
+	budget := cgroupfs.NewBudget(cmp.Or(cfg.MaxOpenFiles, min(descriptors.Limit()/4, 16384)))
 	_, isHost := sys.(cgroupfs.Host)
 	if isHost {
 		sys = cgroupfs.Host{Budget: budget}
@@ -87,14 +87,6 @@ func Open(ctx context.Context, cfg Config) (*Driver, error) {
 
 func cannotWrite(err error) bool {
 	return errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS)
-}
-
-func openFileBudget(cfg Config) int {
-	var limit unix.Rlimit
-	if cfg.MaxOpenFiles != 0 || unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
-		return cfg.MaxOpenFiles
-	}
-	return int(min(limit.Cur/4, 16384))
 }
 
 // chooseTrees gives each job to a hierarchy. Only that of memory is required.

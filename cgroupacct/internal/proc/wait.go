@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/internal/descriptors"
 )
 
 // AwaitExit returns once a child of this process has exited, and leaves it to be
@@ -29,13 +31,12 @@ func isRunning(child int) bool {
 
 // awaitPidfd waits in the runtime's poller. It takes Linux 5.3 and a descriptor.
 func awaitPidfd(child int) error {
+	if descriptors.Scarce() {
+		return unix.EMFILE
+	}
 	fd, err := unix.PidfdOpen(child, 0)
 	if err != nil {
 		return err
-	}
-	if descriptorsAreScarce(uintptr(fd)) {
-		_ = unix.Close(fd)
-		return unix.EMFILE
 	}
 	_ = unix.SetNonblock(fd, true) // if not, the poller refuses the file below
 	pidfd := os.NewFile(uintptr(fd), "pidfd")
@@ -63,13 +64,6 @@ func awaitSIGCHLD(child int) {
 	}
 }
 
-// descriptorsAreScarce reports whether half of all descriptors are in use,
-// judging by a new one, which has the lowest number that was free.
-func descriptorsAreScarce(newest uintptr) bool {
-	var limit unix.Rlimit
-	return unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && uint64(newest) >= limit.Cur/2
-}
-
 // SparePidfd gives up the descriptor that package os holds for a command that
 // has just started, if descriptors are scarce. A child's pid is as good: it
 // stays its own until it is waited for.
@@ -78,9 +72,7 @@ func SparePidfd(cmd *exec.Cmd) {
 	if cmd.Process == nil || cmd.Cancel != nil {
 		return
 	}
-	scarce := false
-	_ = cmd.Process.WithHandle(func(pidfd uintptr) { scarce = descriptorsAreScarce(pidfd) })
-	if scarce {
+	if descriptors.Scarce() {
 		byPid := &os.Process{Pid: cmd.Process.Pid}
 		_ = cmd.Process.Release()
 		cmd.Process = byPid
