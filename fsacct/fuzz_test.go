@@ -35,9 +35,7 @@ func FuzzMountTables(f *testing.F) {
 		if err != nil {
 			require.ErrorIs(t, err, ErrMalformed)
 		}
-		new(idGuesser).assign(blocks)
 		for _, b := range blocks {
-			require.NotEmpty(t, b.ID)
 			require.True(t, b.Err != nil || b.bytesLines == 1)
 		}
 	})

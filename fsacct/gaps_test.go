@@ -153,17 +153,3 @@ func TestNFSRemountBetweenReadings(t *testing.T) {
 		assert.False(t, read(t, meter).Gap, name)
 	}
 }
-
-func TestNFSStackedMountsWithoutMountinfo(t *testing.T) {
-	stacked := func(lower, upper int) string {
-		return nfsBlock("s:/a", "/a", 9, lower) + nfsBlock("s:/a", "/a", 9, upper)
-	}
-	for name, upper := range map[string]int{"different": 5000, "equal at first": 100} {
-		root, g := openHandMadeNFS(t, stacked(100, upper), "")
-		meter := start(t, g)
-		put(t, root, mountstats, stacked(101, upper+4000))
-		report := read(t, meter)
-		assert.EqualValues(t, 4001, report.Total.ReadBytes, name)
-		assert.False(t, report.Gap, name)
-	}
-}

@@ -20,7 +20,8 @@ import (
 
 // Config configures a [Gatherer].
 type Config struct {
-	// Root is the directory that holds proc/ and sys/. The default is "/".
+	// Root is the directory that holds proc/ and sys/. The default is "/". In one
+	// without proc/self/mountinfo, an NFS bind mount counts as a mount of its own.
 	Root string
 	// AllowAbsent opens the gatherer even if the file system cannot be read
 	// yet, for a manager that may start before it is mounted.

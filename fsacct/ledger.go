@@ -75,10 +75,6 @@ func (l *ledger) enter(m *Mount) {
 		a = l.open(m)
 		a.HasLast = l.Listed && !l.opening // a new mount counts from zero
 		a.HasNetwork = a.HasLast || l.fromZero
-		if shared := l.byID[m.splitFrom]; shared != nil {
-			a.Last = shared.Last.minus(shared.delta) // the past is counted already
-			a.HasNetwork = false
-		}
 	case a.listed:
 		return // a bind mount
 	case !l.HasSkippedWrites && a.HasLast && a.continuesAs(m):

@@ -29,7 +29,6 @@ func OpenNFS(cfg Config) (*Gatherer, error) {
 type nfsReader struct {
 	statsPath, infoPath, uptimePath string
 	text                            bytes.Buffer
-	guesser                         idGuesser
 }
 
 var errMountsChanged = errors.New("the two list different NFS mounts")
@@ -85,7 +84,10 @@ func (r *nfsReader) readBlocks() ([]nfsBlock, error) {
 	// counters themselves move between one block and the next.
 	text, err = r.readFile(r.infoPath)
 	if errors.Is(err, fs.ErrNotExist) {
-		r.guesser.assign(blocks)
+		// Only a tree made by hand lacks the file.
+		for i, b := range blocks {
+			blocks[i].ID = b.Name + " on " + b.mountPoint
+		}
 		return blocks, nil
 	} else if err != nil {
 		return nil, err

@@ -88,12 +88,12 @@ func TestNFSBindMountCountsOnce(t *testing.T) {
 
 func TestNFSWithoutMountinfo(t *testing.T) {
 	other := nfsBlock("s:/homework", "/work", 9, 10)
-	root, g := openHandMadeNFS(t, nfsBlock("s:/home", "/home", 9, 10)+nfsBlock("s:/home/u", "/u", 9, 10)+other, "")
+	root, g := openHandMadeNFS(t, nfsBlock("s:/home/u", "/u", 9, 10)+other, "")
 	assert.Equal(t, traffic(40, 24, 60, 80), gather(t, g, "nfs"))
 
 	meter := start(t, g)
 	put(t, root, mountstats, "\ufeff"+strings.ReplaceAll(nfsBlock("s:/home/u", "/u", 9, 11)+other, "\n", "\r\n"))
-	assert.Equal(t, traffic(2, 1, 3, 1), read(t, meter).Total, "the bind mount carries on")
+	assert.Equal(t, traffic(2, 1, 3, 1), read(t, meter).Total)
 }
 
 func TestNFSDeviceNumberIsReused(t *testing.T) {

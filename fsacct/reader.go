@@ -64,7 +64,6 @@ type Mount struct {
 	hasNetwork    bool
 	skippedWrites uint64 // of Counters.Writes, those whose bytes were not counted
 	filtered      bool   // only some processes are being counted
-	splitFrom     string // the ID that the mount shared until this reading
 	// The node's uptime just before and after Age was read, or zero if unknown.
 	uptimeBefore, uptimeAfter time.Duration
 }
