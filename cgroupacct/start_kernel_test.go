@@ -305,6 +305,11 @@ var _ = func() bool {
 	if err != nil {
 		panic(err)
 	}
+	// No other thread has this name, so only the main one can pass it on.
+	named := exec.Command("sh", "-c", `grep -q task_1 /proc/self/cgroup && [ "$(uname -n)" = of-main-thread ]`)
+	if err := errors.Join(unix.Unshare(unix.CLONE_NEWUTS), unix.Sethostname([]byte("of-main-thread")), step.Start(ctx, 1, named), named.Wait()); err != nil {
+		panic(err)
+	}
 	fmt.Println(errors.Join(step.Start(ctx, 0, cmd), cmd.Wait(), step.Remove(ctx), node.Close()))
 	os.Exit(0)
 	return true

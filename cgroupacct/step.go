@@ -85,9 +85,10 @@ func (s *Step) Dir() (dir string, ok bool) {
 // instruction. Follow it with [Step.Wait]. ctx bounds the waits for the lock and
 // for the program's storage, not the command's life.
 //
-// On v1 the main thread cannot enter a memory cgroup, so a caller that is locked to
-// it starts under ptrace. Failing that, another thread forks without the caller's
-// namespaces, and Pdeathsig and Ptrace are refused.
+// On v1 the main thread cannot enter a memory cgroup, so another forks in its place.
+// With Pdeathsig, Ptrace or namespaces of its own, it starts the command under ptrace
+// instead. Failing that, its namespaces are lost and Ptrace is refused. To pass on
+// anything else of one thread's, such as a seccomp filter, lock another than the main one.
 //
 // Before Linux 6.3 clone3 ignores the cpuset, so the CPUs are inherited from the
 // forking thread, or set under ptrace. Before 6.2 a new cpuset controller resets

@@ -63,9 +63,15 @@ func restoreAffinity(earlier unix.CPUSetDynamic) {
 	}
 }
 
-func isAffinityOfProcess(mask unix.CPUSetDynamic) bool {
-	main, err := affinityOf(os.Getpid())
-	return err != nil || slices.Equal(mask, main)
+// isBindingOfThread reports whether the calling thread, which is locked and has mask,
+// was bound by itself, and so means a command to inherit that. The main thread alone
+// is no measure, since taskset -p binds no other.
+func isBindingOfThread(mask unix.CPUSetDynamic) bool {
+	isSharedBy := func(tid int) bool {
+		other, err := affinityOf(tid)
+		return err != nil || slices.Equal(mask, other)
+	}
+	return !isSharedBy(os.Getpid()) && !onAnotherThread(func() bool { return isSharedBy(thisThread) })
 }
 
 // cloneMayIgnoreCpuset reports whether the kernel is older than 6.3. Until then

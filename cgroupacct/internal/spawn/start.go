@@ -1,7 +1,6 @@
 package spawn
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"math"
@@ -13,6 +12,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 )
 
 // Start is cmd.Start, with the command at p from its first instruction.
@@ -39,7 +40,7 @@ func Start(cmd *exec.Cmd, p Placement) error {
 		*cmd.SysProcAttr = *original
 	}
 
-	s := &start{cmd: cmd, placement: p, callerIsLocked: isLockedToThread()}
+	s := &start{cmd: cmd, placement: p}
 	s.v1, s.v2 = byVersion(p.Cgroups)
 	if s.v2 != nil && cmd.SysProcAttr.UseCgroupFD {
 		return unsupported("SysProcAttr.UseCgroupFD would take the command out of its task's cgroup")
@@ -49,23 +50,14 @@ func Start(cmd *exec.Cmd, p Placement) error {
 
 // start is one call of [Start].
 type start struct {
-	cmd            *exec.Cmd
-	placement      Placement
-	v1             []Cgroup
-	v2             *Cgroup
-	callerIsLocked bool
+	cmd       *exec.Cmd
+	placement Placement
+	v1        []Cgroup
+	v2        *Cgroup
 
 	cpus     unix.CPUSetDynamic // to give the child, as far as its cpuset allows
+	isBound  bool               // cpus is the caller's own choice
 	stranded bool               // the thread could not leave the task's cgroups
-}
-
-// isLockedToThread reports whether the goroutine has called LockOSThread. The
-// runtime tells that only in the first line of a stack trace.
-func isLockedToThread() bool {
-	var trace [160]byte
-	n := runtime.Stack(trace[:], false)
-	header, _, _ := bytes.Cut(trace[:n], []byte("\n"))
-	return bytes.Contains(header, []byte("locked to thread"))
 }
 
 func (s *start) onThisThread() error {
@@ -84,11 +76,11 @@ func (s *start) chooseAndFork() error {
 		return err
 	}
 	defer restoreAffinity(own)
-	s.cpus = everyCPU()
-	// A caller that has bound its own thread means the command to inherit that.
-	isBound := s.callerIsLocked && !isAffinityOfProcess(own)
-	if isBound {
-		s.cpus = own
+	if s.cpus == nil { // otherwise this thread stands in for the main one, which has chosen
+		s.cpus, s.isBound = everyCPU(), isBindingOfThread(own)
+		if s.isBound {
+			s.cpus = own
+		}
 	}
 
 	if s.v2 != nil && !CanCloneInto() {
@@ -108,7 +100,7 @@ func (s *start) chooseAndFork() error {
 	if s.v2 != nil && cloneMayIgnoreCpuset() {
 		// A kernel of that age either ignores the cpuset or drops the binding.
 		covered := s.narrowToCpuset()
-		if isBound || !covered {
+		if s.isBound || !covered {
 			return s.forkAndBind(homes)
 		}
 	}
@@ -135,21 +127,51 @@ func hasMemory(c Cgroup) bool { return slices.Contains(c.Options, "memory") }
 // forkForMainThread keeps the main thread out of a v1 memory cgroup, where the
 // whole process's memory would be charged for as long as it stayed.
 func (s *start) forkForMainThread() error {
-	if s.callerIsLocked {
-		if s.mayTrace() {
-			return s.forkTraced()
-		}
-		if s.cmd.SysProcAttr.Pdeathsig != 0 || s.cmd.SysProcAttr.Ptrace {
-			return unsupported("on cgroup v1 the main thread cannot start this command with Pdeathsig or Ptrace; start it from another locked thread")
-		}
+	attr := s.cmd.SysProcAttr
+	threadMatters := attr.Ptrace || attr.Pdeathsig != 0 || hasOwnNamespaces()
+	if threadMatters && s.mayTrace() {
+		return s.forkTraced()
+	}
+	if attr.Ptrace {
+		return unsupported("on cgroup v1 the main thread cannot start this command with Ptrace; start it from another locked thread")
 	}
 	// The goroutine cannot land on the main thread, which this one has locked.
-	s.callerIsLocked = false
 	done := make(chan error)
-	go func() { done <- s.onThisThread() }()
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		if err := s.onThisThread(); err != nil || attr.Pdeathsig == 0 {
+			done <- err
+			return
+		}
+		// The signal comes when this thread ends, so it must last as the main one would.
+		child := s.cmd.Process.Pid
+		done <- nil
+		proc.AwaitExit(child)
+	}()
 	err := <-done
 	s.stranded = false // that was the other thread
 	return err
+}
+
+// hasOwnNamespaces reports whether the calling thread, which is locked, has left a
+// namespace that the runtime's other threads are in.
+func hasOwnNamespaces() bool {
+	namespaces := func() (links []string) {
+		for _, kind := range []string{"cgroup", "ipc", "mnt", "net", "pid_for_children", "time_for_children", "uts"} {
+			link, _ := os.Readlink("/proc/thread-self/ns/" + kind) // a kernel may lack some
+			links = append(links, link)
+		}
+		return links
+	}
+	return !slices.Equal(namespaces(), onAnotherThread(namespaces))
+}
+
+// onAnotherThread is for a caller whose own thread is locked.
+func onAnotherThread[T any](ask func() T) T {
+	answer := make(chan T)
+	go func() { answer <- ask() }()
+	return <-answer
 }
 
 // forkInside has the child born in its cgroups.

@@ -37,11 +37,14 @@ func TestProbingForClone3DoesNotFork(t *testing.T) {
 	assert.Less(t, faultsOfWriting(), pages/2)
 }
 
-func TestIsLockedToThread(t *testing.T) {
-	assert.False(t, isLockedToThread())
+func TestOnlyAThreadThatBoundItselfPassesThatOn(t *testing.T) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	assert.True(t, isLockedToThread())
+	own, err := affinityOf(thisThread)
+	require.NoError(t, err)
+	assert.False(t, isBindingOfThread(own))
+	assert.True(t, isBindingOfThread(maskOf([]int{MaxCPUs - 1})))
+	assert.False(t, hasOwnNamespaces())
 }
 
 func TestPrefetchReadsNothingButPrograms(t *testing.T) {
