@@ -198,7 +198,7 @@ func TestLustreProbesBothLocationsEveryTime(t *testing.T) {
 
 func TestLustreSeesEveryWayOfChangingAFile(t *testing.T) {
 	// The reader checks a file in one way while it is new, and in another later.
-	for _, age := range []time.Duration{0, 60 * time.Millisecond} {
+	for _, settled := range []bool{false, true} {
 		root := t.TempDir()
 		path := filepath.Join(root, statsFile)
 		put(t, root, statsFile, statsText(traffic(1, 1, 0, 0)))
@@ -218,12 +218,15 @@ func TestLustreSeesEveryWayOfChangingAFile(t *testing.T) {
 			func() error { return errors.Join(os.Remove(path), os.Symlink(filepath.Join(root, "c"), path)) },
 			func() error { return errors.Join(os.Remove(path), os.Symlink(filepath.Join(root, "d"), path)) },
 		} {
-			time.Sleep(age)
+			if settled {
+				changed := unix.NsecToTimespec(time.Now().UnixNano())
+				require.Eventually(t, func() bool { return fsacct.HasSettled(changed) }, time.Minute, 10*time.Millisecond)
+			}
 			require.Zero(t, read(t, meter).Delta)
 			require.NoError(t, prepare())
 			require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
 			require.NoError(t, os.WriteFile(path, []byte(statsText(traffic(1, uint64(2+i), 0, 0))), 0o644))
-			require.Equal(t, traffic(0, 1, 0, 0), read(t, meter).Delta, "change %d after %v", i, age)
+			require.Equal(t, traffic(0, 1, 0, 0), read(t, meter).Delta, "change %d, settled: %v", i, settled)
 		}
 	}
 }

@@ -26,7 +26,7 @@ import (
 
 var watchScenarios = []scenario{
 	watchRemovesWhatEmptiedBeforeAndAfter, watchFindsAHierarchyBelowItsDir, watchWaitsForTheManagersEnd,
-	watchRemovesTheUnusedAfterItsGrace, watchSurvivesAnOverflow, watchWaitsForSlurmstepdsEnd,
+	watchRemovesTheUnusedAfterItsGrace, watchSurvivesAnOverflow, watchWaitsForSlurmstepdsEnd, claimFileTellsOfTheManagersEnd,
 }
 
 // watch returns once the first sweep is done.
@@ -94,9 +94,6 @@ func watchWaitsForTheManagersEnd(b *testbed.Bed) {
 	_, keptExits := b.Step(keeper, "2.0", 1)
 	exits[0]()
 	keptExits[0]()
-	if b.Tree == nil {
-		time.Sleep(2 * time.Second) // past the second look at a new user, so that only the event can help
-	}
 	catchUp(b, prefix)
 	step := prefix + "/uid_1000/job_1/step_0"
 	require.True(b, b.Exists(step+"/task_0"))
@@ -106,6 +103,27 @@ func watchWaitsForTheManagersEnd(b *testbed.Bed) {
 	exits[1]()
 	b.AwaitGone(prefix + "/uid_1000/job_1")
 	assert.True(b, b.Exists(prefix+"/uid_1000/job_2/step_0/task_0"))
+}
+
+// The watcher's second look at a new user can hide the lack of this event. That the
+// event alone is enough is shown in virtual time, by TestWatchIdlesUntilAManagerDies.
+func claimFileTellsOfTheManagersEnd(b *testbed.Bed) {
+	user := cgroupfs.Cgroup{Dir: b.Unified() + "/jobstep/uid_1000", Hierarchy: b.Mounts.V2(b.Sys)}
+	node := b.Node(atTop)
+	_, exits := b.Step(node, "1.0", 1)
+	exits[0]()
+	notifier, err := b.Sys.NewNotifier()
+	require.NoError(b, err)
+	defer notifier.Close()
+	id, err := notifier.Add(cgroupfs.ClaimFile(user), cgroupfs.WriterLeft)
+	require.NoError(b, err)
+
+	require.NoError(b, node.Close())
+	ctx, cancel := context.WithTimeout(b.Context(), time.Minute)
+	defer cancel()
+	events, err := notifier.Wait(ctx)
+	require.NoError(b, err)
+	assert.Contains(b, events, cgroupfs.Event{ID: id, Change: cgroupfs.WriterLeft})
 }
 
 func watchWaitsForSlurmstepdsEnd(b *testbed.Bed) {

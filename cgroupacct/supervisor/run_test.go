@@ -542,8 +542,7 @@ func TestCancelThatComesTooLateChangesNoState(t *testing.T) {
 
 	keeper := w.keepers()[0]
 	require.NoError(t, syscall.Kill(keeper, syscall.SIGSTOP))
-	step.Cancel(syscall.SIGTERM, "too late")
-	time.Sleep(2500 * time.Millisecond) // the manager waits two seconds for the keeper
+	step.Cancel(syscall.SIGTERM, "too late") // returns once it has given up on an answer
 	require.NoError(t, syscall.Kill(keeper, syscall.SIGCONT))
 	_, err = io.Copy(io.Discard, blocked)
 	require.NoError(t, err)
