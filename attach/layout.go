@@ -44,12 +44,6 @@ func (l Layout) Tasks() []Task {
 	return tasks
 }
 
-// NodeOf returns the index of the first node that has a task with this id.
-func (l Layout) NodeOf(id int) (node int, ok bool) {
-	node = slices.IndexFunc(l.Nodes, func(n Node) bool { return slices.Contains(n.TaskIDs, id) })
-	return node, node >= 0
-}
-
 func compareTasks(a, b Task) int {
 	if a.ID != b.ID {
 		return a.ID - b.ID

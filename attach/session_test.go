@@ -51,11 +51,6 @@ func TestResult(t *testing.T) {
 func TestLayoutAndProcesses(t *testing.T) {
 	order := []attach.Task{{Node: 0, ID: 0}, {Node: 1, ID: 0}, {Node: 1, ID: 1}, {Node: 2, ID: 2}, {Node: 2, ID: 3}}
 	require.Equal(t, order, heterogeneous.Tasks())
-	node, ok := heterogeneous.NodeOf(3)
-	require.True(t, ok)
-	require.Equal(t, 2, node)
-	_, ok = heterogeneous.NodeOf(4)
-	require.False(t, ok)
 
 	link := &scripted{layout: heterogeneous, processes: []attach.Process{{Task: order[4]}, {Task: order[1]}, {Task: order[0]}}}
 	require.Equal(t, []attach.Process{{Task: order[0]}, {Task: order[1]}, {Task: order[4]}}, link.open(t, attach.Config{}).Processes())

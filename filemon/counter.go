@@ -96,29 +96,29 @@ func (e *engine) readCounters(w *watch, result checkResult, began moment) {
 	}()
 }
 
-// CounterSensor alerts when counters stop growing. It takes requests that have
+// counterSensor alerts when counters stop growing. It takes requests that have
 // Counters and no other sign of life.
-type CounterSensor struct{ engine }
+type counterSensor struct{ engine }
 
-// NewCounterSensor returns a running sensor, which the caller closes.
-func NewCounterSensor(cfg Config) (*CounterSensor, error) {
+// newCounterSensor returns a running sensor, which the caller closes.
+func newCounterSensor(cfg Config) (*counterSensor, error) {
 	if err := cfg.validate(); err != nil {
 		return nil, err
 	}
-	s := &CounterSensor{}
+	s := &counterSensor{}
 	s.init(cfg, s)
 	return s, nil
 }
 
 // Start begins a watch. A bad request's error matches [ErrInvalid],
 // [ErrDuplicate] or [ErrLimit].
-func (s *CounterSensor) Start(req Request) error { return s.startWatch(req) }
+func (s *counterSensor) Start(req Request) error { return s.startWatch(req) }
 
-func (s *CounterSensor) accept(req Request) (*watch, error) {
+func (s *counterSensor) accept(req Request) (*watch, error) {
 	if !req.hasOnlyCounters() {
 		return nil, req.refuse(invalid("the counter sensor needs Counters, and none of Path, Signs and Heartbeat"))
 	}
 	return s.add(&req)
 }
 
-func (s *CounterSensor) check(w *watch, now moment) { s.finish(w, &checkResult{}, now, now) }
+func (s *counterSensor) check(w *watch, now moment) { s.finish(w, &checkResult{}, now, now) }

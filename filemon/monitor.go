@@ -21,15 +21,6 @@ type Monitor struct {
 	closed   bool
 }
 
-// NewMonitor returns a monitor that owns sensors, and tries them in that order.
-func NewMonitor(sensors ...Sensor) *Monitor {
-	m := &Monitor{sensors: slices.Clone(sensors)}
-	for _, sensor := range sensors {
-		m.names = append(m.names, fmt.Sprintf("%T", sensor))
-	}
-	return m
-}
-
 // OpenMonitor opens the registry's psensor plugins, by falling priority. It
 // leaves out those that decline and those of negative priority.
 func OpenMonitor(ctx context.Context, registry *jobstep.Registry, conf *jobstep.Conf) (*Monitor, error) {

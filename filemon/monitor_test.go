@@ -66,7 +66,13 @@ psensor/heartbeat: invalid request: the heartbeat sensor needs Heartbeat set, an
 func TestFirstSensorWins(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		first, second := newWorld(t), newWorld(t)
-		require.NoError(t, filemon.NewMonitor(first, second).Start(first.request(filemon.Request{})))
+		plugin := func(name string, priority int, sensor filemon.Sensor) jobstep.Plugin {
+			info := jobstep.PluginInfo{Name: name, Description: name, APILevel: 1, Priority: priority}
+			return filemon.PluginType.Plugin(info, func(context.Context, *jobstep.Conf) (filemon.Sensor, error) { return sensor, nil })
+		}
+		m, err := openMonitor(t, plugin("second", 1, second), plugin("first", 2, first))
+		require.NoError(t, err)
+		require.NoError(t, m.Start(first.request(filemon.Request{})))
 		require.True(t, first.Watching("job", ""))
 		require.False(t, second.Watching("job", ""))
 	})

@@ -88,9 +88,9 @@ func HeartbeatPlugin(cfg Config) jobstep.Plugin {
 	return plugin("heartbeat", "alerts when a requester's heartbeats stop", 10, cfg, NewHeartbeatSensor)
 }
 
-// CounterPlugin is psensor/counter, which makes a [CounterSensor].
+// CounterPlugin is psensor/counter, for requests whose only signs of life are Counters.
 func CounterPlugin(cfg Config) jobstep.Plugin {
-	return plugin("counter", "alerts when counters, such as CPU time, stop growing", 30, cfg, NewCounterSensor)
+	return plugin("counter", "alerts when counters, such as CPU time, stop growing", 30, cfg, newCounterSensor)
 }
 
 func plugin[S Sensor](name, description string, priority int, cfg Config, open func(Config) (S, error)) jobstep.Plugin {

@@ -2,7 +2,6 @@ package releaseagent
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -16,13 +15,6 @@ import (
 // ErrRefused matches the error for a path that the agent will not touch: one that
 // has "..", goes through a symbolic link, is no cgroup, or lies in no job hierarchy.
 var ErrRefused = errors.New("refused")
-
-// Releaser is what a manager asks of an [Agent], so that it can be replaced.
-type Releaser interface {
-	Release(ctx context.Context, dir string) (Report, error)
-	Sweep(ctx context.Context, dir string, cfg SweepConfig) (Report, error)
-	Watch(ctx context.Context, dir string, cfg WatchConfig) error
-}
 
 // Config configures an [Agent]. The zero value works.
 type Config struct {
@@ -58,8 +50,6 @@ type Agent struct {
 	mounts     cgroupfs.Mounts
 	locks      map[*cgroupfs.Hierarchy]*cgroupfs.Lock
 }
-
-var _ Releaser = (*Agent)(nil)
 
 // Open finds the hierarchies that are mounted now. It changes nothing.
 func Open(cfg Config) (*Agent, error) {

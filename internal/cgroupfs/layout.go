@@ -21,8 +21,8 @@ const (
 	ManagerLeaf = "jobstep.manager"
 
 	// KeepersLeaf is the child of the prefix in which keepers live. It is named
-	// for the uid that means no user, because the first release's managers remove
-	// an empty uid_U when they recover, and would leave any other name for good.
+	// for the uid that means no user, so that it is swept like any empty uid_U.
+	// Running keepers are found under this name, which must not change.
 	KeepersLeaf = UIDPrefix + "4294967295"
 )
 

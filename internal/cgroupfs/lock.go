@@ -27,8 +27,8 @@ const looksBeforePassing = 16
 //
 //  1. A mutex, so that only one goroutine of this process polls.
 //  2. A lock that only root can reach, which orders root's managers and agents.
-//  3. An exclusive flock on the mount point. Slurm's tools, unprivileged managers
-//     and the first release of this module know only that one.
+//  3. An exclusive flock on the mount point. Slurm's tools and unprivileged
+//     managers know only that one.
 //
 // Any user can take the flock, so it is waited for only while a trusted process
 // has it. Otherwise the Lock passes it by. The programs that know only the flock
