@@ -225,6 +225,18 @@ func TestDocsCompile(t *testing.T) {
 	}
 }
 
+// Other blocks are given their imports. This one is pasted into an empty file.
+func TestReadmesAgentBuildsAsPrinted(t *testing.T) {
+	goList(t, "./...") // so that the test cache sees a change of the library
+	blocks := readDocPage(t, "README.md").blocks
+	require.NotEmpty(t, blocks)
+	source := filepath.Join(t.TempDir(), "main.go")
+	require.NoError(t, os.WriteFile(source, []byte(blocks[0].code), 0o600))
+	output, err := exec.CommandContext(t.Context(), "go", "build", "-o", source+".out", source).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	assert.FileExists(t, source+".out")
+}
+
 func TestDocsLinksResolve(t *testing.T) {
 	for _, page := range readDocPages(t) {
 		assert.Empty(t, page.brokenLinks(t), "broken links in %s", page.path)
