@@ -305,6 +305,12 @@ var _ = func() bool {
 	if err != nil {
 		panic(err)
 	}
+	// ptrace cannot give a cgroup namespace, so on v1 another thread must stand in.
+	untraceable := exec.Command("true")
+	untraceable.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Cloneflags: unix.CLONE_NEWCGROUP}
+	if err := errors.Join(step.Start(ctx, 2, untraceable), untraceable.Wait()); err != nil {
+		panic(err)
+	}
 	// No other thread has this name, so only the main one can pass it on.
 	named := exec.Command("sh", "-c", `grep -q task_1 /proc/self/cgroup && [ "$(uname -n)" = of-main-thread ]`)
 	if err := errors.Join(unix.Unshare(unix.CLONE_NEWUTS), unix.Sethostname([]byte("of-main-thread")), step.Start(ctx, 1, named), named.Wait()); err != nil {
