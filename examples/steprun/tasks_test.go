@@ -30,3 +30,12 @@ func TestUserGetsNoneOfTheCallersVariables(t *testing.T) {
 	p.Env = append(p.Env, "SECRET=yes", "WANTED=yes", "HOME=", "USER=")
 	assert.Equal(t, "no yes no a,b /usr/local/bin:/usr/bin:/bin home user\n", p.start().exits(0))
 }
+
+func TestTasksDoNotInheritAnOuterStepsSize(t *testing.T) {
+	t.Parallel()
+	for total, want := range map[string]string{"0": "unknown\n", "6": "6\n"} {
+		p := prepare(t, "-first-task", "2", "-total-tasks", total, "--", "sh", "-c", "echo ${JOBSTEP_TOTAL_TASKS-unknown}")
+		p.Env = append(p.Env, "JOBSTEP_TOTAL_TASKS=99")
+		assert.Equal(t, want, p.start().exits(0))
+	}
+}

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"log"
 	"slices"
 	"strconv"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
 	"golang.org/x/sys/unix"
 )
 
@@ -64,6 +66,19 @@ func parseCores(text string) (float64, error) {
 	return cores, nil
 }
 
+// cpuList reads a lone number as that CPU, as taskset does and scripts rely on. It
+// warns, because in Slurm's flags that is a count.
+func cpuList(name string, cpus *[]int) func(string) error {
+	return func(text string) (err error) {
+		*cpus, err = cgroupacct.ParseCPUs(text)
+		if count, notACount := parseCount(text); err == nil && notACount == nil && count > 0 {
+			log.Printf("-%s %d is only the CPU of that number (%[2]d-%[2]d says so without this warning); for a count, give a list such as 0-%d, or -cpus-per-task",
+				name, count, count-1)
+		}
+		return err
+	}
+}
+
 // leastBareSize is 16 MiB as bytes and 16 TiB as Slurm's MiB, so a bare number from
 // there up can only mean bytes.
 const leastBareSize = 16 << 20
@@ -103,12 +118,14 @@ func parsePathOrStdout(text string) (string, error) {
 	return parsePath(text)
 }
 
+const lastSignal = 64 // SIGRTMAX
+
 // setWarning also reads Slurm's --signal=B:USR1@60, where a bare time is seconds.
 func (o *options) setWarning(text string) (err error) {
 	name, before, _ := strings.Cut(strings.ToUpper(strings.TrimSpace(text)), "@")
 	name = strings.TrimSpace(strings.TrimPrefix(name, "B:"))
 	signal := unix.SignalNum("SIG" + strings.TrimPrefix(name, "SIG"))
-	if number, err := strconv.ParseUint(name, 10, 6); err == nil {
+	if number, err := strconv.ParseUint(name, 10, 8); err == nil && number <= lastSignal {
 		signal = syscall.Signal(number)
 	}
 	o.spec.Warning = signal

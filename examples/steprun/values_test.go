@@ -1,6 +1,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -26,6 +27,23 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	assert.Equal(t, 30*time.Second, o.spec.Grace)
 	assert.Equal(t, "task=0s,filesystem=0s,taskio=0s", o.conf.Get("JobAcctGatherFrequency"))
 	assert.Equal(t, cgroupacct.Limits{Memory: 32 * mib, Allocation: cgroupacct.Allocation{Memory: 4000 * mib}}, o.spec.Limits)
+}
+
+func TestWarningTakesEverySignal(t *testing.T) {
+	assert.EqualValues(t, 64, mustParse(t, "-time", "1h", "-warn", "64@5m", "true").spec.Warning)
+	_, err := parseOptions([]string{"-time", "1h", "-warn", "65@5m", "true"})
+	assert.ErrorContains(t, err, "such as USR1@5m")
+}
+
+func TestALoneCPUIsNotTakenForACountInSilence(t *testing.T) {
+	assert.Equal(t, []int{4}, mustParse(t, "-cpus", "4", "true").spec.Limits.CPUs)
+	for _, name := range []string{"-cpus", "-alloc-cpus"} {
+		for list, warns := range map[string]bool{"4": true, "4-4": false, "0": false} {
+			p := steprun(t, name, list)
+			p.exits(exitUsage) // for want of a command
+			assert.Equal(t, warns, strings.Contains(p.stderr.String(), name+" "+list+" is only the CPU of that number"), "%s %s", name, list)
+		}
+	}
 }
 
 func FuzzFlagValues(f *testing.F) {
