@@ -17,7 +17,6 @@ type pass struct {
 	ctx     context.Context
 	cfg     SweepConfig
 	report  *Report
-	isSweep bool
 	watcher *watcher // nil unless it is the watcher's
 
 	turn     turn

@@ -14,7 +14,8 @@ import (
 // Release answers the news that the cgroup at dir has become empty. It removes it
 // and each parent that is empty then, and on a v1 cpuset fits the user's CPUs and
 // memory nodes to the jobs that are left. In a v1 tree that cgroupacct did not
-// make, a parent goes only if it has notify_on_release.
+// make, a parent goes only if it has notify_on_release, and an ended task stays
+// until its step has no process, since slurmstepd may have yet to read it.
 //
 // A cgroup that is gone is a success. So is one that has to stay: the report
 // says why.
@@ -124,6 +125,10 @@ func (p *pass) releaseParents(route []place) {
 			}
 			route = route[:stepAt]
 		}
+	}
+	if !ours && stepAt >= 0 && p.isSlurmV1Step(route[stepAt]) {
+		p.releaseSparedTasks(route[stepAt])
+		route = route[:stepAt+1]
 	}
 	p.prune(route, func(c place) bool { return ours || c.V2 || p.notifies(c) })
 }

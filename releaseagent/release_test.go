@@ -21,7 +21,7 @@ import (
 
 var releaseScenarios = []scenario{
 	releaseRefusesWhatIsNotItsOwn, releaseFollowsNotifyOnRelease, releaseCatchesUpWithEarlierTasks,
-	releaseFitsTheUsersCpuset, locateFindsTheMount,
+	releaseSparesTheTasksOfALiveSlurmStep, releaseFitsTheUsersCpuset, locateFindsTheMount,
 }
 
 func releaseRefusesWhatIsNotItsOwn(b *testbed.Bed) {
@@ -71,6 +71,20 @@ func releaseCatchesUpWithEarlierTasks(b *testbed.Bed) {
 	exits[2]()
 	assert.Contains(b, release(b, step+"/task_2").Removed, step+"/task_0")
 	assert.False(b, b.Exists(b.Memory+"/jobstep"))
+}
+
+func releaseSparesTheTasksOfALiveSlurmStep(b *testbed.Bed) {
+	prefix := b.Mkdir(b.V1("memory") + "/slurm")
+	b.Write(prefix+"/notify_on_release", "1")
+	step := prefix + "/uid_1/job_1/step_0"
+	for _, last := range []string{step + "/task_1", step + "/task_1/inner"} {
+		ended, exit := b.Mkdir(step+"/task_0"), b.Occupy(last)
+		assert.Equal(b, releaseagent.Report{Kept: []releaseagent.Kept{{Dir: ended, Reason: releaseagent.Claimed}}}, release(b, ended))
+		exit()
+		assert.Contains(b, release(b, last).Removed, ended)
+		assert.False(b, b.Exists(prefix+"/uid_1"))
+		b.Write(b.Mkdir(prefix)+"/notify_on_release", "1")
+	}
 }
 
 func releaseFitsTheUsersCpuset(b *testbed.Bed) {

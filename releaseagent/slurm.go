@@ -10,8 +10,6 @@ import (
 // reads a task's usage some time after the task has ended, so ended tasks stay for as
 // long as their step has a process in any hierarchy. A running task is still entered,
 // since a job hierarchy may be nested in it.
-//
-// The hook is not held back: the kernel calls it once, and only for a cgroup that asks.
 func (p *pass) slurmProtection(c *place) (Reason, error) {
 	if c.role == taskRole && c.inLiveSlurmStep {
 		running, err := p.populated(c.Cgroup)
@@ -20,7 +18,7 @@ func (p *pass) slurmProtection(c *place) (Reason, error) {
 		}
 		return Claimed, nil
 	}
-	if !p.isSweep || !p.isSlurmV1Step(*c) {
+	if !p.isSlurmV1Step(*c) {
 		return "", nil
 	}
 	names, _ := cgroupfs.Below(c.Mount, c.Dir)
@@ -28,7 +26,7 @@ func (p *pass) slurmProtection(c *place) (Reason, error) {
 		if h.V2 {
 			continue
 		}
-		running, err := p.hasDaemonOrTask(h.Top().Child(names...))
+		running, err := p.populated(h.Top().Child(names...))
 		if err != nil || running {
 			c.inLiveSlurmStep = running
 			return "", err
@@ -37,20 +35,23 @@ func (p *pass) slurmProtection(c *place) (Reason, error) {
 	return "", nil
 }
 
-// hasDaemonOrTask looks only where Slurm puts processes, and not into what the job has nested.
-func (p *pass) hasDaemonOrTask(step cgroupfs.Cgroup) (bool, error) {
-	p.endTurn() // the job's user owns the step, and so chooses how long the list is
-	children, err := p.sys.Subdirs(step.Dir)
+// releaseSparedTasks removes the tasks that the hook left while their step ran. The
+// kernel called for each of them then, and does not call again.
+func (p *pass) releaseSparedTasks(step place) {
+	names, err := p.sys.Subdirs(step.Dir)
 	if err != nil {
-		return false, cgroupfs.IgnoreGone(err)
+		p.fail(step, err)
+		return
 	}
-	for _, name := range append([]string{"."}, children...) {
-		pids, err := cgroupfs.Pids(p.sys, filepath.Join(step.Dir, name))
-		if err := cgroupfs.IgnoreGone(err); err != nil || len(pids) > 0 {
-			return err == nil, err
+	for _, name := range names {
+		task := p.prefix.child(step, name)
+		if task.role != taskRole || !p.notifies(task) {
+			continue
+		}
+		if entered, _ := p.enter(&task); entered {
+			p.clear(task)
 		}
 	}
-	return false, nil
 }
 
 func (p *pass) isSlurmV1Step(c place) bool {

@@ -46,7 +46,6 @@ func (a *Agent) Sweep(ctx context.Context, dir string, cfg SweepConfig) (Report,
 	targets, err := a.cgroupsAt(dir)
 	for _, target := range targets {
 		p := a.newPass(ctx, cfg, &report)
-		p.isSweep = true
 		route, arrived := p.reach(target)
 		if arrived {
 			last := route[len(route)-1]

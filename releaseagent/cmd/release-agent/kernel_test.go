@@ -78,9 +78,12 @@ func TestKernelCallsTheHook(t *testing.T) {
 	install(b, linkAs(b, "memory"))
 	step := b.Memory + "/slurm_n1/uid_1000/job_1/step_0"
 	exit0, exit1 := b.Occupy(step+"/task_0/x;echo 'a b'"), b.Occupy(step+"/task_1")
+	other := filepath.Dir(step) + "/step_1"
+	exitOther := b.Occupy(other + "/task_0")
 	exit0()
-	b.AwaitGone(step + "/task_0")
-	assert.True(t, b.Exists(step+"/task_1"))
+	exitOther()
+	b.AwaitGone(other)
+	assert.True(t, b.Exists(step+"/task_0"), "its step still runs")
 	exit1()
 	b.AwaitClean()
 
