@@ -67,8 +67,11 @@ func (s site) memoryLimits(allocated, memory, swap jobstep.Size) (jobstep.Size, 
 	share := func(percent float64) jobstep.Size { return percentOf(allocated, percent) }
 	bounded := func(size jobstep.Size) jobstep.Size {
 		// As in Slurm, a step without an allocation gets the most that any may have.
-		if s.maxRAM > 0 && (size > s.maxRAM || allocated == 0) {
-			size = s.maxRAM
+		if allocated == 0 {
+			size = cmp.Or(s.unreserved, s.maxRAM)
+		}
+		if s.maxRAM > 0 {
+			size = min(size, s.maxRAM)
 		}
 		return max(size, s.minRAM, minMemoryLimit)
 	}

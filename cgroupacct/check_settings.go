@@ -25,11 +25,19 @@ var ignoredKeys = strings.Fields(`
 	CgroupSlice CgroupJobIdPaths EnableControllers EnableExtraControllers IgnoreSystemd IgnoreSystemdOnFailure SystemdTimeout
 	ProctrackType TaskPluginParam MemLimitEnforce VSizeFactor KillWait KillOnBadExit OverTimeLimit
 	UnkillableStepProgram PropagateResourceLimits PropagateResourceLimitsExcept PropagatePrioProcess
-	DefMemPerCPU DefMemPerGPU DefMemPerNode MaxMemPerCPU MaxMemPerNode
-	AcctGatherEnergyType AcctGatherInterconnectType AcctGatherNodeFreq ProfileHDF5Dir ProfileHDF5Default`)
+	DefMemPerCPU DefMemPerGPU DefMemPerNode MaxMemPerCPU MaxMemPerNode DefCpuPerGPU MaxTasksPerNode
+	GresTypes AutoDetect AllowSpecResourcesUsage CpuFreqDef LaunchParameters UsePAM WaitTime JobFileAppend
+	AccountingStorageTRES AcctGatherEnergyType AcctGatherInterconnectType AcctGatherNodeFreq ProfileHDF5Dir ProfileHDF5Default`)
 
-// ignoredNodeKeys set CPUs and memory aside for the system, on NodeName lines.
-var ignoredNodeKeys = []string{"MemSpecLimit", "CoreSpecCount", "CpuSpecList"}
+// ignoredLineKeys are the like on lines that describe an object, by the line's first key.
+// They steer what a scheduler grants, which reaches us as an [Allocation] or a wall
+// time. File is that of a device in gres.conf.
+var ignoredLineKeys = []struct{ line, keys string }{
+	{"NodeName", "MemSpecLimit CoreSpecCount CpuSpecList CpuBind Gres RestrictedCoresPerGPU File AutoDetect"},
+	{"Name", "File"},
+	{"PartitionName", `DefaultTime MaxTime OverTimeLimit GraceTime CpuBind MaxCPUsPerNode DefCpuPerGPU
+		DefMemPerCPU DefMemPerGPU DefMemPerNode MaxMemPerCPU MaxMemPerNode`},
+}
 
 // settings names the ignored keys of conf, from which s was read.
 func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
@@ -86,12 +94,12 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 	for _, key := range ignoredKeys {
 		nameKey(key, "")
 	}
-	nodes := conf.Records("NodeName")
-	for _, key := range ignoredNodeKeys {
-		for _, node := range nodes {
-			if setting, ok := node.Lookup(key); ok {
-				name(setting, "")
-				break
+	heedsMemSpecLimit := s.unreserved > 0 && (s.constrainRAM == yes || s.constrainSwap == yes)
+	for _, kind := range ignoredLineKeys {
+		lines := conf.Records(kind.line)
+		for _, key := range strings.Fields(kind.keys) {
+			if key != "MemSpecLimit" || !heedsMemSpecLimit {
+				name(firstSetting(lines, key), "")
 			}
 		}
 	}
@@ -107,6 +115,16 @@ func (s site) settings(conf *jobstep.Conf, memoryIsV1 bool) Finding {
 		return supported(FeatureSettings, "no key is ignored")
 	}
 	return lacking(FeatureSettings, "ignored: "+strings.Join(ignored, ", "), "have the manager do what these keys ask, where the site relies on them")
+}
+
+// firstSetting returns the zero Setting if none of the lines has the key.
+func firstSetting(lines []jobstep.Record, key string) jobstep.Setting {
+	for _, line := range lines {
+		if setting, ok := line.Lookup(key); ok {
+			return setting
+		}
+	}
+	return jobstep.Setting{}
 }
 
 // limitsOn says whether a host with those findings can do what the Constrain keys ask.

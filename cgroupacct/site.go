@@ -23,6 +23,7 @@ type site struct {
 	ramPercent, swapPercent float64      // of the allocated memory
 	minRAM, maxRAM          jobstep.Size // of a limit that the site sets; a maxRAM of 0 is none
 	maxTotal                jobstep.Size // likewise, of memory and swap together
+	unreserved              jobstep.Size // the node's memory less its MemSpecLimit, or 0 without one
 	swappiness              int
 	hasSwappiness           bool
 	sharing                 proctree.Sharing
@@ -44,8 +45,14 @@ const (
 )
 
 func readSite(conf *jobstep.Conf) (site, error) {
-	configured := realMemory(conf)
+	configured := nodeMemory(conf, "RealMemory")
+	if configured == 1<<20 {
+		configured = 0 // Slurm's default, which sites also spell out: memory is not scheduled
+	}
 	s := site{ramPercent: 100, minRAM: defaultMinRAM, maxRAM: configured}
+	if reserved := nodeMemory(conf, "MemSpecLimit"); 0 < reserved && reserved < configured {
+		s.unreserved = configured - reserved
+	}
 	var errs []error
 	read := func(key string, parse func(value string) error) {
 		setting, _ := conf.Lookup(key)
@@ -154,14 +161,13 @@ func shareOfNodeInto(share *jobstep.Size, configured jobstep.Size) func(string) 
 	}
 }
 
-// realMemory returns the RealMemory of this host's NodeName line, or 0. Slurm's
-// default of 1 MiB, which sites also spell out, means that memory is not scheduled.
-func realMemory(conf *jobstep.Conf) jobstep.Size {
+// nodeMemory returns a key in MiB of this host's NodeName line, or 0.
+func nodeMemory(conf *jobstep.Conf, key string) jobstep.Size {
 	host, _ := os.Hostname() // without one, no line matches
 	short, _, _ := strings.Cut(host, ".")
 	var byDefault string
 	for _, line := range conf.Records("NodeName") {
-		memory, _ := line.Lookup("RealMemory")
+		memory, _ := line.Lookup(key)
 		hostnames, _ := line.Lookup("NodeHostname")
 		hosts := cmp.Or(hostnames.Value, line[0].Value)
 		switch text := cmp.Or(memory.Value, byDefault); {
@@ -169,7 +175,7 @@ func realMemory(conf *jobstep.Conf) jobstep.Size {
 			byDefault = text
 		case slurmconf.ListsHost(hosts, short) || slurmconf.ListsHost(hosts, host):
 			mebibytes, err := strconv.ParseUint(text, 10, 40)
-			if err != nil || mebibytes <= 1 {
+			if err != nil {
 				return 0
 			}
 			return jobstep.Size(mebibytes << 20)

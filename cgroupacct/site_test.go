@@ -54,6 +54,10 @@ func TestEnforcedMemory(t *testing.T) {
 		{both + "MaxRAMPercent=50" + nodes + " RealMemory=1", 0, sizes{}, sizes{half, 0}},
 		{both + "AllowedRAMSpace=150" + nodes, 900 * mib, sizes{}, sizes{1000 * mib, 0}},
 		{both + "\nNodeName=alias RealMemory=200 NodeHostname=" + host, 0, sizes{}, sizes{200 * mib, 0}},
+		{both + nodes + " MemSpecLimit=100", 0, sizes{}, sizes{900 * mib, 0}},
+		{both + "MaxRAMPercent=50" + nodes + " MemSpecLimit=100", 0, sizes{}, sizes{500 * mib, 0}},
+		{both + "\nNodeName=DEFAULT MemSpecLimit=100" + nodes, 0, sizes{}, sizes{900 * mib, 0}},
+		{both + nodes + " MemSpecLimit=100", 200 * mib, sizes{}, sizes{200 * mib, 0}},
 		{"MaxRAMPercent=50" + nodes, 0, sizes{}, sizes{}},
 		{both + "AllowedSwapSpace=50 MaxSwapPercent=80" + nodes, 100 * mib, sizes{}, sizes{100 * mib, 50 * mib}},
 		{both + "AllowedSwapSpace=50 MaxSwapPercent=80" + nodes, 700 * mib, sizes{}, sizes{700 * mib, 100 * mib}},
@@ -110,6 +114,9 @@ func TestCheckNamesIgnoredKeys(t *testing.T) {
 	}
 	const honoured = "ConstrainSwapSpace=yes MemorySwappiness=5 ConstrainCores=no CgroupPrefix=/a CgroupMountpoint=/sys/fs/cgroup"
 	assert.True(t, settings(cgrouptest.NewV1(t), "cgroup.conf", honoured).Supported)
+	host, err := os.Hostname()
+	require.NoError(t, err)
+	assert.True(t, settings(cgrouptest.NewV2(t), "slurm.conf", "ConstrainRAMSpace=yes\nNodeName="+host+" RealMemory=99 MemSpecLimit=9").Supported)
 	for _, c := range []struct{ file, text, want string }{
 		{"cgroup.conf", honoured, "MemorySwappiness on cgroup v2 (cgroup.conf:1)"},
 		{"cgroup.conf", "maxswappercent=90\nConstrainRAM=yes", "maxswappercent without ConstrainSwapSpace=yes (cgroup.conf:1), ConstrainRAM (cgroup.conf:2)"},
@@ -120,6 +127,9 @@ func TestCheckNamesIgnoredKeys(t *testing.T) {
 		{"cgroup.conf", "AllowedRAMSpace=90", "AllowedRAMSpace without ConstrainRAMSpace=yes (cgroup.conf:1)"},
 		{"slurm.conf", "SlurmdPort=1\nJobAcctGatherParams=UsePss,OverMemoryKill", `JobAcctGatherParams="OverMemoryKill" (slurm.conf:2)`},
 		{"slurm.conf", "NodeName=a MemSpecLimit=9\nNodeName=b MemSpecLimit=9", "MemSpecLimit (slurm.conf:1)"},
+		{"slurm.conf", "GresTypes=gpu\nNodeName=a Gres=gpu:2 CoreSpecCount=1", "GresTypes (slurm.conf:1), CoreSpecCount (slurm.conf:2), Gres (slurm.conf:2)"},
+		{"gres.conf", "Name=gpu File=/dev/nvidia0\nNodeName=a Name=gpu File=/dev/nvidia1", "File (gres.conf:2), File (gres.conf:1)"},
+		{"slurm.conf", "PartitionName=p Nodes=a MaxTime=60 DefMemPerCPU=100", "MaxTime (slurm.conf:1), DefMemPerCPU (slurm.conf:1)"},
 	} {
 		finding := settings(cgrouptest.NewV2(t), c.file, c.text)
 		assert.False(t, finding.Supported)
