@@ -168,9 +168,9 @@ func (j *Job) ID() string { return j.job.ID() }
 // UID returns the job's [JobConfig.UID].
 func (j *Job) UID() uint32 { return j.job.UID() }
 
-// SetLimits is [Step.SetLimits] for the job. The kernel does not tell what another
-// holder or an earlier manager asked for, so Memory replaces their Swap too, and any
-// list of devices all of theirs.
+// SetLimits is [Step.SetLimits] for the job. Once another holder or an earlier manager
+// has set device rules, a list of devices adds to them, and only [Lift] gives a device
+// back. Memory replaces their Swap too.
 func (j *Job) SetLimits(ctx context.Context, change Limits) error {
 	return j.locked(ctx, "set the limits of", func() error {
 		if j.released {

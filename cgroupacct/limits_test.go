@@ -33,6 +33,7 @@ var limitsSuite = map[string]func(*world){
 	"JobLimitsBite":             jobLimitsBite,
 	"JobOutlastsItsSteps":       jobOutlastsItsSteps,
 	"JobIsShared":               jobIsSharedByTwoManagers,
+	"JobKeepsOthersDeviceRules": jobKeepsAnotherHoldersDeviceRules,
 	"JobIsRecovered":            jobIsRecovered,
 	"JobLimitReachesIdleStep":   jobLimitReachesAnIdleStep,
 	"StartHeedsForeignFreeze":   startHeedsAnotherProgramsFreeze,
@@ -336,6 +337,30 @@ func jobIsSharedByTwoManagers(w *world) {
 	assert.NotEmpty(w, w.find("job_7"), "the other manager still holds it")
 	require.NoError(w, other.Close())
 	assert.Empty(w, w.find("job_7"))
+}
+
+func jobKeepsAnotherHoldersDeviceRules(w *world) {
+	node := w.open()
+	first := w.openJob(node, cgroupacct.Limits{AllowDevices: []string{gpu0}, DenyDevices: []string{"/dev/full"}})
+	p := w.probe(create(w.T, node, stepID, cgroupacct.StepConfig{}), 0)
+	second := w.openJob(w.open(), cgroupacct.Limits{DenyDevices: []string{"/dev/zero"}})
+	p.isRefused(demand{Device: gpu1}, demand{Device: "/dev/full"}, demand{Device: "/dev/zero"})
+	require.NoError(w, second.SetLimits(w.Context(), cgroupacct.Limits{AllowDevices: []string{gpu0, gpu1}}))
+	require.NoError(w, first.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{"/dev/full", "/dev/random"}}))
+	p.isRefused(demand{Device: gpu1}, demand{Device: "/dev/full"}, demand{Device: "/dev/zero"}, demand{Device: "/dev/random"})
+	p.isGranted(demand{Device: gpu0})
+
+	// This holder has set no rules, as after a recovery.
+	third := w.openJob(w.open(), cgroupacct.Limits{})
+	err := third.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{gpu0}, Lift: cgroupacct.Lift{Devices: true}})
+	if w.layout != cgrouptest.V2 {
+		assert.ErrorIs(w, err, errors.ErrUnsupported)
+		return
+	}
+	require.NoError(w, err)
+	p.isRefused(demand{Device: gpu0})
+	require.NoError(w, third.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{gpu1}}))
+	p.isGranted(demand{Device: gpu0}, demand{Device: "/dev/zero"})
 }
 
 func jobIsRecovered(w *world) {

@@ -175,6 +175,18 @@ func (k *kernel) LimitDevices(c cgroupfs.Cgroup, rules kernelapi.DeviceRules) er
 	})
 }
 
+func (k *kernel) DeviceRules(c cgroupfs.Cgroup) (rules kernelapi.DeviceRules, err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	err = k.onCgroup(OpRead, c.Dir, func(c *cgroup) error {
+		if len(c.devices) > 0 {
+			rules = c.devices[len(c.devices)-1]
+		}
+		return nil
+	})
+	return rules, err
+}
+
 // FindDevice makes a device up for any path in /dev, and never asks the real host.
 func (k *kernel) FindDevice(name string) (kernelapi.Device, error) {
 	name = path.Clean(name)

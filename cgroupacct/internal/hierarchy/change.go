@@ -22,7 +22,7 @@ type limiter struct {
 	meter     *meter
 	processes *control.Processes
 	freezer   *control.Freezer
-	devices   *kernel.DeviceRules // in force, or nil if unknown
+	devices   *kernel.DeviceRules // that it set last, or nil if unknown
 }
 
 // SetLimits changes the step's limits. No process may be joining the step, and
@@ -150,24 +150,22 @@ func (l *limiter) movePid(pid int, c cgroupfs.Cgroup) error {
 	return nil
 }
 
-// changeDevices writes a plan's device rules, unless they are known to be in force.
+// changeDevices writes a plan's device rules.
 func (l *limiter) changeDevices(ctx context.Context, p plan) error {
 	t := l.driver.controllers[limit.DevicesController]
 	c, has := l.partIn(t)
-	known := l.devices
-	unchanged := known != nil && p.Devices.Within(*known) && known.Within(p.Devices)
-	if !has || unchanged || (p.Devices.IsZero() && !p.Lift.Devices) {
+	if !has || (p.Devices.IsZero() && !p.Lift.Devices) {
 		return nil
 	}
 	if l.holdsJob() {
-		c = c.Parent()
-		if !t.V2 && known != nil && !p.Devices.Within(*known) {
-			return failure.Unsupported("on cgroup v1 a job cannot be given a device that it was denied")
-		}
+		return t.lock.Do(ctx, func() error { return l.changeJobDevices(c.Parent(), p) })
+	}
+	if l.devices != nil && l.devices.Equal(p.Devices) {
+		return nil
 	}
 	l.devices = nil // a failure may leave some of the rules
 	var err error
-	if t.V2 || l.holdsJob() {
+	if t.V2 {
 		err = l.driver.kernel.LimitDevices(c, p.Devices)
 	} else {
 		err = l.freezer.WhileFrozen(func() error { return l.replaceDevicesV1(ctx, t, c, p.Devices) })
@@ -176,6 +174,28 @@ func (l *limiter) changeDevices(ctx context.Context, p plan) error {
 		l.devices = &p.Devices
 	}
 	return err
+}
+
+// changeJobDevices replaces only the rules that this holder set by itself. It adds to
+// any others, unless the plan lifts them. The lock keeps other holders out meanwhile.
+func (l *limiter) changeJobDevices(job cgroupfs.Cgroup, p plan) error {
+	inForce, err := l.driver.kernel.DeviceRules(job)
+	if err != nil {
+		return err
+	}
+	rules := p.Devices
+	areOwn := l.devices != nil && l.devices.Equal(inForce)
+	if !areOwn && !p.Lift.Devices {
+		rules = rules.And(inForce)
+	}
+	if !job.V2 && !rules.Within(inForce) {
+		return failure.Unsupported("on cgroup v1 a job cannot be given a device that it was denied")
+	}
+	if err := l.driver.kernel.LimitDevices(job, rules); err != nil {
+		return err
+	}
+	l.devices = &p.Devices
+	return nil
 }
 
 // replaceDevicesV1 takes the task cgroups away for a moment, because the kernel

@@ -116,7 +116,7 @@ func (f *footprint) createPart(t *tree, step cgroupfs.Cgroup, p plan) error {
 	}
 	// Before the hold is there, since v1 takes any device rules only without children.
 	if err == nil && f.holdsJob() {
-		err = f.driver.limitNew(t, step.Parent(), p)
+		err = f.driver.limitJob(t, step.Parent(), p)
 	}
 	if err != nil {
 		return errors.Join(err, t.prune(step.Parent()))

@@ -235,11 +235,8 @@ func (j *Job) SetLimits(ctx context.Context, limits limit.Limits, steps Joiner) 
 	if err := d.extendSteps(ctx, j.UID(), j.ID(), p, steps); err != nil {
 		return err
 	}
-	// Another holder may have set limits in further trees, or other device rules.
+	// Another holder may have set limits in further trees.
 	p.trees = distinctTrees(append(p.trees, d.treesOfJob(j.UID(), cgroupfs.JobPrefix+j.ID())...)...)
-	if t := d.controllers[limit.DevicesController]; t != nil && t.V2 {
-		j.hold.devices = nil
-	}
 	return j.hold.change(ctx, p)
 }
 

@@ -41,6 +41,18 @@ func (d *Driver) limitNew(t *tree, c cgroupfs.Cgroup, p plan) error {
 	return d.writerIn(t).Init(c, p.Plan)
 }
 
+// limitJob is limitNew for a job, whose other holders' device rules stay.
+func (d *Driver) limitJob(t *tree, job cgroupfs.Cgroup, p plan) error {
+	if !p.Devices.IsZero() {
+		inForce, err := d.kernel.DeviceRules(job)
+		if err != nil {
+			return err
+		}
+		p.Devices = p.Devices.And(inForce)
+	}
+	return d.limitNew(t, job, p)
+}
+
 func (d *Driver) writerIn(t *tree) limit.Writer {
 	return limit.Writer{
 		Files: d.sys, Kernel: d.kernel, Tree: limitedTree{t, d.controllers},

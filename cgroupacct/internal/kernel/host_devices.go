@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -60,10 +61,44 @@ func (h host) LimitDevices(c cgroupfs.Cgroup, rules DeviceRules) error {
 	} else {
 		err = h.limitDevicesV1(c, rules)
 	}
+	if err == nil {
+		err = h.noteDeviceRules(c, rules)
+	}
 	if errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOSYS) {
 		return fmt.Errorf("%w; device rules need root, and on cgroup v2 the bpf system call: %w", err, errors.ErrUnsupported)
 	}
 	return err
+}
+
+// rulesAttribute holds a copy of a cgroup's device rules, since the kernel does not
+// tell them: v2 has only a program, and v1 lists no denials. Only root can write it.
+const rulesAttribute = "trusted.jobstep.devices"
+
+func (h host) noteDeviceRules(c cgroupfs.Cgroup, rules DeviceRules) error {
+	// Lifting rules where there are none takes no privilege.
+	if noted, err := h.DeviceRules(c); err == nil && noted.Equal(rules) {
+		return nil
+	}
+	text, err := json.Marshal(rules)
+	if err == nil {
+		err = unix.Setxattr(c.Dir, rulesAttribute, text, 0)
+	}
+	if err != nil {
+		return &fs.PathError{Op: "note the device rules of", Path: c.Dir, Err: err}
+	}
+	return nil
+}
+
+func (host) DeviceRules(c cgroupfs.Cgroup) (rules DeviceRules, err error) {
+	text := make([]byte, 64<<10) // the most that an attribute can hold
+	n, err := unix.Getxattr(c.Dir, rulesAttribute, text)
+	if err == nil {
+		err = json.Unmarshal(text[:n], &rules)
+	}
+	if err != nil && !errors.Is(err, unix.ENODATA) {
+		return rules, &fs.PathError{Op: "read the device rules of", Path: c.Dir, Err: err}
+	}
+	return rules, nil
 }
 
 func (h host) limitDevicesV2(c cgroupfs.Cgroup, rules DeviceRules) error {

@@ -21,6 +21,8 @@ type Limiter interface {
 	// LimitDevices replaces the cgroup's rules. On v1, while it has children,
 	// whatever was denied before stays denied.
 	LimitDevices(c cgroupfs.Cgroup, rules DeviceRules) error
+	// DeviceRules returns what LimitDevices last gave the cgroup, in any process.
+	DeviceRules(c cgroupfs.Cgroup) (DeviceRules, error)
 	// FindDevice returns the device that a path leads to.
 	FindDevice(path string) (Device, error)
 }
@@ -36,13 +38,17 @@ const (
 
 // Device is a device as the kernel knows it, whatever path leads to it.
 type Device struct {
-	Block        bool
-	Major, Minor int64
+	Block bool  `json:"block,omitzero"`
+	Major int64 `json:"major"`
+	Minor int64 `json:"minor"`
 }
 
 // DeviceRules says which devices may be opened: those in Allow, or all if it is
-// empty, but none in Deny.
-type DeviceRules struct{ Allow, Deny []Device }
+// empty, but none in Deny. Its JSON form is stored with the cgroup.
+type DeviceRules struct {
+	Allow []Device `json:"allow,omitempty"`
+	Deny  []Device `json:"deny,omitempty"`
+}
 
 // IsZero reports whether the rules allow everything.
 func (r DeviceRules) IsZero() bool { return len(r.Allow)+len(r.Deny) == 0 }
@@ -61,6 +67,25 @@ func (r DeviceRules) Within(other DeviceRules) bool {
 		return !slices.ContainsFunc(r.Allow, func(d Device) bool { return r.Allows(d) && !other.Allows(d) })
 	}
 	return len(other.Allow) == 0 && !slices.ContainsFunc(other.Deny, r.Allows)
+}
+
+// Equal reports whether r and other allow the same devices.
+func (r DeviceRules) Equal(other DeviceRules) bool { return r.Within(other) && other.Within(r) }
+
+// And returns rules that allow only what both r and other do. Two lists of allowed
+// devices must have one in common, as those of all plans do.
+func (r DeviceRules) And(other DeviceRules) DeviceRules {
+	both := DeviceRules{Allow: other.Allow, Deny: slices.Clone(r.Deny)}
+	if len(r.Allow) > 0 {
+		listed := DeviceRules{Allow: other.Allow}
+		both.Allow = slices.DeleteFunc(slices.Clone(r.Allow), func(d Device) bool { return !listed.Allows(d) })
+	}
+	for _, d := range other.Deny {
+		if !slices.Contains(both.Deny, d) {
+			both.Deny = append(both.Deny, d)
+		}
+	}
+	return both
 }
 
 // HugePageName spells a page size as the names of the hugetlb files do.
