@@ -1,6 +1,7 @@
 package filemon
 
 import (
+	"errors"
 	"fmt"
 	"time"
 )
@@ -98,7 +99,7 @@ func (a Alert) String() string {
 
 // reasonText keeps a counter's failure from sending anyone to look at the storage.
 func (a Alert) reasonText() string {
-	if a.Reason == NotAnswering && a.Counters != "" && a.Mount == "" {
+	if a.Reason == NotAnswering && a.Counters != "" && a.Mount == "" && !errors.Is(a.Err, errBlocked) {
 		return "counter not answering"
 	}
 	return string(a.Reason)

@@ -10,7 +10,7 @@ import (
 // Attendant returns an attendant that keeps the watch req for each step that it
 // attends, and stops the step as [jobstep.StepStalled] for the job's own fault.
 // Each of the step's metrics that is given, such as cgroupacct.CPUUser, is one
-// more sign of life.
+// more sign of life. A step with a thread that waits for any storage is not blamed.
 //
 // The watch has the step's id as its Requester and the step's User, and repeats.
 // It counts only while the step runs and is not suspended, and starts afresh
@@ -61,6 +61,9 @@ func (a *attendant) Attend(_ context.Context, step jobstep.AttendedStep) (jobste
 	w, err := a.engine.checker.accept(req)
 	if err != nil {
 		return nil, err
+	}
+	if step.Pids != nil && a.engine.kernelFiles != nil {
+		w.needRare().threads = &blockedThreads{kernelFiles: a.engine.kernelFiles, pids: step.Pids}
 	}
 	a.engine.pause(w)
 	return &attendance{engine: a.engine, watch: w, tasksLeft: len(step.Tasks)}, nil

@@ -3,8 +3,10 @@ package filemon_test
 import (
 	"context"
 	"fmt"
+	"io/fs"
 	"syscall"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -43,7 +45,7 @@ func (w *world) attend(attendant jobstep.Attendant) (*drivenStep, error) {
 	var err error
 	d.Attendance, err = attendant.Attend(w.t.Context(), jobstep.AttendedStep{
 		ID: jobstep.MustStepID("7.0"), User: jobstep.User{UID: 7, GID: 8, Groups: []uint32{9}},
-		Tasks: []int{4, 5}, Accounting: d, Control: d,
+		Tasks: []int{4, 5}, Accounting: d, Control: d, Pids: func(int) ([]int, error) { return []int{40, 41}, nil },
 	})
 	return d, err
 }
@@ -83,6 +85,61 @@ func TestAttendantWatchesCPUTime(t *testing.T) {
 			d.running()
 			require.Regexp(t, `^32s stalled: .*counters "cpu_nanoseconds" of "7.0"`, <-d.stops)
 		})
+	}
+}
+
+// threadOf41 is a /proc in which one thread's state and CPU time depend on the clock.
+type threadOf41 func() (state string, ticks int)
+
+func (thread threadOf41) Open(name string) (fs.File, error) {
+	state, ticks := thread()
+	const stat = "%d (a) D (b) %s 1 41 41 0 -1 0 0 0 0 0 0 %d 0 0 20 0 2 0 100\n"
+	return fstest.MapFS{
+		"proc/41/task/41/stat": {Data: fmt.Appendf(nil, stat, 41, "S", 0)},
+		"proc/41/task/42/stat": {Data: fmt.Appendf(nil, stat, 42, state, ticks)},
+	}.Open(name)
+}
+
+func TestAttendantSparesAStepThatWaitsForOtherStorage(t *testing.T) {
+	cpu := []jobstep.Metric{cpuMetric}
+	for _, c := range []struct {
+		request filemon.Request
+		metrics []jobstep.Metric
+		state   string // from 30 s to 60 s
+		runs    bool
+		want    []string
+	}{
+		{filemon.Request{Misses: 2}, cpu, "D", false, []string{"37s storage not answering", "1m0s recovered", "1m2s stalled"}},
+		{filemon.Request{Misses: 1}, cpu, "I", false, []string{"37s storage not answering", "1m0s recovered", "1m1s stalled"}},
+		{filemon.Request{Misses: 2}, cpu, "S", false, []string{"32s stalled"}},
+		{filemon.Request{Misses: 40, Timeout: 5 * time.Second, Path: logFile, Signs: filemon.Size}, nil, "D", false,
+			[]string{"36s storage not answering", "1m0s recovered", "1m40s stalled"}},
+		{filemon.Request{Misses: 40, Path: logFile, Signs: filemon.Size}, nil, "D", true, []string{"41s stalled"}},
+	} {
+		var began time.Time
+		thread := threadOf41(func() (string, int) {
+			second := int(time.Since(began).Seconds())
+			switch {
+			case second < 30 || second >= 60:
+				return "S", 0
+			case c.runs:
+				return c.state, second
+			}
+			return c.state, 7
+		})
+		inWorld(t, func(t *testing.T, w *world) {
+			began = w.began
+			w.fs.Append(logFile, 1)
+			c.request.Interval, c.request.Handler = time.Second, w.record
+			d := w.mustAttend(c.request, c.metrics...)
+			d.running()
+			w.until(120)
+			w.expect(c.want...)
+			require.Len(t, d.stops, 1)
+			if first := w.all()[0]; first.Reason == filemon.NotAnswering {
+				require.Contains(t, first.String(), `storage not answering: "thread 42 is blocked in the kernel"`)
+			}
+		}, func(cfg *filemon.Config) { cfg.KernelFiles = thread })
 	}
 }
 

@@ -79,13 +79,16 @@ func (w *watch) counterNames() string {
 func (e *engine) readCounters(w *watch, result checkResult, began moment) {
 	ctx, cancel := context.WithTimeout(context.Background(), w.timeout)
 	w.stage, w.rare.cancelRead = running, cancel
-	counters := w.rare.counters
+	counters, threads, needsThreads := w.rare.counters, w.rare.threads, w.needsThreads(&result)
 	go func() {
 		defer cancel()
 		for i := range counters {
 			grew, err := counters[i].grew(ctx)
 			result.counterGrew = result.counterGrew || grew
 			result.counterErr = errors.Join(result.counterErr, err)
+		}
+		if needsThreads && !result.counterGrew {
+			threads.look(ctx, &result)
 		}
 		e.mu.Lock()
 		defer e.mu.Unlock()

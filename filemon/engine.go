@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"os"
 	"sync"
 	"time"
 
@@ -25,6 +26,7 @@ type engine struct {
 	checker         checker
 	logger          *slog.Logger
 	maxPerRequester int
+	kernelFiles     fs.FS // nil beside a made-up FS that has none
 
 	mu         sync.Mutex
 	closed     bool
@@ -86,6 +88,10 @@ func (e *engine) init(cfg Config, c checker) {
 	e.checker = c
 	e.logger = cfg.Logger
 	e.maxPerRequester = cmp.Or(cfg.MaxPerRequester, 1<<20)
+	e.kernelFiles = cfg.KernelFiles
+	if cfg.FS == nil && cfg.KernelFiles == nil {
+		e.kernelFiles = os.DirFS("/")
+	}
 	e.clock = newClock(cfg.Now)
 	e.watches = make(map[watchKey]*watch)
 	e.requesters = make(map[string]*requester)

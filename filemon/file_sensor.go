@@ -2,8 +2,6 @@ package filemon
 
 import (
 	"cmp"
-	"io/fs"
-	"os"
 	"slices"
 
 	"github.com/jobstep/jobstep/filemon/internal/hostfs"
@@ -17,7 +15,6 @@ import (
 type FileSensor struct {
 	engine
 	storage         storage
-	kernelFiles     fs.FS
 	threadsPerMount int
 	blameUnseen     bool
 
@@ -40,12 +37,9 @@ func Open(cfg Config) (*FileSensor, error) {
 		return nil, err
 	}
 	s := &FileSensor{
-		storage: storage, kernelFiles: cfg.KernelFiles, threadsPerMount: cmp.Or(cfg.ThreadsPerMount, 8),
+		storage: storage, threadsPerMount: cmp.Or(cfg.ThreadsPerMount, 8),
 		queues: make(map[int]*mountQueue), blameUnseen: cfg.BlameWhenStorageUnseen,
 		lustreViews: make(map[string]lustre.View), warnedOfLustre: make(map[string]bool),
-	}
-	if cfg.FS == nil && cfg.KernelFiles == nil {
-		s.kernelFiles = os.DirFS("/")
 	}
 	s.init(cfg, s)
 	return s, nil

@@ -1,6 +1,7 @@
 package filemon_test
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/filemon"
 )
 
@@ -112,6 +114,33 @@ func TestMountThatNeverAnswers(t *testing.T) {
 		require.Empty(t, alerts)
 	})
 }
+
+func TestMountThatBlocksAStepWithoutAWatchedFile(t *testing.T) {
+	inPrivateMounts(t, func(dir string) {
+		_, abort := mountFUSE(t, dir, unix.S_IFDIR)
+		defer abort()
+		task := exec.Command("sh", "-c", `test -e "$0/file"; exec sleep 600`, dir)
+		require.NoError(t, task.Start())
+		defer func() { _, _ = task.Process.Kill(), task.Wait() }()
+
+		var job nfsJob
+		idle := filemon.Counter{Name: "idle", Read: func(context.Context) (uint64, error) { return 0, nil }}
+		attendance, err := openSensor(t, filemon.Config{}).Attendant(filemon.Request{
+			Counters: []filemon.Counter{idle}, Interval: 20 * time.Millisecond, Timeout: time.Second, Handler: job.record,
+		}).Attend(t.Context(), jobstep.AttendedStep{
+			Control: unstoppable{}, Pids: func(int) ([]int, error) { return []int{task.Process.Pid}, nil },
+		})
+		require.NoError(t, err)
+		attendance.(jobstep.RunObserver).Running()
+		eventually(t, func() bool { return job.lastReason() == filemon.NotAnswering })
+		abort()
+		eventually(t, func() bool { return job.lastReason() == filemon.Stalled })
+	})
+}
+
+type unstoppable struct{ jobstep.StepControl }
+
+func (unstoppable) Stop(jobstep.StepState, string) {}
 
 func TestMountReplacedAfterItHung(t *testing.T) {
 	inPrivateMounts(t, func(dir string) {

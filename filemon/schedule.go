@@ -157,9 +157,9 @@ func (e *engine) expire(w *watch, late time.Duration, now moment) {
 	e.raise(w, NotAnswering, &result, now)
 }
 
-// finish takes in what the sensor found, and goes on to the watch's counters.
+// finish takes in what the sensor found, and goes on to the watch's counters and threads.
 func (e *engine) finish(w *watch, result *checkResult, began, now moment) {
-	if w.hasCounters() {
+	if w.hasCounters() || w.needsThreads(result) {
 		e.readCounters(w, *result, began)
 	} else {
 		e.conclude(w, result, began, now)

@@ -47,8 +47,8 @@ type Beater interface {
 type Config struct {
 	// FS is where the file sensor looks; nil means the host's file systems.
 	FS FS
-	// KernelFiles is the tree, holding proc/ and sys/, in which the file sensor
-	// reads the states of Lustre's targets. nil means the host's, unless FS is set.
+	// KernelFiles is the tree, holding proc/ and sys/, in which a sensor reads the states
+	// of Lustre's targets and of a step's threads. nil means the host's, unless FS is set.
 	KernelFiles fs.FS
 	// BlameWhenStorageUnseen lets a job be blamed although Lustre's targets cannot
 	// be read, as without root. An outage can then end a healthy job.

@@ -54,6 +54,7 @@ type rareFields struct {
 	linksTaken int // by the check under way
 
 	counters   []counterState
+	threads    *blockedThreads    // of an attendant's step
 	cancelRead context.CancelFunc // set while the counters are being read
 
 	inOutage    bool // the latest check returned, and found an outage
