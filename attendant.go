@@ -108,7 +108,17 @@ type StepControl interface {
 	// [OutputObserver]. At first they do not, and an observer that falls behind
 	// by more than the step's buffer misses output. They stop waiting for good if
 	// one call outlasts the attendant's timeout, which each PaceOutput starts anew.
+	// Nor do they wait for more than 20 seconds for a manager that hangs.
 	PaceOutput(wait bool)
+}
+
+// OutputSwitch is a [StepControl] that can spare an [OutputObserver] the output that
+// nobody wants. The supervisor's is one.
+type OutputSwitch interface {
+	// WantOutput turns the calls of Output off or on, and does not block. At first they
+	// are on. Turned on again, they repeat what the step still buffers, also of tasks that
+	// have exited. caughtUp is closed after that, or when the step has nothing more to tell.
+	WantOutput(wanted bool) (caughtUp <-chan struct{})
 }
 
 // StepState says how a step ended.
@@ -120,7 +130,7 @@ const (
 	StepFailed      StepState = "failed"        // a task did not, or could not start
 	StepCancelled   StepState = "cancelled"     // by the manager
 	StepTimeout     StepState = "timeout"       // its wall time ran out
-	StepOutOfMemory StepState = "out_of_memory" // it failed after an OOM kill
+	StepOutOfMemory StepState = "out_of_memory" // the kernel killed a process of it for memory
 	StepStalled     StepState = "stalled"       // a sensor saw no sign of life
 	StepLost        StepState = "lost"          // its keeper died, or the node restarted
 )

@@ -227,12 +227,13 @@ func killAndSampleReachAnyDepth(b *testbed.Bed) {
 
 func startKeeper(b *testbed.Bed, step *cgroupacct.Step) (keeper *exec.Cmd, end func()) {
 	keeper = exec.Command("sleep", "3600")
-	require.NoError(b, kept.Of(step).StartKeeper(b.Context(), keeper))
+	require.NoError(b, keeper.Start())
 	end = func() {
 		_ = keeper.Process.Kill()
 		_ = keeper.Wait()
 	}
 	b.Cleanup(end)
+	require.NoError(b, kept.Of(step).PlaceKeeper(b.Context(), keeper.Process.Pid))
 	return keeper, end
 }
 
@@ -277,12 +278,13 @@ func keepersPlaceGoesAtClose(b *testbed.Bed) {
 func failedKeeperLeavesNothing(b *testbed.Bed) {
 	step, _ := b.Step(b.Node(atMounts), "1.0", 0)
 	before := b.Cgroups()
-	ctx, cancel := context.WithCancel(b.Context())
-	assert.ErrorIs(b, kept.Of(step).StartKeeper(ctx, exec.Command("/absent")), fs.ErrNotExist)
-	cancel()
 	keeper := exec.Command("sleep", "3600")
-	assert.ErrorIs(b, kept.Of(step).StartKeeper(ctx, keeper), context.Canceled)
-	assert.NotNil(b, keeper.ProcessState, "it has been ended and reaped")
+	require.NoError(b, keeper.Start())
+	ctx, cancel := context.WithCancel(b.Context())
+	cancel()
+	assert.ErrorIs(b, kept.Of(step).PlaceKeeper(ctx, keeper.Process.Pid), context.Canceled)
+	require.NoError(b, keeper.Process.Kill())
+	require.Error(b, keeper.Wait())
 	assert.ElementsMatch(b, before, b.Cgroups())
 }
 
@@ -300,12 +302,13 @@ func TestKeeperOutlivesACrashOnTheFake(t *testing.T) {
 	assert.Equal(t, []int{keeper.Process.Pid}, pids)
 }
 
-func TestKeeperWithoutCgroupsJustStarts(t *testing.T) {
+func TestKeeperWithoutCgroupsIsNoPartOfTheStep(t *testing.T) {
 	node, err := cgroupacct.OpenLinux(cgroupacct.Config{})
 	require.NoError(t, err)
 	step := create(t, closing(t, node), jobstep.MustStepID("1.0"), cgroupacct.StepConfig{})
 	keeper := exec.Command("sleep", "3600")
-	require.NoError(t, kept.Of(step).StartKeeper(t.Context(), keeper))
+	require.NoError(t, keeper.Start())
+	require.NoError(t, kept.Of(step).PlaceKeeper(t.Context(), keeper.Process.Pid))
 	assert.Empty(t, finish(t, step).Tasks)
 	require.NoError(t, keeper.Process.Signal(syscall.SIGUSR1))
 	assert.EqualError(t, keeper.Wait(), "signal: user defined signal 1")

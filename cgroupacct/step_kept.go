@@ -2,7 +2,6 @@ package cgroupacct
 
 import (
 	"context"
-	"os/exec"
 	"sync/atomic"
 	"time"
 
@@ -32,8 +31,8 @@ func (k *keptStep) KeepForRecovery() error {
 	return k.step.wrap("keep", k.Group.KeepForRecovery())
 }
 
-func (k *keptStep) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
-	return k.step.wrap("start the keeper of", k.Group.StartKeeper(ctx, cmd))
+func (k *keptStep) PlaceKeeper(ctx context.Context, pid int) error {
+	return k.step.wrap("start the keeper of", k.Group.PlaceKeeper(ctx, pid))
 }
 
 func (k *keptStep) Place(ctx context.Context, tasks []int) (kept.Places, error) {

@@ -188,7 +188,7 @@ func TestManagersMistakes(t *testing.T) {
 	h := newHost(t, native.ServerConfig{}, native.StepConfig{TaskIDs: []int{0, 1}})
 	for want, cfg := range map[string]native.StepConfig{
 		"0 tasks":            {},
-		"4097 tasks":         {TaskIDs: make([]int, 4097)},
+		"65537 tasks":        {TaskIDs: make([]int, 65537)},
 		"listed twice":       {TaskIDs: []int{1, 0, 1}},
 		"from 0 to":          {TaskIDs: []int{-1}},
 		"not a uid":          {TaskIDs: []int{0}, UID: native.UnknownUID},

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -155,7 +156,7 @@ func TestNewViewerWaitsForTheReplay(t *testing.T) {
 	require.Equal(t, "recent\n", v.stdout.String())
 }
 
-func TestViewerOfTheFirstReleaseIsNotRefusedDuringATakeover(t *testing.T) {
+func TestViewerIsPutOffOnlyWhileItsRunMayBeTakenOver(t *testing.T) {
 	t.Parallel()
 	k := newKeptStep(t)
 	k.start = time.Unix(1_700_000_000, 1)
@@ -168,7 +169,7 @@ func TestViewerOfTheFirstReleaseIsNotRefusedDuringATakeover(t *testing.T) {
 	m.Detach()
 
 	hello.Resume, hello.Instance = true, welcome.Instance
-	require.Empty(t, converse(t, k.host(), hello.Append(nil), false), "hanging up makes it redial")
+	require.EqualValues(t, wire.TakingOver, converse(t, k.host(), hello.Append(nil), false)[wire.TypeRefusal][0])
 	m.server.StopExpectingTakeovers()
 	require.EqualValues(t, wire.NoStep, converse(t, k.host(), hello.Append(nil), false)[wire.TypeRefusal][0])
 
@@ -245,4 +246,30 @@ func TestInputThatTheSupervisorRefusesIsReported(t *testing.T) {
 	k.requests.Await(t, "close")
 	m.exit(0)
 	require.ErrorIs(t, v.wait(t).Err(), attach.ErrInputLost)
+}
+
+func TestStepWithAllTheTasksThatASpecAllowsIsServed(t *testing.T) {
+	t.Parallel()
+	k := newKeptStep(t)
+	tasks := make([]int, 65536)
+	for i := range tasks {
+		tasks[i] = i
+	}
+	m := k.listen(native.ServerConfig{Timeout: 4 * patience})
+	attendance, err := m.server.Attend(t.Context(), jobstep.AttendedStep{ID: stepID, User: jobstep.User{UID: uint32(os.Geteuid())}, Tasks: tasks, Control: k})
+	require.NoError(t, err)
+	m.fullAttendance = attendance.(fullAttendance)
+	for _, task := range tasks {
+		m.TaskStarted(jobstep.TaskStart{Task: task, PID: 100 + task})
+	}
+	m.Output(t.Context(), 65535, jobstep.Stdout, 0, []byte("the last\n"))
+	v := attachTo(t, native.Config{Timeout: 4 * patience}, attach.Config{}, k.host()).start()
+	v.stdout.Await(t, "the last\n")
+	v.send(t, "x")
+	eventually(t, func() bool { return k.input.Len() == len(tasks) })
+	for _, task := range tasks {
+		m.TaskExited(jobstep.TaskExit{Task: task, Known: true})
+	}
+	require.Zero(t, v.wait(t).ExitCode())
+	require.NoError(t, m.End(t.Context()))
 }

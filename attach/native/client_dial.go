@@ -128,7 +128,7 @@ func (n *node) hello() wire.Hello {
 func readGreeting(frames *wire.Reader) (greeting, error) {
 	var g greeting
 	welcomed := false
-	for !welcomed || len(g.tasks) < int(g.Tasks) {
+	for !welcomed || len(g.tasks) < g.Tasks {
 		frame, err := frames.Next()
 		if err != nil {
 			return g, err

@@ -75,7 +75,8 @@ type target struct {
 	tasks []uint16
 }
 
-// targets groups tasks by node, and checks that they may be controlled.
+// targets groups tasks by node, as far as one frame can list them, and checks that they
+// may be controlled.
 func (l *link) targets(tasks []attach.Task) ([]target, error) {
 	if l.ctx.Err() != nil {
 		return nil, errDetached
@@ -105,7 +106,13 @@ func (l *link) targets(tasks []attach.Task) ([]target, error) {
 		}
 		targets[i].tasks = append(targets[i].tasks, uint16(index))
 	}
-	return targets, nil
+	var framed []target
+	for _, t := range targets {
+		for part := range slices.Chunk(t.tasks, wire.MaxListed) {
+			framed = append(framed, target{t.node, part})
+		}
+	}
+	return framed, nil
 }
 
 func (l *link) WriteInput(ctx context.Context, tasks []attach.Task, data []byte) error {

@@ -57,11 +57,7 @@ func (s *Server) greet(raw net.Conn) (*viewer, error) {
 	}
 	refused := s.admit(v, peer, hello)
 	if refused != nil {
-		// To a viewer that does not know this reason, any refusal is final. It
-		// redials if we just hang up.
-		if refused.Reason != wire.TakingOver || hello.AwaitsTakeover {
-			_, _ = conn.Write(wire.Refusal(*refused).Append(nil))
-		}
+		_, _ = conn.Write(wire.Refusal(*refused).Append(nil))
 		return nil, refused
 	}
 	if hello.Describe {
@@ -99,11 +95,14 @@ func (s *Server) admit(v *viewer, peer Peer, hello wire.Hello) *refusal {
 	step.mu.Lock()
 	defer step.mu.Unlock()
 	isNew := !hello.Resume && !hello.Describe
-	if isNew {
-		step.awaitStart(v.heartbeat)
+	if !hello.Describe {
+		step.demand.arriving++
+		defer func() { step.demand.arriving-- }()
+		step.wantOutput()
+		step.awaitPast(v.heartbeat, isNew)
 	}
 	isAnotherRun := hello.Resume && hello.Instance != step.instance
-	isBetweenManagers := step.handedOver || (isNew && step.replaying)
+	isBetweenManagers := step.handedOver || (isNew && step.replaying) || (!hello.Describe && step.demand.isCatchingUp)
 	switch {
 	case isBetweenManagers && !isAnotherRun:
 		return s.refuseForNow(hello)
@@ -129,18 +128,20 @@ func (s *Server) refuseForNow(hello wire.Hello) *refusal {
 	return refuse(reason, "node %s is waiting for its manager to take over step %.300q", s.cfg.Node, hello.Step)
 }
 
-// awaitStart holds back a new viewer's greeting, for less than the four heartbeats
-// that the viewer waits for it. The caller holds mu.
-func (s *Step) awaitStart(heartbeat time.Duration) {
+// awaitPast holds back a viewer's greeting until we know what went before, but for less
+// than the four heartbeats that the viewer waits for it. The caller holds mu.
+func (s *Step) awaitPast(heartbeat time.Duration, isNew bool) {
 	server := s.server
+	// Until a replay is over, we cannot tell where the viewer's own starts.
+	isReplaying := func() bool { return s.demand.isCatchingUp || (isNew && s.replaying) }
 	limit := min(startWait, heartbeat, server.cfg.Timeout/4)
-	if s.replaying { // until it is over, we cannot tell where the viewer's replay starts
+	if isReplaying() {
 		limit = min(3*heartbeat, server.cfg.Timeout/2)
 	}
 	ctx, cancel := context.WithTimeout(server.ctx, limit)
 	defer cancel()
 	_ = await(ctx, &s.changed, func() bool {
-		isStarting := s.replaying || slices.ContainsFunc(s.tasks, (*Task).isStarting)
+		isStarting := isReplaying() || (isNew && slices.ContainsFunc(s.tasks, (*Task).isStarting))
 		return s.closed || !isStarting
 	})
 }
@@ -154,7 +155,7 @@ func (v *viewer) prepare(resuming bool) {
 		Control:         v.control,
 		HeartbeatMillis: heartbeatMillis(step.server.cfg.Timeout),
 		Instance:        step.instance,
-		Tasks:           uint16(len(step.tasks)),
+		Tasks:           len(step.tasks),
 		Node:            step.server.cfg.Node,
 	}
 	if v.record != nil {

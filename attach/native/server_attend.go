@@ -52,6 +52,7 @@ func (s *Server) attend(attended jobstep.AttendedStep, cfg StepConfig) (jobstep.
 		return nil, err
 	}
 	step.supervisor, step.instance = attended.Control, attendedInstance(attended)
+	step.demand.OutputSwitch, _ = attended.Control.(jobstep.OutputSwitch)
 	if attended.Recovered {
 		step.recoveredAt, step.replaying = time.Now(), true
 	}
@@ -117,7 +118,16 @@ func (a attendance) Output(ctx context.Context, id int, stream jobstep.OutputStr
 	if !isStream || offset > uint64(math.MaxInt64-int64(len(data))) {
 		return
 	}
-	a.withTask(id, func(task *Task) { task.streams[stream-jobstep.Stdout].keepAt(ctx, int64(offset), data) })
+	step := a.step
+	step.mu.Lock()
+	defer step.mu.Unlock()
+	task := step.findTask(id)
+	if task == nil || step.closed || step.demand.isOff || (task.exited && !step.demand.isCatchingUp) {
+		return
+	}
+	task.streams[stream-jobstep.Stdout].keepAt(ctx, int64(offset), data)
+	step.demand.received += len(data)
+	step.dropUnwantedOutput()
 }
 
 func (a attendance) TaskExited(exit jobstep.TaskExit) {
@@ -128,6 +138,9 @@ func (a attendance) TaskExited(exit jobstep.TaskExit) {
 		task.status.OutOfMemory = exit.OutOfMemory
 		task.end()
 		a.step.notify()
+		if a.step.demand.isOff && a.step.isOverForRedials() {
+			a.step.wantOutput()
+		}
 	})
 }
 

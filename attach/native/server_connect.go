@@ -63,22 +63,22 @@ func (s *Step) Connect(id int, cmd *exec.Cmd, cfg TaskConfig) (*Task, error) {
 }
 
 func (t *Task) connect(cmd *exec.Cmd, cfg TaskConfig) error {
-	c, err := openConnection(cmd, cfg)
+	c, err := openConnection(cmd, cfg, t.step.cfg.UID)
 	if err != nil {
 		return err
 	}
 	t.connection, t.control = c, c
 	t.terminal, t.executable = cfg.Terminal, cmd.Path
 	for i, stream := range t.streams {
-		if c.outputs[i] == nil {
+		if c.Outputs[i] == nil {
 			stream.ended = true
 			continue
 		}
-		relay := stdio.NewRelay(c.outputs[i], c.writers[i], stream.observe)
+		relay := stdio.NewRelay(c.Outputs[i], c.writers[i], stream.observe)
 		c.relays = append(c.relays, relay)
 		t.step.running.Go(func() { stream.runRelay(relay) })
 	}
-	c.handTo(cmd, t.step.cfg.UID)
+	c.handTo(cmd)
 	t.step.notify()
 	return nil
 }
@@ -113,7 +113,7 @@ func (s *stream) runRelay(relay *stdio.Relay) {
 func (t *Task) Started(process *os.Process) {
 	t.step.mu.Lock()
 	defer t.step.mu.Unlock()
-	t.connection.closeTaskEnds()
+	t.connection.Started()
 	if process != nil {
 		t.connection.process.Store(process)
 		t.pid = process.Pid

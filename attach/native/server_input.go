@@ -80,6 +80,7 @@ func (s *Step) removeViewer(v *viewer) {
 	if !v.saidGoodbye && !v.isLocal() {
 		v.record.expectedUntil = time.Now().Add(s.server.cfg.Timeout)
 	}
+	s.dropOutputAfter(time.Until(v.record.expectedUntil))
 	s.viewers = slices.DeleteFunc(s.viewers, func(other *viewer) bool { return other == v })
 	s.changed.Broadcast()
 }

@@ -19,56 +19,21 @@ import (
 // A taskConnection is the pipes or the terminal that [Step.Connect] gave a task.
 // Only process changes once Connect has returned.
 type taskConnection struct {
-	input    stdio.Input     // nil if the command has its own Stdin
-	terminal *stdio.Terminal // nil with pipes
-	outputs  [2]*os.File     // our ends; a terminal has only the first
-	taskEnds [3]*os.File     // the pipes' other ends, by descriptor
-	writers  [2]io.Writer    // the manager's
-	relays   []*stdio.Relay
-	process  atomic.Pointer[os.Process]
+	stdio.Wiring
+	writers [2]io.Writer // the manager's
+	relays  []*stdio.Relay
+	process atomic.Pointer[os.Process]
 }
 
-func openConnection(cmd *exec.Cmd, cfg TaskConfig) (*taskConnection, error) {
-	c := &taskConnection{writers: managersWriters(cmd)}
-	if cfg.Terminal {
-		terminal, err := stdio.OpenTerminal(cfg.Size.Rows, cfg.Size.Columns)
-		if err != nil {
-			return nil, err
-		}
-		c.input, c.terminal, c.outputs[0] = terminal, terminal, terminal.Output()
-		return c, nil
-	}
-	if err := c.openPipes(cmd.Stdin == nil); err != nil {
-		c.release(time.Now())
-		closeFiles(c.outputs[:])
-		return nil, err
-	}
-	return c, nil
+func openConnection(cmd *exec.Cmd, cfg TaskConfig, uid uint32) (*taskConnection, error) {
+	wiring, err := stdio.Wire(stdio.Wanted{
+		Terminal: cfg.Terminal, Rows: cfg.Size.Rows, Columns: cfg.Size.Columns, Input: cmd.Stdin == nil, Output: true, Owner: uid,
+	})
+	return &taskConnection{Wiring: wiring, writers: managersWriters(cmd)}, err
 }
 
-func (c *taskConnection) openPipes(withStdin bool) error {
-	if withStdin {
-		input, taskEnd, err := stdio.OpenInputPipe()
-		if err != nil {
-			return err
-		}
-		c.input, c.taskEnds[0] = input, taskEnd
-	}
-	for i := range c.outputs {
-		ours, taskEnd, err := stdio.OpenOutputPipe()
-		if err != nil {
-			return err
-		}
-		c.outputs[i], c.taskEnds[i+1] = ours, taskEnd
-	}
-	return nil
-}
-
-func (c *taskConnection) handTo(cmd *exec.Cmd, uid uint32) {
-	files := c.taskEnds
-	if c.terminal != nil {
-		end := c.terminal.TaskEnd()
-		files = [3]*os.File{end, end, end}
+func (c *taskConnection) handTo(cmd *exec.Cmd) {
+	if c.Terminal != nil {
 		var attr syscall.SysProcAttr
 		if cmd.SysProcAttr != nil {
 			attr = *cmd.SysProcAttr // a copy, since tasks may share one
@@ -77,35 +42,15 @@ func (c *taskConnection) handTo(cmd *exec.Cmd, uid uint32) {
 		attr.Setsid, attr.Setpgid, attr.Setctty, attr.Ctty = true, false, true, 0
 		cmd.SysProcAttr = &attr
 	}
-	// This lets a task that runs as another user open /dev/stdout and its like.
-	// Only root can do it, and the task's descriptors work without it.
-	for _, file := range files {
-		if file != nil {
-			_ = file.Chown(int(uid), -1)
-		}
+	if c.TaskEnds[0] != nil {
+		cmd.Stdin = c.TaskEnds[0]
 	}
-	if files[0] != nil {
-		cmd.Stdin = files[0]
-	}
-	cmd.Stdout, cmd.Stderr = files[1], files[2]
+	cmd.Stdout, cmd.Stderr = c.TaskEnds[1], c.TaskEnds[2]
 }
-
-func closeFiles(files []*os.File) {
-	for _, file := range files {
-		if file != nil {
-			file.Close()
-		}
-	}
-}
-
-func (c *taskConnection) closeTaskEnds() { closeFiles(c.taskEnds[:]) }
 
 // release closes all but our ends of the output, whose relays catch up at the given time.
 func (c *taskConnection) release(at time.Time) {
-	c.closeTaskEnds()
-	if c.input != nil {
-		c.input.Release()
-	}
+	c.Exited()
 	for _, relay := range c.relays {
 		relay.Interrupt(at)
 	}
@@ -127,21 +72,21 @@ func (c *taskConnection) writeError() error {
 }
 
 func (c *taskConnection) writeInput(ctx context.Context, data []byte) error {
-	if c.input == nil {
+	if c.Input == nil {
 		return nil
 	}
-	return c.input.WriteInput(ctx, data)
+	return c.Input.WriteInput(ctx, data)
 }
 
 func (c *taskConnection) closeInput(ctx context.Context) error {
-	if c.input == nil {
+	if c.Input == nil {
 		return nil
 	}
-	return c.input.CloseInput(ctx)
+	return c.Input.CloseInput(ctx)
 }
 
 func (c *taskConnection) resize(_ context.Context, size attach.WindowSize) error {
-	return c.terminal.Resize(size.Rows, size.Columns)
+	return c.Terminal.Resize(size.Rows, size.Columns)
 }
 
 // signal goes through os.Process, which never hits a later holder of the pid.

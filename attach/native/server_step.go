@@ -18,7 +18,7 @@ import (
 
 // StepConfig describes the part of a step that runs on this node.
 type StepConfig struct {
-	// TaskIDs lists 1 to 4,096 tasks by their ids in the whole step.
+	// TaskIDs lists 1 to 65,536 tasks by their ids in the whole step.
 	TaskIDs []int
 	// UID is the job's user, who owns the step.
 	UID uint32
@@ -29,15 +29,18 @@ type StepConfig struct {
 	// access for the owner, root and the manager's own user, and none for
 	// others. It may be called concurrently.
 	Authorize func(peer Peer, usual Access) Access
-	// BufferSize bounds the output kept for viewers; 0 means 32 MiB. Each
-	// task's stdout and stderr get equal shares, of at least 4 KiB.
+	// BufferSize bounds the output kept for viewers; 0 means 32 MiB, or what the
+	// tasks need. Each task's stdout and stderr get equal shares, of at least 4 KiB.
 	BufferSize jobstep.Size
 	// ReplaySize is the most that a new viewer gets of each stream's past; 0
 	// means 128 KiB.
 	ReplaySize jobstep.Size
 }
 
-const minShare = 4 << 10
+const (
+	defaultBufferSize = 32 << 20
+	minShare          = 4 << 10
+)
 
 // A Step is a server's record of one step. It is safe for concurrent use.
 type Step struct {
@@ -68,6 +71,7 @@ type Step struct {
 	viewers              []*viewer
 	records              []*viewerRecord // least recently used first
 	viewersExpectedUntil time.Time
+	demand               demand
 	replaying            bool // the supervisor is still repeating what went before
 	closed               bool
 	handedOver           bool // closed here, but it goes on with another server
@@ -88,7 +92,7 @@ func (s *Server) AddStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
 }
 
 func (s *Server) newStep(id jobstep.StepID, cfg StepConfig) (*Step, error) {
-	cfg.BufferSize = min(cmp.Or(cfg.BufferSize, 32<<20), math.MaxInt)
+	cfg.BufferSize = min(cmp.Or(cfg.BufferSize, max(defaultBufferSize, jobstep.Size(2*len(cfg.TaskIDs)*minShare))), math.MaxInt)
 	cfg.ReplaySize = min(cmp.Or(cfg.ReplaySize, 128<<10), cfg.BufferSize)
 	cfg.TaskIDs = slices.Sorted(slices.Values(cfg.TaskIDs))
 	if id.IsZero() {

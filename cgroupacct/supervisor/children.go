@@ -24,12 +24,15 @@ import (
 type ownChildren struct {
 	step       *cgroupacct.Step
 	hasCgroups bool
-	forker     *spawn.Forker // nil for a user's driver, which starts commands itself
+	forker     *spawn.Forker  // nil for a user's driver, which starts commands itself
+	writers    *spawn.Writers // nil then too, and unless output is relayed
 }
 
 func (c *ownChildren) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
 	if kept.Of(c.step) != nil {
-		c.forker, err = spawn.NewForker(plan.Cgroups)
+		if c.forker, err = spawn.NewForker(plan.Cgroups); err == nil && plan.Relays() {
+			c.writers, err = spawn.NewWriters(c.forker)
+		}
 		return c.hasCgroups, err
 	}
 	isBound := func(t wire.TaskPlan) bool { return len(t.Binding.CPUs) > 0 || t.Binding.MemoryMode != 0 }
@@ -85,6 +88,8 @@ func (c *ownChildren) startCommand(ctx context.Context, task int, cmd *exec.Cmd,
 	return spawn.Child{Process: process, AwaitExec: func() error { return nil }}, nil
 }
 
+func (c *ownChildren) Writers() *spawn.Writers { return c.writers }
+
 func (c *ownChildren) Launched() {
 	if c.forker != nil {
 		c.forker.Close()
@@ -104,6 +109,9 @@ func (c *ownChildren) Signal(task int, signals ...syscall.Signal) error {
 	defer cancel()
 	if !c.hasCgroups {
 		_ = c.step.Sample(jobstep.WholeStep, new(jobstep.Usage)) // /proc has a peak only while its process lives
+	}
+	if slices.Contains(signals, syscall.SIGKILL) || slices.Contains(signals, syscall.SIGSTOP) { // writers block the others
+		defer c.writers.Pause()()
 	}
 	var errs []error
 	for _, signal := range signals {
@@ -134,9 +142,12 @@ func (c *ownChildren) IsEmpty() bool { return c.Count() == 0 }
 
 func (c *ownChildren) Count() int {
 	pids, _ := c.step.Pids(jobstep.WholeStep)
-	return len(pids)
+	return len(slices.DeleteFunc(pids, c.writers.Has))
 }
 
-func (c *ownChildren) Kill(ctx context.Context) error { return c.step.Kill(ctx) }
+func (c *ownChildren) Kill(ctx context.Context) error {
+	defer c.writers.Pause()()
+	return c.step.Kill(ctx)
+}
 
 func (*ownChildren) Outcome() (proc.Outcome, map[int]proc.Rusage) { return proc.Outcome{}, nil }

@@ -110,16 +110,27 @@ func (e *effects) do(setUp, storing context.Context, effect life.Effect) (d life
 }
 
 // tellOfRefusal spares the files of a step that exists already, and those of one whose caller has left.
-func (e *effects) tellOfRefusal(setUp context.Context, why error) {
-	if why == nil || e.plan == nil || setUp.Err() != nil || errors.Is(why, fs.ErrExist) {
+//
+// It starts a keeper for this alone, since the step may have none. The manager itself
+// must not wait on a job's storage, and sees another /tmp than some jobs.
+func (e *effects) tellOfRefusal(ctx context.Context, why error) {
+	if why == nil || e.plan == nil || len(e.plan.Tasks) == 0 || e.plan.Tasks[0].Error == nil || ctx.Err() != nil || errors.Is(why, fs.ErrExist) {
 		return
 	}
-	// The manager sees another /tmp than such a job, and must leave nothing in it.
-	hasPrivateTmp := e.spec.within != nil && e.spec.within.saved().Job.PrivateTmp
-	if hasPrivateTmp && slices.ContainsFunc([]string{e.spec.Error, e.spec.Output, e.spec.Dir}, isInScratch) {
+	plan, stop := *e.plan, wire.FailedStart(why)
+	plan.Tasks = plan.Tasks[:1]
+	refusal := wire.Request{Op: wire.OpRefuse, Plan: &plan, Stop: &stop}
+	if e.sup.keeper == nil {
+		_ = keeper.Refuse(&refusal) // the caller gets the same words
 		return
 	}
-	keeper.TellRefusal(e.plan, why)
+	ctx, cancel := context.WithTimeout(ctx, keeperPatience)
+	defer cancel()
+	var teller keeperLink
+	defer teller.close() // which ends it
+	if err := teller.spawn(ctx, e.sup.keeper, birth{id: e.step.id, enter: e.enterScratch()}, nil); err == nil {
+		_ = teller.client.Do(ctx, refusal)
+	}
 }
 
 func (e *effects) timeOf(state life.Saved) time.Time {
@@ -202,7 +213,7 @@ func (e *effects) startKeeper(ctx context.Context) (d life.Done) {
 		if e.spec.MPI.Protocol == PMIx {
 			return life.Done{Err: errPMIxNoKeeper}
 		}
-		err = e.keeper.startInProcess(e.cgroup, e.sup.hasCgroups(), files, e.step)
+		err = e.keeper.startInProcess(&ownChildren{step: e.cgroup, hasCgroups: e.sup.hasCgroups()}, files, e.step)
 	} else {
 		err = e.spawnKeeper(ctx, files)
 		e.kept.LeaveFreezingTo(e.keeper.freezeBriefly)

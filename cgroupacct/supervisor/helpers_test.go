@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -176,13 +177,15 @@ func (w *world) checkClean() {
 
 // keepers finds them by the state directory that they hold open.
 func (w *world) keepers() (pids []int) {
-	links, _ := filepath.Glob("/proc/[0-9]*/fd/4")
+	links, _ := filepath.Glob("/proc/[0-9]*/fd/[3-9]")
 	for _, link := range links {
 		var pid int
 		_, _ = fmt.Sscanf(link, "/proc/%d/", &pid)
 		target, _ := os.Readlink(link)
-		name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
-		if strings.HasPrefix(target, w.cfg.StateDir+"/") && string(name) == "step-keeper\n" {
+		if !strings.HasPrefix(target, w.cfg.StateDir+"/") {
+			continue
+		}
+		if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid)); string(name) == "step-keeper\n" && !slices.Contains(pids, pid) {
 			pids = append(pids, pid)
 		}
 	}

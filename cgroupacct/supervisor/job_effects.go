@@ -7,9 +7,7 @@ import (
 	"io"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -23,23 +21,32 @@ import (
 // spawnKeeper starts the keeper process of a lone step, of a job, or of a step within one.
 // A keeper is born in its job's scratch space, so all that it opens and starts is there too.
 func (e *effects) spawnKeeper(ctx context.Context, files keeper.Files) (err error) {
-	in := e.kept
-	switch job := e.spec.within; {
-	case e.spec.asJob != nil && e.spec.asJob.PrivateTmp && !e.isOnFakeTree():
-		in = inScratch{e.kept, makeScratch}
-	case job != nil:
+	if job := e.spec.within; job != nil {
 		if files.Job, err = job.join(ctx, e.step.id); err != nil {
 			return err
 		}
 		defer files.Job.Close()
-		if job.saved().Job.PrivateTmp && !e.isOnFakeTree() {
-			in = inScratch{e.kept, func() error { return enterScratch(job.whole.effects.keeper.process, needsWorkDir(e.plan)) }}
-		}
 	}
-	return e.keeper.spawn(ctx, e.sup.keeper, in, e.dir, files, e.step)
+	b := birth{id: e.step.id, files: files, dir: e.dir, place: e.kept.PlaceKeeper, enter: e.enterScratch()}
+	if e.spec.asJob != nil && e.spec.asJob.PrivateTmp && !e.isOnFakeTree() {
+		b.enter = makeScratch
+	}
+	return e.keeper.spawn(ctx, e.sup.keeper, b, e.step)
+}
+
+// enterScratch returns nil unless the step is in a job that has scratch space.
+func (e *effects) enterScratch() func() error {
+	job := e.spec.within
+	if job == nil || !job.saved().Job.PrivateTmp || job.whole.effects.isOnFakeTree() {
+		return nil
+	}
+	return func() error { return enterScratch(job.whole.effects.keeper.process, needsWorkDir(e.plan)) }
 }
 
 func (e *effects) isOnFakeTree() bool {
+	if e.cgroup == nil {
+		return false
+	}
 	_, hasDir := e.cgroup.Dir()
 	return e.sup.hasCgroups() && !hasDir
 }
@@ -129,9 +136,4 @@ func (e *effects) collect(ctx context.Context, state life.Saved) error {
 			return life.ErrClosed
 		}
 	}
-}
-
-func isInScratch(path string) bool {
-	clean := filepath.Clean(path) + "/"
-	return strings.HasPrefix(clean, "/tmp/") || strings.HasPrefix(clean, "/dev/shm/")
 }

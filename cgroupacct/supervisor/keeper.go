@@ -9,20 +9,18 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"os/exec"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
 
-	"github.com/jobstep/jobstep/cgroupacct"
+	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper"
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
-	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
 	"github.com/jobstep/jobstep/cgroupacct/internal/life"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/cgroupacct/internal/statedir"
-	"github.com/jobstep/jobstep/internal/stdio"
 	"github.com/jobstep/jobstep/internal/syncx"
 	"golang.org/x/sys/unix"
 )
@@ -38,21 +36,25 @@ type keeperLink struct {
 	process proc.Process // zero if it runs in the manager, or is not known
 
 	inProcess *keeper.Keeper
-	child     *exec.Cmd     // nil unless this manager started the process
-	reaped    chan struct{} // closed when child has its state
+	reaped    chan struct{} // nil unless this manager started the process; closed when status is set
+	status    string        // "" if the manager ignores SIGCHLD
 	// Without a state directory, connections go through door, and last words to log.
 	door, log *os.File
 }
 
-// follow makes the keeper's frames events of the step. planned is closed once the
+// follow makes the keeper's frames events of the step, unless that is nil. planned is closed once the
 // keeper has told all that went before, and has its plan.
 func (k *keeperLink) follow(step *Step) (planned <-chan struct{}, err error) {
+	send := func(life.Event) {}
+	if step != nil {
+		send = step.send
+	}
 	heard := make(chan struct{})
 	hasHeard := sync.OnceFunc(func() { close(heard) })
 	client, err := wire.Dial(k.dial, wire.Follower{
-		Task: func(task wire.TaskState) { step.send(life.TaskNews(task)) },
+		Task: func(task wire.TaskState) { send(life.TaskNews(task)) },
 		Step: func(state wire.StepState) {
-			if step.send(life.StepNews(state)); state.Planned {
+			if send(life.StepNews(state)); state.Planned {
 				hasHeard()
 			}
 		},
@@ -63,7 +65,7 @@ func (k *keeperLink) follow(step *Step) (planned <-chan struct{}, err error) {
 	k.client = client
 	go func() {
 		<-client.Done()
-		step.send(life.KeeperGone{})
+		send(life.KeeperGone{})
 	}()
 	return heard, nil
 }
@@ -80,63 +82,89 @@ func (k *keeperLink) isGone() bool {
 	}
 }
 
-// spawn starts a keeper process. Its first connection is made before it is, so a
-// keeper whose manager dies just then finds that closed, and exits.
-func (k *keeperLink) spawn(ctx context.Context, from *program, in kept.Step, dir *statedir.Dir, files keeper.Files, step *Step) error {
-	door, state, log, err := k.openKeepersEnds(dir)
-	closeKeepersEnds := func() {
-		_, _ = door.Close(), state.Close()
-		if dir != nil {
-			_ = log.Close()
-		}
-	}
-	defer closeKeepersEnds()
-	if err == nil {
-		_, err = k.follow(step)
-	}
+// birth is what a keeper's process is started with. Only id is required.
+type birth struct {
+	id    jobstep.StepID
+	files keeper.Files
+	dir   *statedir.Dir
+	enter func() error // as in spawn.Keeper
+	place func(ctx context.Context, pid int) error
+}
+
+// spawn starts a keeper process. After an error, dismiss ends any that there is.
+func (k *keeperLink) spawn(ctx context.Context, from *program, b birth, step *Step) error {
+	pid, err := k.startProcess(ctx, from, b, step)
 	if err != nil {
 		return fmt.Errorf("start the keeper: %w", err)
 	}
-	cmd := from.command(keeper.Arguments(step.id.String(), door, state, files))
-	cmd.Stderr = log
-	if err := in.StartKeeper(ctx, cmd); err != nil {
-		return err
-	}
-	closeKeepersEnds() // or our connection would outlast a keeper that dies at once
-	k.process, _ = proc.Identify(cmd.Process.Pid)
-	k.child, k.reaped = cmd, make(chan struct{})
+	k.process, _ = proc.Identify(pid)
+	k.reaped = make(chan struct{})
 	go func() {
 		defer close(k.reaped)
-		proc.AwaitExit(cmd.Process.Pid)
-		_ = cmd.Wait()
+		proc.AwaitExit(pid)
+		child, _ := os.FindProcess(pid) // which never fails on Linux
+		if state, err := child.Wait(); err == nil {
+			k.status = state.String()
+		}
 	}()
+	if b.place != nil {
+		if err := b.place(ctx, pid); err != nil {
+			return err
+		}
+	}
 
 	// A manager's program that does not know its role may run on and never answer.
 	ctx, cancel := context.WithTimeout(ctx, 6*keeperPatience)
 	defer cancel()
-	if _, err := k.client.Follow(ctx, false); err != nil {
+	if _, err := k.client.Follow(ctx, 0); err != nil {
 		return fmt.Errorf("%s did not answer as a keeper; it must be step-keeper, or call supervisor.KeepIfAsked first in main: %w", from.path, err)
 	}
 	return nil
 }
 
-// openKeepersEnds returns what it has opened even beside an error.
-func (k *keeperLink) openKeepersEnds(dir *statedir.Dir) (door, state, log *os.File, err error) {
-	if dir != nil {
-		k.dial = dir.Dial
-		door, doorErr := dir.Listen()
-		state, stateErr := dir.Reopen()
-		log, logErr := dir.CreateLog()
-		return door, state, log, errors.Join(doorErr, stateErr, logErr)
+// startProcess makes the first connection before the keeper, so one whose manager dies just
+// then finds that closed, and exits. It keeps none of the keeper's ends, or our connection
+// would outlast a keeper that dies at once.
+func (k *keeperLink) startProcess(ctx context.Context, from *program, b birth, step *Step) (pid int, err error) {
+	door, keepersDoor, err := socketPair()
+	if err != nil {
+		return 0, err
 	}
-	k.dial = k.dialThroughDoor
+	defer keepersDoor.Close()
+	given, log := keeper.Handover{Files: b.files}, (*os.File)(nil)
+	if b.dir == nil {
+		k.door, k.dial = door, k.dialThroughDoor
+		k.log, err = logInMemory()
+		log = k.log
+	} else {
+		var errs [3]error
+		given.Listener, errs[0] = b.dir.Listen()
+		given.StateDir, errs[1] = b.dir.Reopen()
+		log, errs[2] = b.dir.CreateLog()
+		k.dial, err = b.dir.Dial, errors.Join(errs[:]...)
+		for _, file := range []*os.File{door, given.Listener, given.StateDir, log} {
+			defer file.Close()
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	args, err := given.Send(b.id.String(), door)
+	if err != nil {
+		return 0, err
+	}
+	if _, err := k.follow(step); err != nil {
+		return 0, err
+	}
+	return from.start(ctx, args, log, keepersDoor, b.enter)
+}
+
+func logInMemory() (*os.File, error) {
 	fd, err := unix.MemfdCreate("keeper.log", unix.MFD_CLOEXEC)
 	if err != nil {
-		return nil, nil, nil, os.NewSyscallError("memfd_create", err)
+		return nil, os.NewSyscallError("memfd_create", err)
 	}
-	k.log = os.NewFile(uintptr(fd), "keeper.log")
-	k.door, door, err = socketPair()
-	return door, nil, k.log, err
+	return os.NewFile(uintptr(fd), "keeper.log"), nil
 }
 
 func socketPair() (ours, theirs *os.File, err error) {
@@ -154,19 +182,14 @@ func (k *keeperLink) dialThroughDoor() (io.ReadWriteCloser, error) {
 		return nil, err
 	}
 	defer theirs.Close()
-	err = stdio.WithDescriptor(k.door, func(door int) error {
-		return stdio.WithDescriptor(theirs, func(fd int) error {
-			return os.NewSyscallError("sendmsg", unix.Sendmsg(door, []byte{0}, unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL))
-		})
-	})
-	if err != nil {
+	if err := spawn.SendFiles(k.door, theirs); err != nil {
 		return nil, errors.Join(err, ours.Close())
 	}
 	return ours, nil
 }
 
 // startInProcess runs the keeper's code inside the manager.
-func (k *keeperLink) startInProcess(in *cgroupacct.Step, hasCgroups bool, files keeper.Files, step *Step) error {
+func (k *keeperLink) startInProcess(children *ownChildren, files keeper.Files, step *Step) error {
 	var errs []error
 	for _, file := range []**os.File{&files.Stdin, &files.Stdout, &files.Stderr} {
 		if *file != nil {
@@ -174,7 +197,7 @@ func (k *keeperLink) startInProcess(in *cgroupacct.Step, hasCgroups bool, files 
 			*file, errs = os.NewFile(uintptr(fd), (*file).Name()), append(errs, err)
 		}
 	}
-	k.inProcess = keeper.New(&ownChildren{step: in, hasCgroups: hasCgroups}, files)
+	k.inProcess = keeper.New(children, files)
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("copy the standard streams: %w", err)
 	}
@@ -186,7 +209,7 @@ func (k *keeperLink) startInProcess(in *cgroupacct.Step, hasCgroups bool, files 
 	if _, err := k.follow(step); err != nil {
 		return err
 	}
-	_, err := k.client.Follow(context.Background(), false)
+	_, err := k.client.Follow(context.Background(), 0)
 	return err
 }
 
@@ -212,7 +235,7 @@ func (k *keeperLink) reconnect(ctx context.Context, dir *statedir.Dir, state lif
 		}
 		return nil, fmt.Errorf("its keeper cannot be reached: %w", err)
 	}
-	pid, err := k.client.Follow(ctx, false)
+	pid, err := k.client.Follow(ctx, 0)
 	if err == nil {
 		k.process, _ = proc.Identify(pid) // its connection tells whether it has ended
 		select {
@@ -266,9 +289,7 @@ func (k *keeperLink) dismiss(isTakenForDead bool, dir *statedir.Dir) (death life
 	}
 	select {
 	case <-k.reaped:
-		if k.child.ProcessState != nil { // unless the manager ignores SIGCHLD
-			death.Status = k.child.ProcessState.String()
-		}
+		death.Status = k.status
 	default:
 	}
 	death.LastWords = k.lastWords(dir)
@@ -276,7 +297,7 @@ func (k *keeperLink) dismiss(isTakenForDead bool, dir *statedir.Dir) (death life
 }
 
 func (k *keeperLink) awaitDeath(ctx context.Context) (isDead bool) {
-	if k.child != nil {
+	if k.reaped != nil {
 		select {
 		case <-k.reaped:
 			return true

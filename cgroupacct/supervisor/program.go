@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -8,9 +9,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"syscall"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"golang.org/x/sys/unix"
 )
 
@@ -24,6 +24,8 @@ type program struct {
 	// kernel keeps such a file for as long as it runs. On any other file system a
 	// process dies when it needs a page of a program that has been replaced.
 	copy *os.File
+	// The second is for keepers in a job's scratch space.
+	starter, scratchStarter *spawn.Starter
 }
 
 var localFileSystems = []uint32{
@@ -31,7 +33,21 @@ var localFileSystems = []uint32{
 	unix.TMPFS_MAGIC, unix.RAMFS_MAGIC,
 }
 
-func findKeeper(path string) (p *program, err error) {
+func openProgram(ctx context.Context, path string) (p *program, err error) {
+	if p, err = findProgram(path); err != nil {
+		return nil, err
+	}
+	if p.starter, err = spawn.NewStarter(ctx); err == nil {
+		p.scratchStarter, err = spawn.NewStarter(ctx)
+	}
+	if err != nil {
+		p.close()
+		return nil, fmt.Errorf("make a thread to start keepers from: %w", err)
+	}
+	return p, nil
+}
+
+func findProgram(path string) (p *program, err error) {
 	p = &program{path: ownProgram}
 	if path != "" {
 		if p.path, err = exec.LookPath(path); err != nil {
@@ -72,15 +88,37 @@ func copyToMemory(path string) (*os.File, error) {
 	return memory, nil
 }
 
-func (p *program) command(args []string, files []*os.File) *exec.Cmd {
-	cmd := &exec.Cmd{Path: p.path, Args: args, ExtraFiles: files, SysProcAttr: &syscall.SysProcAttr{Setsid: true}}
-	// Each further processor, and each huge page, costs memory.
-	cmd.Env = append(os.Environ(), "GOMAXPROCS=1", "GODEBUG=disablethp=1")
-	if p.copy != nil {
-		cmd.Path = "/proc/self/fd/" + strconv.Itoa(3+len(files))
-		cmd.ExtraFiles = append(cmd.ExtraFiles, p.copy)
+// start takes enter as in [spawn.Keeper].
+func (p *program) start(ctx context.Context, args []string, log, door *os.File, enter func() error) (pid int, err error) {
+	// Each further processor, and each huge page, costs memory. Of two variables with one name, the later holds.
+	env := (&exec.Cmd{Env: append(os.Environ(), "GOMAXPROCS=1", "GODEBUG=disablethp=1")}).Environ()
+	k, starter, file := spawn.Keeper{Path: p.path, Args: args, Env: env, Files: []*os.File{log, door}}, p.starter, p.copy
+	if enter != nil {
+		starter = p.scratchStarter
+		k.Enter = func() error {
+			if err := enter(); err != nil {
+				return fmt.Errorf("private /tmp: %w", err)
+			}
+			return nil
+		}
 	}
-	return cmd
+	if enter != nil && file == nil && p.path != ownProgram { // it may lie in the host's /tmp
+		if file, err = os.OpenFile(p.path, unix.O_PATH, 0); err != nil {
+			return 0, fmt.Errorf("Config.Keeper: %w", err)
+		}
+		defer file.Close()
+	}
+	if file != nil {
+		k.Path, k.Files = "/proc/self/fd/4", append(k.Files, file)
+	}
+	return starter.Start(ctx, k)
 }
 
-func (p *program) close() { _ = p.copy.Close() }
+func (p *program) close() {
+	_ = p.copy.Close()
+	for _, starter := range []*spawn.Starter{p.starter, p.scratchStarter} {
+		if starter != nil {
+			starter.Close()
+		}
+	}
+}

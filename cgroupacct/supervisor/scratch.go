@@ -1,17 +1,14 @@
 package supervisor
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
-	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/moby/sys/mountinfo"
@@ -26,30 +23,6 @@ var scratchDirs = []string{"/tmp", "/dev/shm"}
 
 // ipcSettings are in /proc/sys/kernel. A new namespace would lose a site's values.
 var ipcSettings = []string{"shmmax", "shmall", "shmmni", "sem", "msgmax", "msgmnb", "msgmni"}
-
-// inScratch starts a step's keeper from a thread that has called enter.
-type inScratch struct {
-	kept.Step
-	enter func() error
-}
-
-func (s inScratch) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
-	if !strings.HasPrefix(cmd.Path, "/proc/self/") { // the program may lie in the host's /tmp
-		program, err := os.OpenFile(cmd.Path, unix.O_PATH, 0)
-		if err != nil {
-			return fmt.Errorf("Config.Keeper: %w", err)
-		}
-		defer program.Close()
-		cmd.Path = "/proc/self/fd/" + strconv.Itoa(3+len(cmd.ExtraFiles))
-		cmd.ExtraFiles = append(cmd.ExtraFiles, program)
-	}
-	return spawn.OnSpareThread(func() error {
-		if err := s.enter(); err != nil {
-			return fmt.Errorf("private /tmp: %w", err)
-		}
-		return s.Step.StartKeeper(ctx, cmd)
-	})
-}
 
 // makeScratch puts the calling thread in a new scratch space.
 func makeScratch() error {
@@ -102,46 +75,31 @@ func checkAutomounts(mounts []*mountinfo.Info) error {
 
 // enterScratch puts the calling thread in the scratch space of a job's keeper.
 func enterScratch(keeper proc.Process, keepsWorkDir bool) error {
-	of := "/proc/" + strconv.Itoa(keeper.Pid)
-	var fds []int
-	for _, path := range []string{of + "/ns/ipc", of + "/ns/mnt", of + "/root", "/proc/self/cwd"} {
-		flags := unix.O_CLOEXEC
-		if !strings.Contains(path, "/ns/") {
-			flags |= unix.O_PATH
-		}
-		fd, err := unix.Open(path, flags, 0)
-		if err != nil && keeper.Check() != nil {
-			return ErrJobEnded
-		}
-		if err != nil {
-			return &os.PathError{Op: "open", Path: path, Err: err}
-		}
-		defer unix.Close(fd)
-		fds = append(fds, fd)
+	view, err := spawn.OpenView("/proc/" + strconv.Itoa(keeper.Pid))
+	if err == nil {
+		defer view.Close()
 	}
 	if keeper.Check() != nil { // the pid may have been another's
 		return ErrJobEnded
 	}
-	ipc, mounts, root, workDir := fds[0], fds[1], fds[2], fds[3]
-	workPath, _ := unix.Getwd() // it may have been removed
-
-	// Entering the mounts resets the root and the directory, which threads share.
-	if err := unix.Unshare(unix.CLONE_FS); err != nil {
-		return os.NewSyscallError("unshare", err)
+	if err != nil {
+		return err
 	}
-	if err := errors.Join(unix.Setns(ipc, unix.CLONE_NEWIPC), unix.Setns(mounts, unix.CLONE_NEWNS)); err != nil {
-		return os.NewSyscallError("setns", err)
+	if !keepsWorkDir {
+		return view.Enter()
 	}
-	if err := unix.Fchdir(root); err != nil {
-		return os.NewSyscallError("fchdir", err)
+	// The thread has a directory of its own, and the process's is that of the main thread.
+	const ofProcess = "/proc/self/cwd"
+	workDir, err := unix.Open(ofProcess, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return &os.PathError{Op: "open", Path: ofProcess, Err: err}
 	}
-	if err := unix.Chroot("."); err != nil {
-		return os.NewSyscallError("chroot", err)
+	defer unix.Close(workDir)
+	workPath, _ := os.Readlink(ofProcess) // returnTo checks it
+	if err := view.Enter(); err != nil {
+		return err
 	}
-	if keepsWorkDir {
-		return returnTo(workDir, workPath)
-	}
-	return nil
+	return returnTo(workDir, workPath)
 }
 
 // needsWorkDir reports whether some task's directory is relative to the manager's.

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"math"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
+	"github.com/jobstep/jobstep/internal/kerneltext"
 	"golang.org/x/sys/unix"
 )
 
@@ -131,6 +133,17 @@ const (
 
 var memoryModes = map[MemoryMode]int{
 	"": unix.MPOL_DEFAULT, MemoryBind: unix.MPOL_BIND, MemoryPreferred: unix.MPOL_PREFERRED, MemoryInterleave: unix.MPOL_INTERLEAVE,
+}
+
+// orOnline puts what the node has in the place of limits that allow anything.
+func orOnline(limits cgroupacct.Limits) cgroupacct.Limits {
+	for kind, allowed := range map[string]*[]int{"cpu": &limits.CPUs, "node": &limits.MemoryNodes} {
+		if len(*allowed) == 0 {
+			list, _ := os.ReadFile("/sys/devices/system/" + kind + "/online") // a container may lack it
+			*allowed, _ = kerneltext.ParseList(string(list))
+		}
+	}
+	return limits
 }
 
 // binding refuses what lies outside the step's limits, which the kernel would drop in silence.

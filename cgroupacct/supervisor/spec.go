@@ -212,6 +212,9 @@ func (s Spec) plan(host string, limits cgroupacct.Limits) (*wire.Plan, error) {
 	if plan.Settings, err = s.settings(); err != nil {
 		return nil, err
 	}
+	if len(s.CPUs)+len(s.Memory.Nodes) > 0 || s.Each != nil {
+		limits = orOnline(limits)
+	}
 	var size planSize
 	if plan.Common, err = (Task{s.Command, env, s.Dir, s.CPUs, s.Memory}).plan(limits, &size); err != nil {
 		return nil, err

@@ -77,6 +77,7 @@ func becomeOddManager() error {
 		unix.SchedSetAttr(0, &unix.SchedAttr{Policy: unix.SCHED_BATCH}, 0),
 		unix.Prctl(unix.PR_SET_TIMERSLACK, 7_000, 0, 0, 0), unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0),
 		os.WriteFile("/proc/self/coredump_filter", []byte("0x7"), 0),
+		unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), // which is the host's policy, and so is to pass
 	}
 	ignore := [8]uintptr{1}
 	for _, signal := range []unix.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGTSTP, unix.SIGTTOU} {
@@ -143,7 +144,7 @@ func runDescriber() error {
 func describe() error {
 	status, err := os.ReadFile("/proc/self/status")
 	for line := range strings.Lines(string(status)) {
-		if name, _, _ := strings.Cut(line, ":"); slices.Contains([]string{"Umask", "CapInh", "CapPrm", "CapEff", "CapAmb"}, name) {
+		if name, _, _ := strings.Cut(line, ":"); slices.Contains([]string{"Umask", "CapInh", "CapPrm", "CapEff", "CapAmb", "NoNewPrivs"}, name) {
 			fmt.Print(line)
 		}
 	}
@@ -184,7 +185,7 @@ func nothingPassesByAccident(t *testing.T, keeping keeping) {
 	priority, _ := unix.Getpriority(unix.PRIO_PROCESS, 0)
 	got = strings.Replace(got, fmt.Sprint("nice ", 20-priority), "nice 0", 1) // likewise
 	assert.Equal(t, "SigBlk:\t"+none+"\nSigIgn:\t"+none+"\n0\n1\n2\n3\n"+     // the last is that of ls itself
-		"Umask:\t0022\nCapInh:\t"+none+"\nCapPrm:\t"+none+"\nCapEff:\t"+none+"\nCapAmb:\t"+none+"\n"+
+		"Umask:\t0022\nCapInh:\t"+none+"\nCapPrm:\t"+none+"\nCapEff:\t"+none+"\nCapAmb:\t"+none+"\nNoNewPrivs:\t1\n"+
 		"coredump_filter 00000033\noom_score_adj 0\n"+
 		"policy 0 nice 0 idle I/O false personality 0 slack 50000\nno huge pages 0 memory mode 0 manager's keys false\nown group true", got)
 	var count int
@@ -255,9 +256,9 @@ var startSuite = map[string]func(*world){
 		w.run(spec)
 		assert.Equal(w, fmt.Sprintf("Cpus_allowed_list:\t%d\nCpus_allowed_list:\t%d\n", cpus[0], cpus[len(cpus)-1]), w.file("0.out")+w.file("1.out"))
 
-		spec.CPUs = []int{8000}
+		spec.CPUs = []int{cpus[0], 8000}
 		_, err := w.sup.Run(w.Context(), spec)
-		assert.ErrorContains(w, err, "bind to its CPUs")
+		assert.ErrorContains(w, err, "CPU 8000 is not one of the step's")
 	},
 
 	"AttendantPreparesTasks": func(w *world) {

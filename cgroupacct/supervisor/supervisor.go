@@ -144,7 +144,7 @@ func open(ctx context.Context, cfg Config) (s *Supervisor, err error) {
 		}
 	}
 	if cfg.StateDir != "" || cfg.Keeper != "" || canKeep.Load() {
-		if s.keeper, err = findKeeper(cfg.Keeper); err != nil {
+		if s.keeper, err = openProgram(ctx, cfg.Keeper); err != nil {
 			return nil, errors.Join(err, s.Close())
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/jobstep/jobstep/internal/syncx"
 )
 
-// Input is our end of a task's stdin: an [InputPipe] or a [Terminal]. It is safe
+// Input is our end of a task's stdin: a pipe or a [Terminal]. It is safe
 // for concurrent use.
 type Input interface {
 	// WriteInput waits while the task is not ready for more. Data for a task that
@@ -22,28 +22,14 @@ type Input interface {
 	Release()
 }
 
-// OpenOutputPipe returns a pipe's reading end for a [Relay], and the task's end,
-// which the caller closes once the task has started.
-func OpenOutputPipe() (ours, theirs *os.File, err error) { return openPipe(readingEnd) }
-
-// An InputPipe is the [Input] of a task without a terminal.
-type InputPipe struct {
+// An inputPipe is the [Input] of a task without a terminal.
+type inputPipe struct {
 	file    *os.File
 	writing syncx.Mutex // keeps each write in one piece
 }
 
-// OpenInputPipe also returns the task's end, which the caller closes once the
-// task has started.
-func OpenInputPipe() (pipe *InputPipe, theirs *os.File, err error) {
-	ours, theirs, err := openPipe(writingEnd)
-	if err != nil {
-		return nil, nil, err
-	}
-	return &InputPipe{file: ours}, theirs, nil
-}
-
 // WriteInput implements [Input].
-func (p *InputPipe) WriteInput(ctx context.Context, data []byte) error {
+func (p *inputPipe) WriteInput(ctx context.Context, data []byte) error {
 	if err := p.writing.Lock(ctx); err != nil {
 		return err
 	}
@@ -52,7 +38,7 @@ func (p *InputPipe) WriteInput(ctx context.Context, data []byte) error {
 }
 
 // CloseInput implements [Input].
-func (p *InputPipe) CloseInput(ctx context.Context) error {
+func (p *inputPipe) CloseInput(ctx context.Context) error {
 	if err := p.writing.Lock(ctx); err != nil {
 		return err
 	}
@@ -61,7 +47,7 @@ func (p *InputPipe) CloseInput(ctx context.Context) error {
 }
 
 // Release implements [Input].
-func (p *InputPipe) Release() { p.file.Close() }
+func (p *inputPipe) Release() { p.file.Close() }
 
 const (
 	readingEnd = 0

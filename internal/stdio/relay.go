@@ -44,7 +44,7 @@ type Relay struct {
 	held     int     // bytes at the start of buf that are not passed on yet
 }
 
-// NewRelay takes over from, which comes from [OpenOutputPipe] or [Terminal.Output].
+// NewRelay takes over from, one of the Outputs of a [Wiring].
 // Relays may share to if it is safe for concurrent use, as a file is. observe is
 // shown each chunk after to, and must not keep it. Either of the two may be nil.
 func NewRelay(from *os.File, to io.Writer, observe func(chunk []byte)) *Relay {

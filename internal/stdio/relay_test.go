@@ -20,7 +20,7 @@ import (
 )
 
 func outputPipe(t testing.TB) (ours, theirs *os.File) {
-	ours, theirs, err := OpenOutputPipe()
+	ours, theirs, err := openPipe(readingEnd)
 	require.NoError(t, err)
 	t.Cleanup(func() { ours.Close(); theirs.Close() })
 	return ours, theirs
@@ -147,7 +147,8 @@ func TestInterruptedRelayCatchesUpAndGoesOn(t *testing.T) {
 }
 
 func TestInputWaitsForTheTaskUntilItsContextEnds(t *testing.T) {
-	input, theirs, err := OpenInputPipe()
+	wiring, err := Wire(Wanted{Input: true})
+	input, theirs := wiring.Input, wiring.TaskEnds[0]
 	require.NoError(t, err)
 	defer theirs.Close()
 	ctx, cancel := context.WithCancel(t.Context())

@@ -12,8 +12,9 @@ import (
 
 // A Terminal is a task's pseudo-terminal, and its [Input].
 //
-// It holds the task's end open until Release. A terminal that nobody holds reads
-// as ended, yet its task could open /dev/tty again and would then block.
+// Reading it ends with EIO, once it is released and no process holds it. It holds
+// the task's end open until Release. A terminal that nobody holds reads as ended, yet
+// its task could open /dev/tty again and would then block.
 //
 // The typing lock lets one caller type at a time, and guards the fields below it.
 // The goroutine that repeats the end of input types without it, so whoever takes
@@ -29,8 +30,8 @@ type Terminal struct {
 	stopRepeating func() // nil unless the input has ended
 }
 
-// OpenTerminal opens a terminal of the given size; 0 by 0 means 24 by 80.
-func OpenTerminal(rows, columns uint16) (*Terminal, error) {
+// openTerminal opens a terminal of the given size; 0 by 0 means 24 by 80.
+func openTerminal(rows, columns uint16) (*Terminal, error) {
 	blocking, slave, err := pty.Open()
 	if err != nil {
 		return nil, err
@@ -67,13 +68,6 @@ func pollableCopy(file *os.File) (pollable *os.File, err error) {
 	})
 	return pollable, os.NewSyscallError("fcntl", err)
 }
-
-// TaskEnd is the task's stdin, stdout and stderr. The caller does not close it.
-func (t *Terminal) TaskEnd() *os.File { return t.slave }
-
-// Output is the file for a [Relay]. Reading it ends with EIO, once the terminal is
-// released and no process holds it. Closing it hangs the terminal up.
-func (t *Terminal) Output() *os.File { return t.master }
 
 // Resize sets the terminal's size, unless it has been hung up.
 func (t *Terminal) Resize(rows, columns uint16) error {

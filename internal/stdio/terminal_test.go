@@ -26,7 +26,7 @@ type shell struct {
 }
 
 func startShell(t *testing.T, rows, columns uint16, script string) *shell {
-	terminal, err := OpenTerminal(rows, columns)
+	terminal, err := openTerminal(rows, columns)
 	require.NoError(t, err)
 	t.Cleanup(terminal.Close)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
@@ -34,10 +34,10 @@ func startShell(t *testing.T, rows, columns uint16, script string) *shell {
 	s := &shell{Terminal: terminal, t: t, ctx: ctx, cmd: exec.CommandContext(ctx, "sh", "-c", script)}
 	s.cmd.Dir = t.TempDir()
 	s.cmd.Env = append(os.Environ(), "TERM=dumb", "HISTFILE=/dev/null")
-	s.cmd.Stdin, s.cmd.Stdout, s.cmd.Stderr = terminal.TaskEnd(), terminal.TaskEnd(), terminal.TaskEnd()
+	s.cmd.Stdin, s.cmd.Stdout, s.cmd.Stderr = terminal.slave, terminal.slave, terminal.slave
 	s.cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	require.NoError(t, s.cmd.Start())
-	s.ended = start(NewRelay(terminal.Output(), &s.output, nil))
+	s.ended = start(NewRelay(terminal.master, &s.output, nil))
 	return s
 }
 

@@ -75,7 +75,7 @@ func (d *decoder) flags(bits ...*bool) {
 }
 
 func (d *decoder) tasks() []uint16 {
-	indexes := make([]uint16, d.count(MaxTasks))
+	indexes := make([]uint16, d.count(MaxListed))
 	for i := range indexes {
 		indexes[i] = d.U16()
 	}

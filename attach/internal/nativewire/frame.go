@@ -22,7 +22,9 @@ const (
 	// MaxInput is the most data that a sender puts in an Input frame.
 	MaxInput = 32 << 10
 	// MaxTasks is the most tasks of one step on one node.
-	MaxTasks = 4096
+	MaxTasks = 1 << 16
+	// MaxListed is the most tasks that one frame names.
+	MaxListed = 4096
 	// MaxText is the longest string.
 	MaxText = 4096
 	// InputWindow bounds the summed Cost of input that is not yet acknowledged.

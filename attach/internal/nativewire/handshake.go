@@ -1,6 +1,9 @@
 package nativewire
 
-import "math"
+import (
+	"cmp"
+	"math"
+)
 
 const magic = "jobstep\x00"
 
@@ -13,7 +16,8 @@ type Hello struct {
 	// Describe asks only for the tasks. InputPending says that a resuming
 	// viewer has input that was not acknowledged.
 	Describe, ReadOnly, Lossless, Resume, InputPending bool
-	// AwaitsTakeover says that a resuming viewer knows the reason TakingOver.
+	// AwaitsTakeover says that a resuming viewer knows the reason TakingOver. Without it,
+	// a server of the second release hangs up instead.
 	AwaitsTakeover bool
 	// HeartbeatMillis is how often the sender wants to hear from its peer.
 	HeartbeatMillis uint32
@@ -56,14 +60,14 @@ type Welcome struct {
 	HeartbeatMillis uint32
 	Instance        Token
 	InputReceived   uint64 // Input frames that need not be sent again
-	Tasks           uint16
+	Tasks           int    // 1 to MaxTasks, which is sent as 0
 	Node            string
 }
 
 // Append appends the frame to out.
 func (m Welcome) Append(out []byte) []byte {
 	b := begin(out, TypeWelcome).U8(m.Version).U8(flags(m.Control)).U32(m.HeartbeatMillis)
-	b = b.Raw(m.Instance[:]).U64(m.InputReceived).U16(m.Tasks)
+	b = b.Raw(m.Instance[:]).U64(m.InputReceived).U16(uint16(m.Tasks))
 	return finish(out, appendText(b, m.Node))
 }
 
@@ -73,7 +77,7 @@ func (m *Welcome) Decode(payload []byte) error {
 	m.Version = d.U8()
 	d.flags(&m.Control)
 	m.HeartbeatMillis, m.Instance = d.U32(), d.token()
-	m.InputReceived, m.Tasks, m.Node = d.U64(), uint16(d.count(MaxTasks)), d.text()
+	m.InputReceived, m.Tasks, m.Node = d.U64(), cmp.Or(int(d.U16()), MaxTasks), d.text()
 	return d.check("welcome")
 }
 

@@ -3,13 +3,11 @@ package hierarchy
 import (
 	"context"
 	"errors"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"syscall"
 
-	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 )
 
@@ -41,26 +39,13 @@ func (d *Driver) findTrackers(mounts cgroupfs.Mounts) error {
 	return nil
 }
 
-// StartKeeper starts cmd, and has it in the keepers' cgroup when it returns.
+// PlaceKeeper implements kept.Group.
 //
-// The process is moved there, not born there. Agents remove that cgroup whenever
-// it is empty, so only the lock could keep it for a birth, and exec may wait on
-// storage. Nothing of a keeper is accounted, so nothing is lost by the move.
-func (s *starter) StartKeeper(ctx context.Context, cmd *exec.Cmd) error {
-	s.driver.budget.MakeRoom()
-	if err := spawn.StartKeeper(cmd); err != nil {
-		return err
-	}
-	err := s.driver.placeKeeper(ctx, cmd.Process.Pid)
-	if err != nil {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-		err = errors.Join(err, s.driver.pruneKeepers(context.WithoutCancel(ctx)))
-	}
-	return err
-}
-
-func (d *Driver) placeKeeper(ctx context.Context, pid int) error {
+// The process is moved, not born there. Agents remove the keepers' cgroup whenever
+// it is empty, so only the lock could keep it for a birth. Nothing of a keeper is
+// accounted, so nothing is lost by the move.
+func (s *starter) PlaceKeeper(ctx context.Context, pid int) error {
+	d := s.driver
 	for _, t := range slices.Concat(d.joined, d.trackers) {
 		err := retryIfGone(func() error {
 			return t.lock.Do(ctx, func() error { return t.placeKeeper(pid) })

@@ -75,6 +75,10 @@ func (k *Keeper) killTheRest(isEmpty bool) {
 		k.change(func() { k.step.Killed = true })
 		isStuck = k.processes.Kill(ctx) != nil
 	}
+	// A suspension that came just as the tasks ended has frozen only their writers.
+	if isOver && k.current().SuspendedAt != 0 {
+		_ = k.processes.Thaw() // fails only if the cgroup has gone
+	}
 	// The last statuses are on their way, unless their processes cannot die.
 	lastCall := k.lockedAfter(5 * time.Second)
 	k.await(func() bool { return k.running == 0 || isStuck || k.isDue(lastCall) }, lastCall)

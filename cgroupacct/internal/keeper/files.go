@@ -44,7 +44,7 @@ type opening struct {
 }
 
 // prepare returns a task's program, ready to start.
-func (f *taskFiles) prepare(o opening) (spawn.Program, streams, error) {
+func (f *taskFiles) prepare(o opening, writers *spawn.Writers) (spawn.Program, streams, error) {
 	program := programOf(o.plan, o.task)
 	var s streams
 	err := asUser(program.User, int(o.plan.Settings.Umask), func() error {
@@ -57,7 +57,7 @@ func (f *taskFiles) prepare(o opening) (spawn.Program, streams, error) {
 		s.source = f.given.Stdin
 	}
 	if err == nil {
-		err = s.connect(&program, o.plan)
+		err = s.connect(&program, o.plan, writers)
 	}
 	if err != nil {
 		s.closeTaskEnds()

@@ -1,6 +1,8 @@
 package keeper
 
 import (
+	"time"
+
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
 	"github.com/jobstep/jobstep/internal/syncx"
@@ -19,6 +21,7 @@ type follower struct {
 
 	// The Keeper's mu guards these.
 	paces   bool
+	lease   *time.Timer // ends paces; nil before the first
 	gone    bool
 	behind  []*task // tasks with news
 	cursors map[*task]*cursor
@@ -33,11 +36,12 @@ type cursor struct {
 	offsets             [2]int64 // of stdout and stderr
 }
 
-func (k *Keeper) follow(c *connection, output, paces bool) {
-	f := &follower{frames: c.frames, wantsOutput: output, paces: paces && output, wakeup: syncx.NewWakeup(), cursors: map[*task]*cursor{}}
+func (k *Keeper) follow(c *connection, output bool, pace time.Duration) {
+	f := &follower{frames: c.frames, wantsOutput: output, wakeup: syncx.NewWakeup(), cursors: map[*task]*cursor{}}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	c.follower, k.followers[f] = f, true
+	k.pace(f, pace)
 	for _, t := range k.started {
 		f.note(t)
 	}
@@ -47,18 +51,25 @@ func (k *Keeper) unfollow(f *follower) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	f.gone = true
+	k.pace(f, 0)
 	f.wakeup.Send()
 	delete(k.followers, f)
-	k.changed.Broadcast()
 }
 
-func (k *Keeper) pace(f *follower, on bool) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if f != nil {
-		f.paces = on && f.wantsOutput
-		k.changed.Broadcast()
+// pace has the tasks wait for f until the lease is over. It needs mu.
+func (k *Keeper) pace(f *follower, lease time.Duration) {
+	if f.lease != nil {
+		f.lease.Stop()
 	}
+	f.paces = lease > 0 && f.wantsOutput
+	if f.paces {
+		var timer *time.Timer
+		timer = time.AfterFunc(lease, func() {
+			k.change(func() { f.paces = f.paces && f.lease != timer })
+		})
+		f.lease = timer
+	}
+	k.changed.Broadcast()
 }
 
 // note needs the Keeper's mu.

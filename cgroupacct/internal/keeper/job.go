@@ -110,7 +110,7 @@ func (k *Keeper) serveMember(conn io.ReadWriteCloser, req *wire.Request) {
 			}
 		},
 	})
-	_, _ = m.client.Follow(context.Background(), false)
+	_, _ = m.client.Follow(context.Background(), 0)
 	close(m.connected)
 	<-m.client.Done()
 	noteLaunch()

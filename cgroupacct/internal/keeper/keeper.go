@@ -29,6 +29,9 @@ type Processes interface {
 	// Start forks a task. exited is called from another goroutine when the child
 	// has ended, also if it never ran its program. ctx bounds any wait for storage.
 	Start(ctx context.Context, task int, program spawn.Program, exited func(wire.Exit)) (spawn.Child, error)
+	// Writers is nil if the keeper is to write relayed output itself. None of the
+	// methods below takes a writer for a process of the step.
+	Writers() *spawn.Writers
 	// Launched follows the last Start.
 	Launched()
 	// Descriptors returns how many it may open for the tasks, under the given limit.

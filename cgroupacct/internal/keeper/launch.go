@@ -81,7 +81,7 @@ func (k *Keeper) startTasks(ctx context.Context, tasks []task) {
 		isProven := i > 0 && len(t.plan.Command)+len(tasks[i-1].plan.Command) == 0
 		starts.Go(func() {
 			defer endTurn()
-			program, streams, err := k.files.prepare(turn)
+			program, streams, err := k.files.prepare(turn, k.processes.Writers())
 			if err == nil {
 				err = k.connectRank(t, &program, &streams)
 			}
@@ -130,8 +130,8 @@ func (k *Keeper) fork(ctx context.Context, t *task, program spawn.Program, opene
 	}
 	k.running++
 	t.streams = opened
-	if opened.terminal != nil && t.rows != 0 {
-		_ = opened.terminal.Resize(t.rows, t.columns) // it has the plan's size otherwise
+	if opened.Terminal != nil && t.rows != 0 {
+		_ = opened.Terminal.Resize(t.rows, t.columns) // it has the plan's size otherwise
 	}
 	k.mu.Unlock()
 

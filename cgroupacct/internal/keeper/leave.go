@@ -54,7 +54,7 @@ func (k *Keeper) leave(stateDir *os.File) {
 	for !k.isClosed && (!k.step.Drained || len(k.followers) > 0) {
 		k.changed.Wait()
 	}
-	ending, isDismissed := wire.Ending{Step: k.step}, k.isClosed
+	ending, isDismissed := wire.Ending{Version: wire.Version, Step: k.step}, k.isClosed
 	for _, t := range k.started {
 		ending.Tasks = append(ending.Tasks, t.state)
 	}

@@ -3,6 +3,7 @@ package keeper
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"syscall"
@@ -13,37 +14,61 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A keeper is started as: step-keeper -jobstep-keeper STEP [state] [stdin] [stdout] [stderr] [job]
+// A keeper is started as: step-keeper -jobstep-keeper STEP [FILE...]
 //
-// The step's id is there for ps. The words after it say which of the descriptors
-// below it has. Its stderr takes its last words.
+// The step's id is there for ps. Its stderr takes its last words, and descriptor 3 is its
+// door, a socket. The first thing to come through that is the files which the words name.
+// Without a state directory, each of the manager's connections follows.
 const (
 	ProgramName = "step-keeper"
 	Flag        = "-jobstep-keeper"
+	doorFD      = 3
 )
 
-// The descriptors that a keeper is started with. It closes every other one.
-const (
-	// With a state directory this is a listening socket, to which the manager has
-	// connected. Without one the manager sends each connection through it.
-	doorFD = 3 + iota
-	stateDirFD
-	stdinFD
-	stdoutFD
-	stderrFD
-	jobFD
-)
+// Handover is the files that a keeper's process is given. Each may be nil.
+type Handover struct {
+	Files
+	// Listener is in the state directory, and the manager has connected to it.
+	StateDir, Listener *os.File
+}
 
-// Arguments returns a keeper's command line and its descriptors from 3 on. stateDir may be nil.
-func Arguments(step string, door, stateDir *os.File, files Files) (args []string, extra []*os.File) {
+func (h *Handover) byName() map[string]**os.File {
+	return map[string]**os.File{
+		"state": &h.StateDir, "socket": &h.Listener, "stdin": &h.Stdin, "stdout": &h.Stdout, "stderr": &h.Stderr, "job": &h.Job,
+	}
+}
+
+// Send returns the command line of the keeper that has the other end of door. The
+// files do not pass by inheritance, where closing a copy could wait for its storage.
+func (h *Handover) Send(step string, door *os.File) (args []string, err error) {
 	args = []string{ProgramName, Flag, step}
-	given := []*os.File{stateDir, files.Stdin, files.Stdout, files.Stderr, files.Job}
-	for i, name := range []string{"state", "stdin", "stdout", "stderr", "job"} {
-		if given[i] != nil {
-			args = append(args, name)
+	var files []*os.File
+	byName := h.byName()
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		if file := *byName[name]; file != nil {
+			args, files = append(args, name), append(files, file)
 		}
 	}
-	return args, append([]*os.File{door}, given...)
+	if files == nil {
+		return args, nil
+	}
+	return args, spawn.SendFiles(door, files...)
+}
+
+func receiveHandover(names []string) (h Handover, err error) {
+	if len(names) == 0 {
+		return h, nil
+	}
+	fds, err := spawn.ReceiveFiles(doorFD, len(names))
+	for i, fd := range fds {
+		if names[i] == "socket" || names[i] == "job" {
+			_ = syscall.SetNonblock(fd, true) // or closing it would wait for its reader
+		}
+		if file := h.byName()[names[i]]; file != nil {
+			*file = os.NewFile(uintptr(fd), names[i])
+		}
+	}
+	return h, err
 }
 
 // IsAsked reports whether this process was started to be a keeper.
@@ -65,21 +90,13 @@ func run() error {
 	// As the manager's own program it would die by a pkill that is meant for that.
 	_ = os.WriteFile("/proc/self/comm", []byte(ProgramName), 0)
 
-	given := func(name string, fd int) *os.File {
-		if !slices.Contains(os.Args[3:], name) {
-			return nil
-		}
-		syscall.CloseOnExec(fd)
-		return os.NewFile(uintptr(fd), name)
-	}
-	stateDir := given("state", stateDirFD)
-	if slices.Contains(os.Args[3:], "job") {
-		_ = syscall.SetNonblock(jobFD, true) // or closing it would wait for its reader
-	}
-	files := Files{given("stdin", stdinFD), given("stdout", stdoutFD), given("stderr", stderrFD), given("job", jobFD)}
 	syscall.CloseOnExec(doorFD)
 	if err := syscall.SetNonblock(doorFD, true); err != nil {
 		return fmt.Errorf("no socket to listen on: %w", err)
+	}
+	given, err := receiveHandover(os.Args[3:])
+	if err != nil {
+		return err
 	}
 	strays, err := spawn.Inheritable()
 	if err != nil {
@@ -93,16 +110,17 @@ func run() error {
 		return fmt.Errorf("adopt the tasks' orphans: %w", err)
 	}
 
-	k, door := New(children, files), os.NewFile(doorFD, "door")
-	k.endOnRequest(stateDir)
-	if files.Job != nil {
-		go k.serveJob(files.Job)
+	k := New(children, given.Files)
+	k.endOnRequest(given.StateDir)
+	if given.Job != nil {
+		go k.serveJob(given.Job)
 	}
-	if stateDir != nil {
-		go k.accept(door)
-		go k.leaveWhenUnreachable(stateDir)
+	if given.StateDir != nil {
+		_ = unix.Close(doorFD)
+		go k.accept(given.Listener)
+		go k.leaveWhenUnreachable(given.StateDir)
 	} else {
-		go k.endWithManager(door)
+		go k.endWithManager(os.NewFile(doorFD, "door"))
 	}
 	children.lendThread(k.exit)
 	if !children.IsEmpty() {
@@ -160,32 +178,18 @@ func isOwnUser(socket int) bool {
 // manager can ever come again, so the step is cancelled.
 func (k *Keeper) endWithManager(door *os.File) {
 	for {
-		fd, err := readDescriptor(door, receiveDescriptor)
-		if err != nil {
-			break
-		}
-		if fd >= 0 {
+		fd, err := readDescriptor(door, func(door int) (int, error) {
+			fds, err := spawn.ReceiveFiles(door, 1)
+			if err != nil {
+				return -1, err
+			}
+			return fds[0], syscall.SetNonblock(fds[0], true)
+		})
+		if err == nil {
 			go k.Serve(os.NewFile(uintptr(fd), "manager"))
+		} else if !errors.Is(err, unix.EMFILE) {
+			break
 		}
 	}
 	k.cancelAndLeave("its manager died", nil)
-}
-
-// receiveDescriptor returns -1 if there was no room for it.
-func receiveDescriptor(door int) (int, error) {
-	control := make([]byte, unix.CmsgSpace(4))
-	n, controlSize, _, _, err := unix.Recvmsg(door, make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC)
-	if err != nil {
-		return -1, err
-	}
-	if n == 0 {
-		return -1, unix.EPIPE
-	}
-	messages, _ := unix.ParseSocketControlMessage(control[:controlSize])
-	for _, message := range messages {
-		if fds, _ := unix.ParseUnixRights(&message); len(fds) == 1 {
-			return fds[0], nil
-		}
-	}
-	return -1, nil
 }

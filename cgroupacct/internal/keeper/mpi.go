@@ -94,7 +94,7 @@ func (k *Keeper) connectRank(t *task, program *spawn.Program, s *streams) error 
 		s.close()
 		return fmt.Errorf("connect task %d to PMI: %w", t.plan.Task, err)
 	}
-	program.Socket, program.Env, s.taskEnds = socket, append(program.Env, env...), append(s.taskEnds, socket)
+	program.Socket, program.Env, s.rank = socket, append(program.Env, env...), socket
 	return nil
 }
 

@@ -41,12 +41,14 @@ func (k *Keeper) tellUser() {
 	k.files.tell(plan, stop, hasOpened)
 }
 
-// TellRefusal writes that line for a step whose plan no keeper will get. It writes
-// only to a file that the plan names, and empties none.
-func TellRefusal(plan *wire.Plan, why error) {
-	if len(plan.Tasks) > 0 {
-		new(taskFiles).tell(plan, wire.FailedStart(why), true)
+// Refuse writes that line for a step that gets no launch. It writes only to a file
+// that the plan names, and empties none.
+func Refuse(req *wire.Request) error {
+	if req.Plan == nil || req.Stop == nil || len(req.Plan.Tasks) == 0 {
+		return errors.New("a refusal needs a task and a cause")
 	}
+	new(taskFiles).tell(req.Plan, *req.Stop, true)
+	return nil
 }
 
 func (f *taskFiles) tell(plan *wire.Plan, stop wire.Stop, hasOpened bool) {

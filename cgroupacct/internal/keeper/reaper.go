@@ -30,6 +30,7 @@ type reaper struct {
 	freezing sync.Mutex
 	cgroups  []spawn.Cgroup
 	freezer  *spawn.Cgroup
+	writers  *spawn.Writers // nil unless output is relayed
 	isFrozen bool
 
 	mu       sync.Mutex
@@ -60,9 +61,17 @@ func (r *reaper) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.cgroups, r.freezer, r.measures = plan.Cgroups, plan.Freezer, len(plan.Cgroups) == 0
-	r.forker, err = spawn.NewForker(plan.Cgroups)
+	if r.forker, err = spawn.NewForker(plan.Cgroups); err != nil {
+		return false, err
+	}
+	r.forker.Shield()
+	if plan.Relays() {
+		r.writers, err = spawn.NewWriters(r.forker)
+	}
 	return plan.Freezer != nil, err
 }
+
+func (r *reaper) Writers() *spawn.Writers { return r.writers }
 
 // lendThread makes the caller's thread the parent of every task, until exit is closed.
 // A task that asks to be traced, as some licence checks do, is traced by that thread,
@@ -121,6 +130,7 @@ func isChildless() bool {
 }
 
 // endedChild returns the pid of a child that has ended, and leaves it to be reaped.
+// It sees no writer. It sees every orphan, to which the kernel gives SIGCHLD for its end.
 func endedChild(options int) (pid int, err error) {
 	// The start of a siginfo_t, whose union is aligned as a pointer is.
 	type childInfo struct {
@@ -129,7 +139,7 @@ func endedChild(options int) (pid int, err error) {
 		pid int32
 	}
 	var info unix.Siginfo
-	err = unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOWAIT|unix.WALL|options, nil)
+	err = unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOWAIT|options, nil)
 	return int((*childInfo)(unsafe.Pointer(&info)).pid), err
 }
 
@@ -161,7 +171,7 @@ func (r *reaper) reap(pid int) (report func()) {
 	}
 	var status syscall.WaitStatus
 	var rusage syscall.Rusage
-	if reaped, _ := syscall.Wait4(pid, &status, syscall.WNOHANG|syscall.WALL, &rusage); reaped != pid {
+	if reaped, _ := syscall.Wait4(pid, &status, syscall.WNOHANG, &rusage); reaped != pid {
 		return func() {}
 	}
 	if status.Stopped() { // it asked to be traced by its parent, which debugs nothing

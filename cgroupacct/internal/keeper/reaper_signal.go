@@ -33,6 +33,7 @@ func (r *reaper) find(task int) members {
 	} else {
 		pidsIn(spawn.OfTask(r.cgroups, task), found.byPid)
 	}
+	maps.DeleteFunc(found.byPid, func(pid int, _ bool) bool { return r.writers.Has(pid) })
 	r.mu.Lock()
 	for pid := range r.firsts {
 		if task == wire.WholeStep || r.taskOf[pid] == task {
@@ -43,6 +44,9 @@ func (r *reaper) find(task int) members {
 
 	self, _ := proc.Identify(os.Getpid())
 	for _, child := range self.Children() {
+		if r.writers.Has(child.Pid) {
+			continue
+		}
 		family := []proc.Process{child}
 		for i := 0; i < len(family); i++ {
 			family = append(family, family[i].Children()...)
@@ -168,7 +172,13 @@ func (r *reaper) Thaw() error {
 func (r *reaper) IsEmpty() bool {
 	r.freezing.Lock()
 	defer r.freezing.Unlock()
-	return isChildless() && !slices.ContainsFunc(r.cgroups, isPopulated)
+	if !isChildless() {
+		return false
+	}
+	if r.writers != nil {
+		return len(r.find(wire.WholeStep).byPid) == 0
+	}
+	return !slices.ContainsFunc(r.cgroups, isPopulated)
 }
 
 func (r *reaper) Count() int {
@@ -195,10 +205,11 @@ func (r *reaper) Kill(ctx context.Context) error {
 func (r *reaper) killOnce() {
 	r.freezing.Lock()
 	defer r.freezing.Unlock()
-	// Linux 5.14 has this file, which misses no process that is forking.
+	// Linux 5.14 has this file, which misses no process that is forking. It would take
+	// the writers too, before they have written the last output.
 	isKilled := false
 	for _, c := range r.cgroups {
-		if c.V2 {
+		if c.V2 && r.writers == nil {
 			isKilled = writeControl(c.Dir+"/cgroup.kill", "1") == nil
 		}
 	}

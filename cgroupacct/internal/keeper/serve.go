@@ -64,9 +64,13 @@ func (c *connection) handle(req *wire.Request) {
 	case wire.OpFollow:
 		c.follow(req)
 	case wire.OpPace:
-		k.pace(c.follower, req.On)
+		if c.follower != nil {
+			k.change(func() { k.pace(c.follower, req.Time) })
+		}
 	case wire.OpLaunch:
 		c.answer(req, k.launch(req.Plan, c))
+	case wire.OpRefuse:
+		c.answer(req, Refuse(req))
 	case wire.OpSignal:
 		go func() { c.answer(req, k.signal(req.Task, req.Signal, req.FirstOnly)) }()
 	case wire.OpSetTime:
@@ -114,7 +118,7 @@ func (c *connection) follow(req *wire.Request) {
 		c.answer(req, errors.New("the connection follows the step already"))
 		return
 	}
-	c.keeper.follow(c, req.Output, req.On)
+	c.keeper.follow(c, req.Output, req.Time)
 	// The reply says that the pace is set, and must not queue behind output.
 	_ = c.frames.WriteReply(wire.Reply{ID: req.ID, Version: wire.Version, PID: os.Getpid()})
 	go c.keeper.tell(c.follower)

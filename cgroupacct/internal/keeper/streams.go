@@ -1,16 +1,18 @@
 package keeper
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"math"
+	"io/fs"
 	"os"
 	"syscall"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
+	"github.com/jobstep/jobstep/internal/descriptors"
 	"github.com/jobstep/jobstep/internal/stdio"
 )
 
@@ -20,82 +22,64 @@ import (
 // directly. Any other writes to a pipe or terminal of the keeper's, and a relay
 // carries that to the file.
 type streams struct {
-	source   *os.File // what the task reads; nil for nothing
-	outputs  [2]output
-	terminal *stdio.Terminal
-	input    stdio.Input // nil if the task reads source directly
-	relays   []*stdio.Relay
-	taskEnds []*os.File // to close once the task has its own copies
+	stdio.Wiring
+	source  *os.File // what the task reads; nil for nothing
+	outputs [2]output
+	relays  []*stdio.Relay
+	rank    *os.File // the task's end of its connection for MPI, if any
 }
 
 // output is where one of a task's streams goes.
 type output struct {
 	to   *os.File     // nil for nowhere
 	done func() error // gives up to; may be repeated
-	from *os.File     // the keeper's end; nil if the task writes directly
+	// writer is nil unless the stream is relayed to a file that takes up space.
+	writer *spawn.Writer
 }
 
-func (o output) writer() io.Writer {
-	if o.to == nil {
-		return nil
-	}
-	return o.to
-}
-
-// connect gives a program its streams, and hands any pipes or terminal to the user, who
-// could not open /dev/stdout or /dev/tty otherwise.
-func (s *streams) connect(program *spawn.Program, plan *wire.Plan) error {
-	if plan.Terminal {
-		return s.connectTerminal(program, plan)
-	}
-	var err error
-	if s.source != nil {
-		program.Streams[0] = s.source
-		s.taskEnds = append(s.taskEnds, s.source)
-	} else if plan.OpenStdin {
-		pipe, theirs, err := stdio.OpenInputPipe()
-		if err != nil {
-			return err
-		}
-		s.input, program.Streams[0] = pipe, s.handOver(theirs, program)
-	}
-	for stream := range s.outputs {
-		out := &s.outputs[stream]
-		if !plan.Observed {
-			program.Streams[1+stream] = out.to
-			continue
-		}
-		var theirs *os.File
-		if out.from, theirs, err = stdio.OpenOutputPipe(); err != nil {
-			return err
-		}
-		program.Streams[1+stream] = s.handOver(theirs, program)
+func (o output) destination() io.Writer {
+	switch {
+	case o.writer != nil:
+		return o.writer
+	case o.to != nil:
+		return o.to
 	}
 	return nil
 }
 
-func (s *streams) handOver(end *os.File, program *spawn.Program) *os.File {
-	s.taskEnds = append(s.taskEnds, end)
-	giveToUser(end, program)
-	return end
-}
-
-func giveToUser(file *os.File, program *spawn.Program) {
-	if user := program.User; user != nil {
-		_ = file.Chown(int(user.Uid), -1) // the open descriptor works all the same
+// finish closes the file first, since NFS tells of a full disk as late as that.
+func (o output) finish() error {
+	if o.writer != nil {
+		defer o.writer.Close()
 	}
+	return o.done()
 }
 
-func (s *streams) connectTerminal(program *spawn.Program, plan *wire.Plan) error {
-	terminal, err := stdio.OpenTerminal(plan.Rows, plan.Columns)
+// connect gives a program its streams.
+func (s *streams) connect(program *spawn.Program, plan *wire.Plan, writers *spawn.Writers) (err error) {
+	s.Wiring, err = stdio.Wire(stdio.Wanted{
+		Terminal: plan.Terminal, Rows: plan.Rows, Columns: plan.Columns,
+		Input: plan.OpenStdin && s.source == nil, Output: plan.Observed, Owner: plan.UID,
+	})
 	if err != nil {
-		return fmt.Errorf("open a terminal: %w", err)
+		return err
 	}
-	s.terminal, s.input, s.outputs[0].from = terminal, terminal, terminal.Output()
-	end := terminal.TaskEnd()
-	giveToUser(end, program)
-	program.Streams, program.Terminal = [3]*os.File{end, end, end}, true
+	program.Terminal = plan.Terminal
+	for fd, direct := range []*os.File{s.source, s.outputs[0].to, s.outputs[1].to} {
+		program.Streams[fd] = cmp.Or(s.TaskEnds[fd], direct)
+	}
+	for stream, out := range s.outputs {
+		if writers != nil && s.Outputs[stream] != nil && takesSpace(out.to) {
+			s.outputs[stream].writer = writers.For(*program, out.to)
+		}
+	}
 	return nil
+}
+
+// takesSpace is false for a pipe, a socket or a terminal.
+func takesSpace(file *os.File) bool {
+	info, err := file.Stat()
+	return err == nil && (info.Mode().IsRegular() || info.Mode().Type() == fs.ModeDevice)
 }
 
 // typeInput types the source at the terminal, and then ends the input unless
@@ -107,7 +91,7 @@ func (s *streams) typeInput(staysOpen bool, trouble func(error)) {
 	}
 	for buffer := make([]byte, 4096); s.source != nil; {
 		n, readErr := s.source.Read(buffer)
-		err := errors.Join(s.terminal.WriteInput(ctx, buffer[:n]), readErr)
+		err := errors.Join(s.Terminal.WriteInput(ctx, buffer[:n]), readErr)
 		if err == nil {
 			continue
 		}
@@ -117,29 +101,28 @@ func (s *streams) typeInput(staysOpen bool, trouble func(error)) {
 		break
 	}
 	if !staysOpen {
-		_ = s.terminal.CloseInput(ctx) // fails only if the task has ended
+		_ = s.Terminal.CloseInput(ctx) // fails only if the task has ended
 	}
 }
 
-// closeTaskEnds also gives up the files that the task writes directly.
+// closeTaskEnds also gives up the files that the task uses directly.
 func (s *streams) closeTaskEnds() {
-	for _, end := range s.taskEnds {
-		_ = end.Close()
+	s.Started()
+	_ = s.rank.Close()
+	if s.Terminal == nil {
+		_ = s.source.Close()
 	}
-	for _, out := range s.outputs {
-		if out.from == nil && out.done != nil {
+	for stream, out := range s.outputs {
+		if s.Outputs[stream] == nil && out.done != nil {
 			_ = out.done()
 		}
 	}
 }
 
 func (s *streams) close() {
-	if s.input != nil {
-		s.input.Release()
-	}
+	s.Close()
 	_ = s.source.Close()
 	for _, out := range s.outputs {
-		_ = out.from.Close()
 		if out.done != nil && s.relays == nil {
 			_ = out.done()
 		}
@@ -149,25 +132,22 @@ func (s *streams) close() {
 // checkDescriptors refuses a step that would run out of them half way.
 func checkDescriptors(plan *wire.Plan, processes Processes) error {
 	each := 0
-	if plan.Job == nil && (plan.Terminal || plan.Observed) {
+	if plan.Relays() {
 		first := plan.Tasks[0] // the others have the same files under other names
-		each = 2 + count(first.Output != nil) + count(first.Error != nil) + count(plan.Terminal && first.Input != nil)
+		const pipesAndWriters = 4
+		each = pipesAndWriters + count(first.Output != nil) + count(first.Error != nil) + count(plan.Terminal && first.Input != nil)
 	}
 	each += count(plan.OpenStdin && !plan.Terminal) + count(plan.MPI != nil && plan.MPI.PMIx == nil)
 	if each == 0 {
 		return nil
 	}
 
-	var limit syscall.Rlimit
-	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
-		return err
-	}
 	open, err := os.ReadDir("/proc/self/fd")
 	if err != nil {
 		return err
 	}
 	const spare = 32 + maxUnconfirmed // for the starts under way, and for connections
-	allowed := int(min(limit.Cur, math.MaxInt32))
+	allowed := descriptors.Limit()
 	needed := len(open) + spare + each*len(plan.Tasks) + processes.Descriptors(len(plan.Tasks), allowed)
 	if needed > allowed {
 		return fmt.Errorf("%d tasks need %d descriptors, and the limit is %d; raise it with ulimit -n or LimitNOFILE=: %w",

@@ -29,11 +29,12 @@ type task struct {
 // startRelays needs mu.
 func (k *Keeper) startRelays(t *task) {
 	for stream, out := range t.streams.outputs {
-		if out.from == nil {
+		from := t.streams.Outputs[stream]
+		if from == nil {
 			continue
 		}
 		t.recent[stream] = stdio.NewRing(k.plan.BufferSize)
-		relay := stdio.NewRelay(out.from, out.writer(), func(chunk []byte) { k.keepOutput(t, stream, chunk) })
+		relay := stdio.NewRelay(from, out.destination(), func(chunk []byte) { k.keepOutput(t, stream, chunk) })
 		// A follower would miss part of any chunk that the buffer cannot hold with ease.
 		if k.plan.BufferSize >= 4*stdio.WideChunk {
 			relay.AllowWide()
@@ -43,7 +44,7 @@ func (k *Keeper) startRelays(t *task) {
 		k.relaying++
 		go k.relay(t, relay, out)
 	}
-	if t.streams.terminal != nil {
+	if t.streams.Terminal != nil {
 		go t.streams.typeInput(k.plan.OpenStdin, k.noteTrouble)
 	}
 }
@@ -64,8 +65,7 @@ func (k *Keeper) relay(t *task, relay *stdio.Relay, out output) {
 		k.mu.Unlock()
 	}
 	relay.Close()
-	// NFS tells of a full disk as late as the close.
-	if err := errors.Join(relay.Err(), out.done()); err != nil {
+	if err := errors.Join(relay.Err(), out.finish()); err != nil {
 		k.noteTrouble(fmt.Errorf("output of task %d was lost: %w", t.plan.Task, err))
 	}
 	k.mu.Lock()
@@ -95,9 +95,7 @@ func (k *Keeper) exited(t *task, exit wire.Exit) {
 
 // endTask needs mu.
 func (k *Keeper) endTask(t *task) {
-	if t.streams.input != nil {
-		t.streams.input.Release()
-	}
+	t.streams.Exited()
 	t.interruptRelays()
 	k.running--
 	k.taskChanged(t)
@@ -118,7 +116,7 @@ func (k *Keeper) input(req *wire.Request) error {
 	}
 	var input stdio.Input
 	if err == nil {
-		input = t.streams.input
+		input = t.streams.Input
 	}
 	k.mu.Unlock()
 	switch {
@@ -139,8 +137,8 @@ func (k *Keeper) resize(number int, rows, columns uint16) error {
 		return err
 	case !k.plan.Terminal:
 		return fmt.Errorf("task %d has no terminal: %w", number, errors.ErrUnsupported)
-	case t.streams.terminal != nil:
-		return t.streams.terminal.Resize(rows, columns)
+	case t.streams.Terminal != nil:
+		return t.streams.Terminal.Resize(rows, columns)
 	}
 	t.rows, t.columns = rows, columns
 	return nil

@@ -4,7 +4,6 @@ package kept
 
 import (
 	"context"
-	"os/exec"
 	"time"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
@@ -17,9 +16,9 @@ type Group interface {
 	KeepForRecovery() error
 	// LeaveFreezingTo has another process make the brief freezes that the group needs.
 	LeaveFreezingTo(freeze Freezer)
-	// StartKeeper starts cmd outside the step, whose limits, signals and usage leave
-	// it out. It is in the keepers' cgroup on return, and must start no child before.
-	StartKeeper(ctx context.Context, cmd *exec.Cmd) error
+	// PlaceKeeper moves a process that has no child yet to the keepers' cgroup. The
+	// step's limits, signals and usage leave that out.
+	PlaceKeeper(ctx context.Context, pid int) error
 	// Place makes room for tasks. It may be repeated.
 	Place(ctx context.Context, tasks []int) (Places, error)
 	// Tell passes on the latest about a task. It may be repeated.

@@ -2,11 +2,9 @@ package proctree
 
 import (
 	"context"
-	"os/exec"
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/kept"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
-	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 )
 
 var _ kept.Group = Group{}
@@ -20,8 +18,8 @@ func (Group) KeepForRecovery() error { return nil }
 // LeaveFreezingTo implements [kept.Group]. Nothing is ever frozen here.
 func (Group) LeaveFreezingTo(kept.Freezer) {}
 
-// StartKeeper implements [kept.Group].
-func (Group) StartKeeper(_ context.Context, cmd *exec.Cmd) error { return spawn.StartKeeper(cmd) }
+// PlaceKeeper implements [kept.Group].
+func (Group) PlaceKeeper(context.Context, int) error { return nil }
 
 // Place implements [kept.Group].
 func (g Group) Place(_ context.Context, tasks []int) (kept.Places, error) {

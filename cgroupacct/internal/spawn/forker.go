@@ -67,28 +67,55 @@ type Child struct {
 type Forker struct {
 	null        *os.File
 	inheritable []int // descriptors that exec would leave open
-	oomScore    int
-	// canKeepOOMScore means that a child may do with the one that it is born with.
-	canKeepOOMScore bool
-	files           unix.Rlimit
-	clonesInto      bool
+	oomScore    int   // the manager's
+	// mustSetOOMScore means that a child is born with a score that shields it.
+	mustSetOOMScore  bool
+	files, processes unix.Rlimit
+	clonesInto       bool
 }
 
 // NewForker takes the step's cgroups.
 func NewForker(step []Cgroup) (f *Forker, err error) {
-	f = &Forker{files: filesLimitAtStart()}
+	f = &Forker{files: filesLimitAtStart(), processes: processesLimit()}
 	if _, v2 := byVersion(step); v2 != nil {
 		f.clonesInto = CanCloneInto() && (!cloneMayIgnoreCpuset() || hasOurMemoryNodes(*v2))
 	}
 	if f.oomScore, err = readOOMScore(); err != nil {
 		return nil, err
 	}
-	f.canKeepOOMScore = f.oomScore >= 0
+	f.mustSetOOMScore = f.oomScore < 0
 	if f.inheritable, err = Inheritable(); err != nil {
 		return nil, err
 	}
 	f.null, err = os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	return f, err
+}
+
+// Shield makes the caller, but none of its children, the last process that the kernel
+// would kill for memory. That takes CAP_SYS_RESOURCE.
+func (f *Forker) Shield() {
+	// At -1000 a child could not be killed either, while it enters a cgroup that is full.
+	const lowest = -999
+	if f.oomScore > lowest {
+		err := writeFile(oomScoreFile, strconv.Itoa(lowest))
+		f.mustSetOOMScore = f.mustSetOOMScore || err == nil
+	}
+}
+
+// processesLimit keeps any one user from taking more than half of the node's pids,
+// since a Go program that cannot make a thread dies. The kernel's default is half of its
+// limit on threads, and takes no account of pid_max.
+func processesLimit() (limit unix.Rlimit) {
+	_ = unix.Getrlimit(unix.RLIMIT_NPROC, &limit) // fails only for a bad address
+	// The kernel gives out the first 300 pids only once.
+	for name, unusable := range map[string]uint64{"pid_max": 300, "threads-max": 0} {
+		text, _ := proc.ReadFile("/proc/sys/kernel/"+name, make([]byte, 32))
+		if all, _ := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64); all > unusable {
+			limit.Max = min(limit.Max, (all-unusable)/2)
+		}
+	}
+	limit.Cur = min(limit.Cur, limit.Max)
+	return limit
 }
 
 // Close leaves the children as they are.
@@ -188,11 +215,9 @@ func (f *Forker) connect(s *script, p Program) error {
 		if file == nil {
 			file = f.null
 		}
-		from, err := s.outOfTheWay(file.Fd())
-		if err != nil {
+		if err := s.connect(file, fd); err != nil {
 			return err
 		}
-		s.must("connect a stream", unix.SYS_DUP3, from, uintptr(fd), 0)
 	}
 	if p.Terminal {
 		s.must("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)
@@ -203,11 +228,7 @@ func (f *Forker) connect(s *script, p Program) error {
 	// From Linux 5.11 this also covers any that were opened since the list was made.
 	s.try(unix.SYS_CLOSE_RANGE, 3, 1<<32-1, unix.CLOSE_RANGE_CLOEXEC)
 	if p.Socket != nil {
-		from, err := s.outOfTheWay(p.Socket.Fd())
-		if err != nil {
-			return err
-		}
-		s.must("connect the socket", unix.SYS_DUP3, from, 3, 0)
+		return s.connect(p.Socket, 3)
 	}
 	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"strconv"
 	"strings"
 	"sync"
@@ -34,12 +33,6 @@ var oomScore struct {
 
 // scoreRule gives a child's score from the process's own.
 type scoreRule func(own int) int
-
-// StartKeeper is cmd.Start for a command that is to have this process's own OOM
-// score. A plain cmd.Start could get that of a task which is being forked.
-func StartKeeper(cmd *exec.Cmd) error {
-	return withOOMScore(func(own int) int { return own }, cmd.Start)
-}
 
 // withOOMScore runs fork while the process has the score for the child.
 func withOOMScore(wanted scoreRule, fork func() error) error {

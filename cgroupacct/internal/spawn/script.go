@@ -25,6 +25,8 @@ type script struct {
 	calls  []call
 	memory []unsafe.Pointer // keeps what the arguments point to, on the heap
 	copies []int            // descriptors that the parent closes after the fork
+	// shared is nil unless the child is to be a [Writer] when it has made its calls.
+	shared []byte
 }
 
 type call struct {
@@ -90,6 +92,13 @@ func (s *script) outOfTheWay(fd uintptr) (uintptr, error) {
 	return uintptr(copied), nil
 }
 
+// connect gives the child file under the number fd.
+func (s *script) connect(file *os.File, fd int) error {
+	from, err := s.outOfTheWay(file.Fd())
+	s.must("connect a descriptor", unix.SYS_DUP3, from, uintptr(fd), 0)
+	return err
+}
+
 func (s *script) closeCopies() {
 	for _, fd := range s.copies {
 		_ = unix.Close(fd)
@@ -114,12 +123,16 @@ func (s *script) fork(cgroup *os.File) (pid int, report *os.File, err error) {
 		return 0, nil, err
 	}
 
-	clone := call{number: unix.SYS_CLONE, args: [6]uintptr{uintptr(unix.SIGCHLD)}}
+	exitSignal := uintptr(unix.SIGCHLD)
+	if s.shared != nil {
+		exitSignal = 0 // which hides a writer from those who wait for any child
+	}
+	clone := call{number: unix.SYS_CLONE, args: [6]uintptr{exitSignal}}
 	if runtime.GOARCH == "s390x" { // which takes the stack first
-		clone.args = [6]uintptr{0, uintptr(unix.SIGCHLD)}
+		clone.args = [6]uintptr{0, exitSignal}
 	}
 	if cgroup != nil {
-		args := &cloneArgs{flags: unix.CLONE_INTO_CGROUP, exitSignal: uint64(unix.SIGCHLD), cgroup: uint64(cgroup.Fd())}
+		args := &cloneArgs{flags: unix.CLONE_INTO_CGROUP, exitSignal: uint64(exitSignal), cgroup: uint64(cgroup.Fd())}
 		clone = call{number: unix.SYS_CLONE3, args: [6]uintptr{address(s, args), unsafe.Sizeof(*args)}}
 	}
 
@@ -133,7 +146,7 @@ func (s *script) fork(cgroup *os.File) (pid int, report *os.File, err error) {
 		all.Val[i] = ^all.Val[i]
 	}
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &all, &earlier) // fails only for a bad address
-	child, errno := forkAndRun(&clone, s.calls, childsEnd, new([2]uint32))
+	child, errno := forkAndRun(&clone, s.calls, childsEnd, uintptr(unsafe.Pointer(unsafe.SliceData(s.shared))), uintptr(os.Getpagesize()))
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &earlier, nil)
 	runtime.UnlockOSThread()
 	runtime.KeepAlive(s)
@@ -152,12 +165,13 @@ func (s *script) fork(cgroup *os.File) (pid int, report *os.File, err error) {
 //go:nosplit
 //go:norace
 //go:nocheckptr
-func forkAndRun(clone *call, calls []call, report uintptr, failure *[2]uint32) (pid uintptr, errno syscall.Errno) {
+func forkAndRun(clone *call, calls []call, report, shared, pageSize uintptr) (pid uintptr, errno syscall.Errno) {
 	pid, _, errno = syscall.RawSyscall6(clone.number, clone.args[0], clone.args[1], 0, 0, 0, 0)
 	if pid != 0 {
 		return pid, errno
 	}
 	var opened, result uintptr
+	var failure [2]uint32
 	for i := range calls {
 		c := &calls[i]
 		if c.onOpened {
@@ -169,17 +183,20 @@ func forkAndRun(clone *call, calls []call, report uintptr, failure *[2]uint32) (
 		}
 		if errno != 0 && !c.optional {
 			failure[0], failure[1] = uint32(i), uint32(errno)
+			_, _, _ = syscall.RawSyscall6(unix.SYS_WRITE, report, uintptr(unsafe.Pointer(&failure)), unsafe.Sizeof(failure), 0, 0, 0)
 			break
 		}
 	}
-	_, _, _ = syscall.RawSyscall6(unix.SYS_WRITE, report, uintptr(unsafe.Pointer(failure)), unsafe.Sizeof(*failure), 0, 0, 0)
+	if failure[1] == 0 { // a task's last call is its exec
+		serveWrites(shared, pageSize)
+	}
 	for {
 		_, _, _ = syscall.RawSyscall6(unix.SYS_EXIT_GROUP, 127, 0, 0, 0, 0, 0)
 	}
 }
 
-// awaitExec returns the call that failed, or nil once the child has run its
-// program or been killed. It closes report.
+// awaitExec returns the call that failed, or nil once the child has made them all or
+// been killed. It closes report.
 func (s *script) awaitExec(report *os.File) (failed *call, errno syscall.Errno) {
 	defer report.Close()
 	var failure [8]byte

@@ -64,8 +64,11 @@ func (f *Forker) apply(s *script, settings Settings) {
 	s.add(call{what: "set the nice value", number: unix.SYS_SETPRIORITY, optional: settings.Nice == 0},
 		[]uintptr{unix.PRIO_PROCESS, 0, uintptr(settings.Nice)})
 	score := taskScore(settings.OOMScore)(f.oomScore)
-	s.write(oomScoreFile, strconv.Itoa(score), settings.OOMScore == 0 && f.canKeepOOMScore)
+	s.write(oomScoreFile, strconv.Itoa(score), settings.OOMScore == 0 && !f.mustSetOOMScore)
 	s.try(unix.SYS_PRLIMIT64, 0, unix.RLIMIT_NOFILE, address(s, &f.files), 0)
+	if !slices.ContainsFunc(settings.Rlimits, func(limit Rlimit) bool { return limit.Resource == unix.RLIMIT_NPROC }) {
+		s.try(unix.SYS_PRLIMIT64, 0, unix.RLIMIT_NPROC, address(s, &f.processes), 0)
+	}
 	for _, limit := range settings.Rlimits {
 		what := fmt.Sprint("set the limit on ", limit.Name, " (raising a hard one takes CAP_SYS_RESOURCE)")
 		s.must(what, unix.SYS_PRLIMIT64, 0, uintptr(limit.Resource), address(s, &unix.Rlimit{Cur: limit.Soft, Max: limit.Hard}), 0)
@@ -88,25 +91,40 @@ func bind(s *script, to Binding) {
 
 // become comes after all that needs the caller's privileges, and ends those.
 func become(s *script, user *syscall.Credential) {
-	uid := os.Geteuid()
-	isOther := user != nil && int(user.Uid) != uid
+	isOther := user != nil && int(user.Uid) != os.Geteuid()
 	if isOther { // whoever has a keyring can read its keys
 		s.try(unix.SYS_KEYCTL, unix.KEYCTL_JOIN_SESSION_KEYRING, 0)
 	}
 	if user != nil {
-		uid = int(user.Uid)
-		groups := append(slices.Clone(user.Groups), 0) // never empty, so that it has an address
-		s.must("set the groups", sysSetGroups, uintptr(len(user.Groups)), address(s, &groups[0]))
-		s.must("set the group", sysSetGID, uintptr(user.Gid), uintptr(user.Gid), uintptr(user.Gid))
-		s.must("set the user", sysSetUID, uintptr(uid), uintptr(uid), uintptr(uid))
+		setIDs(s, user, uintptr(user.Uid), uintptr(user.Gid))
 	}
 	if isOther { // as a login has it
 		users, session := unix.KEY_SPEC_USER_KEYRING, unix.KEY_SPEC_SESSION_KEYRING
 		s.try(unix.SYS_KEYCTL, unix.KEYCTL_LINK, uintptr(users), uintptr(session))
 	}
-	// The kernel drops capabilities only when the uid leaves 0.
+	dropCapabilities(s, user)
+}
+
+// actAs changes only the effective ids, so the user can neither signal nor trace the child.
+func actAs(s *script, user *syscall.Credential) {
+	if user != nil {
+		setIDs(s, user, uintptr(os.Getuid()), uintptr(os.Getgid()))
+	}
+	dropCapabilities(s, user)
+}
+
+func setIDs(s *script, user *syscall.Credential, realUID, realGID uintptr) {
+	groups := append(slices.Clone(user.Groups), 0) // never empty, so that it has an address
+	s.must("set the groups", sysSetGroups, uintptr(len(user.Groups)), address(s, &groups[0]))
+	s.must("set the group", sysSetGID, realGID, uintptr(user.Gid), realGID)
+	s.must("set the user", sysSetUID, realUID, uintptr(user.Uid), realUID)
+}
+
+// dropCapabilities is needed since the kernel does so only when the uid leaves 0.
+func dropCapabilities(s *script, user *syscall.Credential) {
 	s.try(unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL)
-	if uid != 0 {
+	isRoot := (user == nil && os.Geteuid() == 0) || (user != nil && user.Uid == 0)
+	if !isRoot {
 		header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 		s.must("drop capabilities", unix.SYS_CAPSET, address(s, header), address(s, new([2]unix.CapUserData)))
 	}

@@ -5,10 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
-	"strconv"
-	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -59,24 +56,6 @@ func TestPrefetchReadsNothingButPrograms(t *testing.T) {
 	head, err := readHead(pipe)
 	require.NoError(t, err)
 	assert.Empty(t, head)
-}
-
-func TestAKeeperDoesNotGetTheScoreOfATaskBeingForked(t *testing.T) {
-	own, err := readOOMScore()
-	require.NoError(t, err)
-	if own == 1000 {
-		t.Skip("no score is above the test's own")
-	}
-	var seen strings.Builder
-	keeper := exec.Command("cat", oomScoreFile)
-	keeper.Stdout = &seen
-
-	require.NoError(t, takeOOMScore(taskScore(own+1)))
-	// However late the task's fork ends, the keeper must wait for it.
-	time.AfterFunc(100*time.Millisecond, returnOOMScore)
-	require.NoError(t, StartKeeper(keeper))
-	require.NoError(t, keeper.Wait())
-	assert.Equal(t, strconv.Itoa(own)+"\n", seen.String())
 }
 
 func TestAPlacementOfThisReleaseStillReads(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/jobstep/jobstep/internal/syncx"
 )
@@ -169,17 +170,17 @@ func (c *Client) exchange(req *Request, answer <-chan Reply) (Reply, error) {
 }
 
 // Follow has the keeper tell the follower all that has happened, and then all
-// that does. With pace, the tasks wait for the follower's Output. It returns the
-// keeper's pid.
-func (c *Client) Follow(ctx context.Context, pace bool) (pid int, err error) {
-	r, err := c.call(ctx, Request{Op: OpFollow, Version: Version, Output: c.follower.Output != nil, On: pace}, nil)
+// that does. pace is as for [Client.Pace]. It returns the keeper's pid.
+func (c *Client) Follow(ctx context.Context, pace time.Duration) (pid int, err error) {
+	r, err := c.call(ctx, Request{Op: OpFollow, Version: Version, Output: c.follower.Output != nil, On: pace > 0, Time: pace}, nil)
 	c.isVersion1.Store(r.Version == 1)
 	return r.PID, err
 }
 
-// Pace changes whether the tasks wait for the follower's Output. It gets no reply.
-func (c *Client) Pace(on bool) error {
-	return writeJSON(c.frames, frameRequest, &Request{Op: OpPace, On: on})
+// Pace has the tasks wait for the follower's Output, for so long from now. So a manager
+// that hangs holds up no job for longer. It gets no reply.
+func (c *Client) Pace(lease time.Duration) error {
+	return writeJSON(c.frames, frameRequest, &Request{Op: OpPace, On: lease > 0, Time: lease})
 }
 
 // Deposited returns the keeper's copy of the manager's state.

@@ -9,6 +9,7 @@ const (
 // Ending is what a keeper leaves in the state directory if it has to exit before a
 // manager has taken the record. It is a stored format.
 type Ending struct {
-	Step  StepState   `json:"step"`
-	Tasks []TaskState `json:"tasks"`
+	Version int         `json:"version"` // that of the protocol, whose states these are
+	Step    StepState   `json:"step"`
+	Tasks   []TaskState `json:"tasks"`
 }

@@ -38,8 +38,9 @@ import (
 // which it refuses. The reply to follow says which version the keeper has.
 const (
 	OpFollow     Operation = "follow"
-	OpPace       Operation = "pace" // On: tasks wait for this connection to take their output
+	OpPace       Operation = "pace" // On: for the next Time, tasks wait for this connection to take their output
 	OpLaunch     Operation = "launch"
+	OpRefuse     Operation = "refuse" // tell the user of Plan why there will be no launch
 	OpSignal     Operation = "signal"
 	OpSuspend    Operation = "suspend" // On: freeze and stop the clock, within Time
 	OpHold       Operation = "hold"    // On: freeze briefly, at most while the connection lasts
@@ -157,6 +158,9 @@ type Plan struct {
 	// Deposit is the manager's own, for a later manager that finds the disk's copy damaged.
 	Deposit []byte `json:"deposit,omitempty"`
 }
+
+// Relays reports whether the tasks' output passes through the keeper.
+func (p *Plan) Relays() bool { return p.Job == nil && (p.Observed || p.Terminal) }
 
 // TaskPlan is what differs between tasks. Env adds to the common one.
 type TaskPlan struct {

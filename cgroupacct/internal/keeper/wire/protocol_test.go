@@ -121,7 +121,7 @@ func TestLaunchOfVersion1GoesOn(t *testing.T) {
 			line('R', `{"id":1,"running":true}`)),
 	), Follower{})
 	require.NoError(t, err)
-	_, err = c.Follow(t.Context(), false)
+	_, err = c.Follow(t.Context(), 0)
 	require.NoError(t, err)
 	const step = "/jobstep/uid_1000/job_7/step_0"
 	require.NoError(t, c.Do(t.Context(), Request{Op: OpLaunch, Plan: &Plan{
@@ -143,6 +143,16 @@ func TestVersion2ReadsWhole(t *testing.T) {
 		require.NoError(t, err)
 		assert.JSONEq(t, string(frame.payload), string(again))
 	}
+}
+
+func TestEndingOfVersion2ReadsWhole(t *testing.T) {
+	stored, err := os.ReadFile("testdata/golden/ending-v2.json")
+	require.NoError(t, err)
+	var ending Ending
+	require.NoError(t, json.Unmarshal(stored, &ending))
+	again, err := json.Marshal(ending)
+	require.NoError(t, err)
+	assert.JSONEq(t, string(stored), string(again))
 }
 
 type recording struct {
