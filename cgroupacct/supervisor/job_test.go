@@ -229,6 +229,27 @@ var jobRecoverSuite = map[string]func(*world){
 		assert.Equal(w, "completed 0 [{7.batch completed 0} {7.0 cancelled 143}]", outcomes(w.takeOverEndedJob()))
 	},
 
+	"WarnsItsStepsByItsOwnTime": func(w *world) {
+		w.open()
+		spec := jobSpec("0")
+		spec.Time = 10 * time.Hour
+		job := w.startJob(spec)
+		start := func(name string) *supervisor.Step {
+			step := w.scriptNamed(name, "trap 'echo warned' USR1; echo ready; "+untilGo)
+			step.Warning, step.WarnAt = syscall.SIGUSR1, 2*time.Hour
+			defer w.awaitFile(name+".out", "ready")
+			return w.start(step)
+		}
+		start("0")
+		require.NoError(w, job.SetTime(w.Context(), time.Hour))
+		w.awaitFile("0.out", "ready\nwarned\n")
+		start("late")
+		w.proceed()
+		assert.Equal(w, jobstep.StepCompleted, w.waitForJob(job).State)
+		assert.Equal(w, "ready\nwarned\n", w.file("0.out"))
+		assert.NotContains(w, w.file("late.out"), "warned", "it could not have handled the signal yet")
+	},
+
 	"RunsOutOfTimeWithoutAManager": func(w *world) {
 		// On a loaded machine the time may be over before the step has started.
 		for limit := time.Second; ; limit *= 3 {

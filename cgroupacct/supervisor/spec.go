@@ -93,7 +93,8 @@ type Spec struct {
 	// Time is the wall time, counted from the start of the launch and not while
 	// the step is suspended; 0 means no limit. See also [Step.SetTime].
 	Time time.Duration
-	// Warning goes to each task's first process when WarnAt of the wall time is left.
+	// Warning goes to each task's first process when WarnAt of the wall time is left,
+	// the step's or its job's.
 	Warning syscall.Signal
 	WarnAt  time.Duration
 	// KillOnBadExit has the first task that fails end the step, as a cancellation would.

@@ -193,10 +193,10 @@ func (k *Keeper) noteEndOfTasks() {
 // checkWallTime stops a step whose time has run out, and returns when to look again.
 func (k *Keeper) checkWallTime() (sleep time.Duration, isWarningDue bool) {
 	isPaused := k.step.SuspendedAt != 0 && k.step.EndedAt == 0
-	if k.step.Time == 0 || k.step.IsStopped() || isPaused || k.cutAt != 0 {
+	if k.step.IsStopped() || isPaused || k.cutAt != 0 {
 		return never, false
 	}
-	left := k.step.TimeLeft(k.now())
+	left, untilWarning := k.timeLeft(), k.untilWarning()
 	switch {
 	case left <= 0:
 		k.isOutOfTime = true
@@ -204,24 +204,46 @@ func (k *Keeper) checkWallTime() (sleep time.Duration, isWarningDue bool) {
 		return never, false
 	case k.plan.Warning == 0 || k.hasWarned:
 		return left, false
-	case left > k.plan.WarnAt:
-		return left - k.plan.WarnAt, false
+	case untilWarning > 0:
+		return untilWarning, false
 	}
 	k.hasWarned = k.step.Launched // or some tasks would miss it
 	return left, k.hasWarned
 }
 
+func (k *Keeper) timeLeft() time.Duration {
+	if k.step.Time == 0 {
+		return never
+	}
+	return k.step.TimeLeft(k.now())
+}
+
+// untilWarning goes by the step's limit or its job's, whichever comes first. A job that was
+// past that point when the step began does not count, since the tasks could handle nothing yet.
+func (k *Keeper) untilWarning() time.Duration {
+	left, job := k.timeLeft(), k.jobTime
+	if job.left != 0 && job.most > k.plan.WarnAt {
+		if !job.since.IsZero() {
+			job.left -= time.Since(job.since)
+		}
+		left = min(left, job.left)
+	}
+	return left - k.plan.WarnAt
+}
+
+// rearmWarning gives the warning again if a new limit leaves time for that.
+func (k *Keeper) rearmWarning() { k.hasWarned = k.hasWarned && k.untilWarning() <= 0 }
+
 func (k *Keeper) timeout() wire.Stop {
 	return wire.Stop{State: "timeout", Cause: fmt.Sprintf("the wall time of %s ran out", k.step.Time)}
 }
 
-// setTime gives the warning again if the new limit leaves time for that.
 func (k *Keeper) setTime(whole time.Duration) error {
 	if err := k.checkRunning(); err != nil {
 		return err
 	}
 	k.step.Time = whole
-	k.hasWarned = k.hasWarned && whole > 0 && k.step.TimeLeft(k.now()) <= k.plan.WarnAt
+	k.rearmWarning()
 	return nil
 }
 

@@ -112,9 +112,48 @@ func (k *Keeper) serveMember(conn io.ReadWriteCloser, req *wire.Request) {
 	})
 	_, _ = m.client.Follow(context.Background(), 0)
 	close(m.connected)
+	go k.tellOfTime(m)
 	<-m.client.Done()
 	noteLaunch()
 	k.change(func() { k.removeMember(m, last) })
+}
+
+// tellOfTime lets a step warn its tasks before the job's time runs out.
+func (k *Keeper) tellOfTime(m *member) {
+	var told wire.StepState
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for k.job.members[m] {
+		now := k.step
+		if now.Time == told.Time && now.SuspendedAt == told.SuspendedAt && now.SuspendedFor == told.SuspendedFor {
+			k.changed.Wait()
+			continue
+		}
+		told = now
+		req := wire.Request{Op: wire.OpJobTime, On: now.SuspendedAt == 0}
+		if now.Time != 0 {
+			req.Time = max(now.TimeLeft(k.now()), 1)
+		}
+		k.mu.Unlock()
+		_ = m.client.Do(context.Background(), req) // fails only for a keeper that has gone
+		k.mu.Lock()
+	}
+}
+
+// jobTime is what a step's keeper has heard of its job's wall time.
+type jobTime struct {
+	left  time.Duration // 0 for no limit
+	since time.Time     // zero while the job is suspended
+	most  time.Duration // that was ever left
+}
+
+// heardOfJobTime needs mu.
+func (k *Keeper) heardOfJobTime(req *wire.Request) {
+	k.jobTime = jobTime{left: req.Time, most: max(k.jobTime.most, req.Time)}
+	if req.On {
+		k.jobTime.since = time.Now()
+	}
+	k.rearmWarning()
 }
 
 func (k *Keeper) admit(name string) (*member, error) {

@@ -86,6 +86,7 @@ type Keeper struct {
 	followers  map[*follower]bool
 	mpi        *mpiJob // nil without MPI; the tasks' goroutines read it without mu
 	job        job
+	jobTime    jobTime
 
 	toSend []syscall.Signal // those of stops, which the clock's goroutine has yet to send
 	killAt int64            // when what is left gets SIGKILL, or 0

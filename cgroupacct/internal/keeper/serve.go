@@ -99,6 +99,9 @@ func (c *connection) handle(req *wire.Request) {
 		}
 		k.change(func() { k.endJob(cause) })
 		c.answer(req, nil)
+	case wire.OpJobTime:
+		k.change(func() { k.heardOfJobTime(req) })
+		c.answer(req, nil)
 	case wire.OpDeposit:
 		c.reply(wire.Reply{ID: req.ID, Data: k.swapDeposit(req.Data)})
 	case wire.OpAwaitRound:

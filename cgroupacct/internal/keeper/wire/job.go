@@ -15,13 +15,15 @@ import (
 //	                                                          is started with the manager's end
 //	                             follow                    ->
 //	stop, suspend, signal     -> the same, for each step   ->
+//	                             job_time, at each change  ->
 //	end_job                   -> stop, for each step       ->
 //
 // The job's keeper hangs up on a step that is drained. A step whose keeper loses that
 // connection any sooner is lost with its job.
 const (
-	OpJoin   Operation = "join" // Data is the step's name within its job
-	OpEndJob Operation = "end_job"
+	OpJoin    Operation = "join" // Data is the step's name within its job
+	OpEndJob  Operation = "end_job"
+	OpJobTime Operation = "job_time" // Time is what the job has left, or 0 for no limit; On: its clock runs
 )
 
 // JobPlan makes a [Plan] a job's.
