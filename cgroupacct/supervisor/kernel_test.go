@@ -104,6 +104,19 @@ func TestKernelKeeperIsOutsideTheLimits(t *testing.T) {
 	assert.NotContains(t, w.file("0.out"), "job_7")
 }
 
+func TestKernelOOMKillsTheStepWithoutAManager(t *testing.T) {
+	w := kernelWorld(t)
+	w.open()
+	spec := w.script(`[ $JOBSTEP_TASK = 0 ] || exec sleep 600; ` + untilGo + `exec "$@"`)
+	spec.Command = append(append(spec.Command, "sh"), hog()...)
+	spec.Tasks, spec.Limits, spec.OOMKillsStep = 2, cgroupacct.Limits{Memory: 32 * mib}, true
+	sleeper := w.start(spec).Status().Tasks[1].PID
+	w.crash()
+	w.proceed()
+	w.eventually("the other task should be killed", func() bool { return !isRunning(sleeper) })
+	assert.Equal(t, jobstep.StepOutOfMemory, w.wait(w.takeOver()).State)
+}
+
 // A reboot is played by killing everything, removing the cgroups and changing the
 // id of the boot.
 func TestKernelReboot(t *testing.T) {

@@ -202,7 +202,7 @@ func (s Spec) plan(host string, limits cgroupacct.Limits) (*wire.Plan, error) {
 		OpenStdin: s.OpenStdin, Terminal: s.Terminal, Rows: s.Rows, Columns: s.Columns,
 		BufferSize: int(min(max(share, minStreamBuffer), maxStreamBuffer)),
 		Time:       s.Time, Grace: s.Grace, Linger: s.Linger,
-		Warning: s.Warning, WarnAt: s.WarnAt, KillOnBadExit: s.KillOnBadExit,
+		Warning: s.Warning, WarnAt: s.WarnAt, KillOnBadExit: s.KillOnBadExit, OOMKillsStep: s.OOMKillsStep,
 		KeepsOutput: s.keeps(s.Output), KeepsError: s.keeps(s.Error),
 	}
 	env := slices.Concat(s.Env, []string{"JOBSTEP_ID=" + s.ID.String(), "JOBSTEP_TASKS=" + strconv.Itoa(s.Tasks)})

@@ -56,6 +56,8 @@ func isPopulated(c spawn.Cgroup) bool {
 	return len(found) > 0
 }
 
+func isV1Memory(c spawn.Cgroup) bool { return !c.V2 && slices.Contains(c.Options, "memory") }
+
 func hasOOMKills(c spawn.Cgroup) (has bool) {
 	look := func(path string) {
 		counts, _ := os.ReadFile(path)
@@ -64,7 +66,7 @@ func hasOOMKills(c spawn.Cgroup) (has bool) {
 	switch {
 	case c.V2:
 		look(c.Dir + "/memory.events")
-	case slices.Contains(c.Options, "memory"): // where each cgroup counts only its own
+	case isV1Memory(c): // where each cgroup counts only its own
 		walkCgroups(c.Dir, func(dir string) { look(dir + "/memory.oom_control") })
 	}
 	return has

@@ -8,6 +8,7 @@ import (
 
 	"github.com/jobstep/jobstep/cgroupacct/internal/keeper/wire"
 	"github.com/jobstep/jobstep/cgroupacct/internal/proc"
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 )
 
 // maxHold bounds a brief freeze, so that a manager which hangs in one does not stop the job.
@@ -115,4 +116,18 @@ func (k *Keeper) current() wire.StepState {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.step
+}
+
+// killAfterOOM does what memory.oom.group does on v2.
+func (k *Keeper) killAfterOOM(memory spawn.Cgroup) {
+	for ticks := time.Tick(time.Second); !hasOOMKills(memory); {
+		select {
+		case <-ticks:
+		case <-k.drained:
+			return
+		case <-k.exit:
+			return
+		}
+	}
+	_ = k.processes.Signal(wire.WholeStep, syscall.SIGKILL) // what survives is reported in the end
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -41,6 +42,9 @@ func (k *Keeper) launch(plan *wire.Plan, from *connection) error {
 	k.openJob(from)
 	k.stepChanged()
 
+	if memory := slices.IndexFunc(plan.Cgroups, isV1Memory); plan.OOMKillsStep && memory >= 0 {
+		go k.killAfterOOM(plan.Cgroups[memory])
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	k.stopLaunch = cancel
 	go func() {

@@ -144,6 +144,8 @@ type Plan struct {
 	WarnAt  time.Duration  `json:"warn_at,omitempty"`
 	// KillOnBadExit has the first task that fails stop the step.
 	KillOnBadExit bool `json:"kill_on_bad_exit,omitempty"`
+	// OOMKillsStep has the first OOM kill end every process, where the kernel does not see to that.
+	OOMKillsStep bool `json:"oom_kills_step,omitempty"`
 	// Linger is how long processes may outlive the last task.
 	Linger time.Duration `json:"linger,omitempty"`
 	// KillTimeout is how long a process may take to die, or to freeze.
