@@ -323,7 +323,7 @@ func (e *effects) launch(state life.Saved) (err error) {
 	return cmp.Or(context.Cause(ctx), err)
 }
 
-// restOfPlan names the tasks that a keeper of the first release has yet to start.
+// restOfPlan names the tasks that a keeper of version 1 has yet to start.
 func (e *effects) restOfPlan(state life.Saved) *wire.Plan {
 	started := map[int]bool{}
 	for _, task := range e.step.Status().Tasks {
@@ -377,7 +377,7 @@ func (e *effects) tell(task wire.TaskState) {
 	}
 }
 
-// pause freezes in the place of a keeper that cannot: one of the first release, or
+// pause freezes in the place of a keeper that cannot: one of version 1, or
 // one on a fake tree.
 func (e *effects) pause(ctx context.Context, state life.Saved, on bool) error {
 	if !state.Step.Freezes && e.cgroup != nil {
@@ -417,7 +417,7 @@ func (e *effects) limit(wish life.Wish, state life.Saved) (d life.Done) {
 	if err := ctx.Err(); err != nil || e.cgroup == nil {
 		return life.Done{Err: errors.Join(err, wire.ErrStopping)}
 	}
-	// The accounting of the first release did not save its limits.
+	// The accounting of a state of version 1 lacks its limits.
 	if none := (cgroupacct.Limits{}); reflect.DeepEqual(e.cgroup.Limits(), none) && !reflect.DeepEqual(state.Limits, none) {
 		e.warn(e.cgroup.SetLimits(ctx, state.Limits))
 	}

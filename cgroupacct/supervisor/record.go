@@ -55,7 +55,7 @@ type Record struct {
 
 	// Incomplete names what may be too low or missing: an attendant or a source of
 	// the sampler, "accounting" for the tasks' usage, "status", "output", "state" where
-	// the step's user, start and limits were lost, or "nodes" after a [Merge].
+	// the step's user, start and limits were lost, "steps" for a job, or "nodes" after a [Merge].
 	Incomplete []string `json:"incomplete,omitempty"`
 	// Note is the step's [Spec.Note].
 	Note []byte `json:"note,omitempty"`

@@ -205,7 +205,9 @@ func (s Spec) plan(host string, limits cgroupacct.Limits) (*wire.Plan, error) {
 		Warning: s.Warning, WarnAt: s.WarnAt, KillOnBadExit: s.KillOnBadExit, OOMKillsStep: s.OOMKillsStep,
 		KeepsOutput: s.keeps(s.Output), KeepsError: s.keeps(s.Error),
 	}
-	env := slices.Concat(s.Env, []string{"JOBSTEP_ID=" + s.ID.String(), "JOBSTEP_TASKS=" + strconv.Itoa(s.Tasks)})
+	// Where we do not know the total, an outer step's would be wrong.
+	env := slices.DeleteFunc(slices.Clone(s.Env), func(variable string) bool { return strings.HasPrefix(variable, "JOBSTEP_TOTAL_TASKS=") })
+	env = append(env, "JOBSTEP_ID="+s.ID.String(), "JOBSTEP_TASKS="+strconv.Itoa(s.Tasks))
 	if total := cmp.Or(s.TotalTasks, s.Tasks); s.TotalTasks > 0 || s.FirstTask == 0 {
 		env = append(env, "JOBSTEP_TOTAL_TASKS="+strconv.Itoa(total))
 	}

@@ -61,7 +61,7 @@ func (s *Step) Status() Status {
 		ID: s.id, Phase: phases[saved.Phase], User: publicOf(saved).User, Start: saved.Start,
 		Suspended: clock.SuspendedAt != 0 && saved.Phase < life.Draining, Time: saved.WallTime(),
 	}
-	if clock.StartedAt == 0 { // before the launch, or under a keeper of the first release
+	if clock.StartedAt == 0 { // before the launch, or under a keeper of version 1
 		clock.StartedAt, clock.Time = saved.Start.UnixNano(), status.Time
 	}
 	switch {

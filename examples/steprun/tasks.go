@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -72,8 +71,6 @@ func (o *options) setIdentity() {
 	if account := o.tasks.account; account != nil {
 		spec.User, spec.Env = account.User, account.Env()
 	}
-	// The supervisor leaves this unset where it does not know it, and an outer step's would be wrong.
-	spec.Env = slices.DeleteFunc(spec.Env, func(variable string) bool { return strings.HasPrefix(variable, "JOBSTEP_TOTAL_TASKS=") })
 	spec.Env = append(spec.Env, o.tasks.env...)
 	if !o.isOwnUser() {
 		return

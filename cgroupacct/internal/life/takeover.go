@@ -49,7 +49,7 @@ func (s *Step) connected(d Done) {
 	}
 	s.raiseAsHeard()
 
-	// A keeper of the first release waits to be told to start each task.
+	// A keeper of version 1 waits to be told to start each task.
 	s.awaitsLaunch = d.IsVersion1 && !s.isKeeperGone && !s.Step.Launched
 	switch {
 	case s.awaitsLaunch && hasState:
