@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -72,6 +75,9 @@ func (o *options) setIdentity() {
 		spec.User, spec.Env = account.User, account.Env()
 	}
 	spec.Env = append(spec.Env, o.tasks.env...)
+	if o.tasks.account != nil && len(spec.Command) > 0 {
+		spec.Command[0] = orOnOwnPath(spec.Command[0], spec.Env)
+	}
 	if !o.isOwnUser() {
 		return
 	}
@@ -83,6 +89,29 @@ func (o *options) setIdentity() {
 	if priority, err := unix.Getpriority(unix.PRIO_PROCESS, 0); err == nil && !o.isGiven("nice") {
 		spec.Nice = max(20-priority, 0) // a raised priority takes privilege, and so has to be asked for
 	}
+}
+
+// orOnOwnPath finds a command that the caller could run by that name, and that is not
+// on the tasks' plain PATH. The last PATH in env holds.
+func orOnOwnPath(name string, env []string) string {
+	var path string
+	for _, variable := range env {
+		if value, isPath := strings.CutPrefix(variable, "PATH="); isPath {
+			path = value
+		}
+	}
+	isIn := func(dir string) bool {
+		_, err := exec.LookPath(filepath.Join(dir, name))
+		return err == nil
+	}
+	if strings.Contains(name, "/") || slices.ContainsFunc(filepath.SplitList(path), isIn) {
+		return name
+	}
+	own, err := exec.LookPath(name)
+	if err != nil {
+		return name // the step says that it is missing
+	}
+	return own
 }
 
 func (o *options) isOwnUser() bool { return int(o.spec.User.UID) == os.Geteuid() }

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 const showSettings = "grep Cpus_allowed_list /proc/self/status | cut -f2; umask; ulimit -Sn; cut -d' ' -f19 /proc/self/stat"
@@ -29,6 +30,17 @@ func TestUserGetsNoneOfTheCallersVariables(t *testing.T) {
 		"sh", "-c", "echo ${SECRET-no} $WANTED ${UNSET-no} $GIVEN $PATH ${HOME:+home} ${USER:+user}")
 	p.Env = append(p.Env, "SECRET=yes", "WANTED=yes", "HOME=", "USER=")
 	assert.Equal(t, "no yes no a,b /usr/local/bin:/usr/bin:/bin home user\n", p.start().exits(0))
+}
+
+// It is not parallel, since a fork elsewhere could keep a new script busy.
+func TestUsersCommandIsFoundOnTheCallersPathLast(t *testing.T) {
+	dir := t.TempDir()
+	for name, want := range map[string]string{"only-here": "plain\n", "echo": "given\n"} {
+		require.NoError(t, os.WriteFile(dir+"/"+name, []byte("#!/bin/sh\necho $given\n"), 0o755))
+		p := prepare(t, "-user", fmt.Sprint(os.Geteuid(), ":", os.Getegid()), "-env", "given=plain", "--", name, "given")
+		p.Env = append(p.Env, "PATH="+dir+":"+os.Getenv("PATH"))
+		assert.Equal(t, want, p.start().exits(0))
+	}
 }
 
 func TestTasksDoNotInheritAnOuterStepsSize(t *testing.T) {
