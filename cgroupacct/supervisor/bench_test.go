@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/attach/native"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
 	"github.com/prometheus/procfs"
@@ -96,8 +97,9 @@ func cpuTime(b *testing.B, pid int) (total time.Duration) {
 	return total
 }
 
-// BenchmarkOutput carries a task's output to a file: through a keeper that also
-// passes it to an attendant, straight from the task, and by a bare relay.
+// BenchmarkOutput carries a task's output to a file: through a keeper that also passes
+// it to an attendant, served to viewers of whom none comes, straight from the task, and by
+// a bare relay.
 func BenchmarkOutput(b *testing.B) {
 	const size = 512 << 20
 	command := []string{"dd", "if=/dev/zero", "bs=64K", fmt.Sprint("count=", size>>16), "status=none"}
@@ -105,6 +107,8 @@ func BenchmarkOutput(b *testing.B) {
 	measure := func(name string, write func()) {
 		b.Run(name, func(b *testing.B) {
 			b.SetBytes(size)
+			write() // a virtual machine pays for the first use of the pages
+			require.NoError(b, os.Remove(path))
 			for b.Loop() {
 				write()
 				b.StopTimer()
@@ -123,6 +127,10 @@ func BenchmarkOutput(b *testing.B) {
 		require.NoError(b, err)
 	}
 	measure("jobstep", func() { run(discarder{}) })
+	server, err := native.NewServer(native.ServerConfig{})
+	require.NoError(b, err)
+	defer server.Close()
+	measure("unwatched", func() { run(server) })
 	measure("direct", func() { run(nil) })
 	measure("relay", func() {
 		file, err := os.Create(path)

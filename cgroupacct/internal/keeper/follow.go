@@ -194,12 +194,16 @@ func (k *Keeper) tellOfTask(f *follower, t *task) error {
 // tellOfOutput sends the oldest output that the follower lacks and the buffer still has.
 func (k *Keeper) tellOfOutput(f *follower, t *task, stream int) error {
 	if f.frame == nil {
-		f.frame = make([]byte, wire.OutputRoom+wire.MaxChunkSize)
+		f.frame = make([]byte, wire.OutputRoom+wire.MaxOutputSize)
+		// What is on its way dies with the manager, so the buffer must reach well beyond that.
+		if k.plan.BufferSize >= 4*wire.WideSize {
+			f.frames.Widen()
+		}
 	}
 	k.mu.Lock()
 	ring, c := t.recent[stream], f.cursors[t]
 	offset := max(c.offsets[stream], ring.Start())
-	n := copy(f.frame[wire.OutputRoom:], ring.Peek(offset, wire.MaxChunkSize))
+	n := copy(f.frame[wire.OutputRoom:], ring.Peek(offset, wire.MaxOutputSize))
 	c.offsets[stream] = offset + int64(n)
 	if f.paces {
 		k.changed.Broadcast()

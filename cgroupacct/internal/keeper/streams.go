@@ -49,10 +49,11 @@ func (o output) destination() io.Writer {
 
 // finish closes the file first, since NFS tells of a full disk as late as that.
 func (o output) finish() error {
-	if o.writer != nil {
-		defer o.writer.Close()
+	if o.writer == nil {
+		return o.done()
 	}
-	return o.done()
+	defer o.writer.Close()
+	return errors.Join(o.writer.Flush(), o.done())
 }
 
 // connect gives a program its streams.

@@ -34,6 +34,7 @@ const (
 	WriterName = "step-output"
 	slotSize   = 256 << 10
 	slotCount  = 16
+	largeWrite = 64 << 10 // a full pipe, so more is likely to follow
 )
 
 // Writers are those of one step.
@@ -120,29 +121,64 @@ type Writer struct {
 	task Program
 	file *os.File
 
+	pending chan error // the result of the last write, until it is taken
+
+	// The write that is under way has these.
 	hasRoom bool // under the step's limit on processes
 	pid     int
 	socket  *os.File // nil while there is no process
 }
 
-// For returns a writer that the caller closes after the file.
+// For returns a writer that the caller flushes before it closes the file, and closes after.
 func (all *Writers) For(task Program, file *os.File) *Writer {
 	task.Args, task.Env = nil, nil // they can be large
 	return &Writer{all: all, task: task, file: file}
 }
 
+// Write returns before the end of a large write, so that the caller can fetch the next
+// meanwhile. A failure is then that of the next Write, or of Flush.
 func (w *Writer) Write(data []byte) (written int, err error) {
-	offset, _ := w.all.takeSlot(nil)
-	defer func() { w.all.usedSlots <- offset }()
-	for written < len(data) {
-		length := copy(w.all.shared[offset:offset+slotSize], data[written:])
+	for chunk := range slices.Chunk(data, slotSize) {
+		offset, _ := w.all.takeSlot(nil)
+		copy(w.all.shared[offset:], chunk)
+		err = cmp.Or(err, w.Flush())
+		result := make(chan error, 1)
+		w.pending = result
+		go func() {
+			defer func() { w.all.usedSlots <- offset }()
+			result <- w.writeOut(offset, len(chunk))
+		}()
+		if len(chunk) < largeWrite {
+			err = cmp.Or(err, w.Flush())
+		} else {
+			runtime.Gosched() // a keeper has one processor, and the order should go out now
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	return len(data), nil
+}
+
+// Flush waits for the last Write.
+func (w *Writer) Flush() error {
+	if w.pending == nil {
+		return nil
+	}
+	err := <-w.pending
+	w.pending = nil
+	return err
+}
+
+func (w *Writer) writeOut(offset, length int) error {
+	for length > 0 {
 		n, err := w.order(offset, length)
 		if err != nil {
-			return written, &fs.PathError{Op: "write", Path: w.file.Name(), Err: err}
+			return &fs.PathError{Op: "write", Path: w.file.Name(), Err: err}
 		}
-		written += n
+		offset, length = offset+n, length-n
 	}
-	return written, nil
+	return nil
 }
 
 // order replaces a process that was killed before it had read the order, as all of a

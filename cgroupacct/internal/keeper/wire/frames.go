@@ -7,6 +7,9 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"syscall"
+
+	"github.com/jobstep/jobstep/internal/stdio"
 )
 
 // A frame is a type byte, a length of four bytes, big-endian, and a payload. That
@@ -26,8 +29,11 @@ const (
 	OutputRoom = frameHeaderSize + outputHeaderSize
 	// MaxFrameSize is the largest payload. Only a plan comes near it.
 	MaxFrameSize = 256 << 20
-	// MaxChunkSize is the most output or input in one frame.
-	MaxChunkSize = 64 << 10
+	// MaxChunkSize is the most input in one frame, and MaxOutputSize the most output.
+	MaxChunkSize  = 64 << 10
+	MaxOutputSize = 256 << 10
+	// WideSize is about what a connection holds after [Conn.Widen].
+	WideSize = 2 << 20
 )
 
 type frameType byte
@@ -50,6 +56,15 @@ func NewConn(conn io.ReadWriteCloser) *Conn {
 // Close ends the connection.
 func (c *Conn) Close() { _ = c.conn.Close() }
 
+// Widen saves both ends of a socket many wake-ups, as far as the host allows.
+func (c *Conn) Widen() {
+	if socket, isSocket := c.conn.(syscall.Conn); isSocket {
+		_ = stdio.WithDescriptor(socket, func(fd int) error {
+			return syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_SNDBUF, WideSize/2) // the kernel doubles it
+		})
+	}
+}
+
 // read returns a payload that holds until the next call.
 func (c *Conn) read() (frameType, []byte, error) {
 	var header [frameHeaderSize]byte
@@ -61,7 +76,7 @@ func (c *Conn) read() (frameType, []byte, error) {
 		return 0, nil, fmt.Errorf("a frame of %d bytes is past the limit of %d MiB", size, MaxFrameSize>>20)
 	}
 	// A plan's room is not worth keeping for the small frames that follow it.
-	if int(size) > cap(c.payload) || cap(c.payload) > 4*MaxChunkSize {
+	if int(size) > cap(c.payload) || cap(c.payload) > 2*MaxOutputSize {
 		c.payload = make([]byte, size)
 	}
 	_, err := io.ReadFull(c.reader, c.payload[:size])
