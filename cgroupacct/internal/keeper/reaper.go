@@ -41,7 +41,8 @@ type reaper struct {
 	orphans  map[int]proc.Rusage     // by task
 	peaks    map[int]uint64          // by pid, of children when they were last signalled
 	total    proc.Rusage
-	measures bool // there are no cgroups to do that
+	ownPeak  uint64 // as last read
+	measures bool   // there are no cgroups to do that
 	isKilled bool
 }
 
@@ -179,7 +180,11 @@ func (r *reaper) reap(pid int) (report func()) {
 	}
 	var usage proc.Rusage
 	if r.measures {
-		usage = proc.RusageOf(&rusage, proc.OwnPeak())
+		// Our own peak only rises, so it is read again only for a child that seems to pass it.
+		if proc.RusageOf(&rusage, r.ownPeak).Peak > 0 {
+			r.ownPeak = proc.OwnPeak()
+		}
+		usage = proc.RusageOf(&rusage, r.ownPeak)
 		usage.Peak = max(usage.Peak, r.peaks[pid])
 		delete(r.peaks, pid)
 	}

@@ -72,11 +72,12 @@ type Forker struct {
 	mustSetOOMScore  bool
 	files, processes unix.Rlimit
 	clonesInto       bool
+	everyCPU         unix.CPUSetDynamic
 }
 
 // NewForker takes the step's cgroups.
 func NewForker(step []Cgroup) (f *Forker, err error) {
-	f = &Forker{files: filesLimitAtStart(), processes: processesLimit()}
+	f = &Forker{files: filesLimitAtStart(), processes: processesLimit(), everyCPU: everyCPU()}
 	if _, v2 := byVersion(step); v2 != nil {
 		f.clonesInto = CanCloneInto() && (!cloneMayIgnoreCpuset() || hasOurMemoryNodes(*v2))
 	}
@@ -154,7 +155,7 @@ func hasOurMemoryNodes(c Cgroup) bool {
 // Start forks p. The child is in its cgroups before it runs anything of the job's.
 // The caller reaps it, and not before Start has returned.
 func (f *Forker) Start(p Program) (Child, error) {
-	s := &script{calls: make([]call, 0, 128)}
+	s := &script{calls: make([]call, 0, 40)}
 	var birthplace *os.File
 	for _, c := range p.Cgroups {
 		switch {
@@ -176,7 +177,7 @@ func (f *Forker) Start(p Program) (Child, error) {
 		return Child{}, err
 	}
 	forgetParent(s)
-	bind(s, p.Binding)
+	f.bind(s, p.Binding)
 	f.apply(s, p.Settings)
 	become(s, p.User)
 	if p.Dir != "" {

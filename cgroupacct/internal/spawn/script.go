@@ -33,9 +33,10 @@ type call struct {
 	what     string // for an error
 	number   uintptr
 	args     [6]uintptr
-	optional bool // a failure is passed over
-	opens    bool // the result is a descriptor
-	onOpened bool // the first argument is that of the last call that opens
+	optional bool  // a failure is passed over
+	opens    bool  // the result is a descriptor
+	onOpened bool  // the first argument is that of the last call that opens
+	repeats  uint8 // how often it is made again, each time with a first argument that is one higher
 }
 
 // must adds a call whose failure ends the child.
@@ -174,12 +175,16 @@ func forkAndRun(clone *call, calls []call, report, shared, pageSize uintptr) (pi
 	var failure [2]uint32
 	for i := range calls {
 		c := &calls[i]
+		first := c.args[0]
 		if c.onOpened {
-			c.args[0] = opened
+			first = opened
 		}
-		result, _, errno = syscall.RawSyscall6(c.number, c.args[0], c.args[1], c.args[2], c.args[3], c.args[4], c.args[5])
+		result, _, errno = syscall.RawSyscall6(c.number, first, c.args[1], c.args[2], c.args[3], c.args[4], c.args[5])
 		if c.opens {
 			opened = result
+		}
+		for n := uintptr(1); n <= uintptr(c.repeats); n++ {
+			_, _, _ = syscall.RawSyscall6(c.number, first+n, c.args[1], c.args[2], c.args[3], c.args[4], c.args[5])
 		}
 		if errno != 0 && !c.optional {
 			failure[0], failure[1] = uint32(i), uint32(errno)

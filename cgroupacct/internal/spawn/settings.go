@@ -45,9 +45,7 @@ const (
 // host that forbids one of these calls means its choice to hold for tasks too.
 func forgetParent(s *script) {
 	zeros := address(s, new([8]uintptr))
-	for signal := uintptr(1); signal <= lastSignal; signal++ {
-		s.try(unix.SYS_RT_SIGACTION, signal, zeros, 0, signalSetSize)
-	}
+	s.add(call{number: unix.SYS_RT_SIGACTION, optional: true, repeats: lastSignal - 1}, []uintptr{1, zeros, 0, signalSetSize})
 	const ioPriorityOfProcess, defaultTimerSlack = 1, 50_000
 	s.try(unix.SYS_SCHED_SETSCHEDULER, 0, unix.SCHED_NORMAL, zeros)
 	s.try(unix.SYS_IOPRIO_SET, ioPriorityOfProcess, 0, 0)
@@ -75,18 +73,21 @@ func (f *Forker) apply(s *script, settings Settings) {
 	}
 }
 
-func bind(s *script, to Binding) {
-	cpus := everyCPU()
+func (f *Forker) bind(s *script, to Binding) {
+	cpus := f.everyCPU
 	if len(to.CPUs) > 0 {
 		cpus = maskOf(to.CPUs)
 	}
 	s.add(call{what: "bind to its CPUs", number: unix.SYS_SCHED_SETAFFINITY, optional: len(to.CPUs) == 0},
 		[]uintptr{0, uintptr(len(cpus) * bits.UintSize / 8), address(s, &cpus[0])})
 
-	policy := call{what: "set the memory policy", number: unix.SYS_SET_MEMPOLICY, optional: to.MemoryMode == unix.MPOL_DEFAULT}
+	if to.MemoryMode == unix.MPOL_DEFAULT {
+		s.try(unix.SYS_SET_MEMPOLICY, unix.MPOL_DEFAULT)
+		return
+	}
 	nodes := maskOf(to.MemoryNodes)
 	// The kernel reads one bit fewer than it is told.
-	s.add(policy, []uintptr{uintptr(to.MemoryMode), address(s, &nodes[0]), uintptr(len(nodes) * bits.UintSize)})
+	s.must("set the memory policy", unix.SYS_SET_MEMPOLICY, uintptr(to.MemoryMode), address(s, &nodes[0]), uintptr(len(nodes)*bits.UintSize))
 }
 
 // become comes after all that needs the caller's privileges, and ends those.

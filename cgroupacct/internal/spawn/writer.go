@@ -248,7 +248,7 @@ func (w *Writer) start() error {
 	w.all.forker.apply(s, w.task.Settings)
 	w.join(s)
 	err = errors.Join(s.connect(theirs, 0), s.connect(w.file, 1))
-	bind(s, w.task.Binding)
+	w.all.forker.bind(s, w.task.Binding)
 	actAs(s, w.task.User)
 
 	var report *os.File

@@ -200,7 +200,10 @@ func (d *Dir) Write(saved life.Saved, durable bool) error { return d.write(state
 // manager is at least sure to make no other.
 func (d *Dir) WriteRecord(saved life.Saved) (isMarked bool, err error) {
 	if err = d.write(recordName, saved, true); err == nil {
-		_ = d.Write(saved, false) // a spare, so that the loss of one file neither loses nor changes the record
+		// A spare, so that the loss of one file neither loses nor changes the record. ext4
+		// starts to write out a file that replaces another, and its removal would wait for that.
+		_ = d.root.Remove(d.name + "/" + stateName)
+		_ = d.Write(saved, false)
 		return true, nil
 	}
 	mark, markErr := d.root.OpenFile(d.name+"/"+recordName, os.O_WRONLY|os.O_CREATE, 0o600)
