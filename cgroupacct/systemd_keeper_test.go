@@ -24,7 +24,8 @@ func TestSystemdKeeperOutlivesTheManagersUnit(t *testing.T) {
 		require.NoError(t, err)
 		keeper := workload.Command("sleep")
 		step := create(t, node, stepID, cgroupacct.StepConfig{})
-		require.NoError(t, kept.Of(step).StartKeeper(t.Context(), keeper))
+		require.NoError(t, keeper.Start())
+		require.NoError(t, kept.Of(step).PlaceKeeper(t.Context(), keeper.Process.Pid))
 		require.NoError(t, os.WriteFile(pidFile, []byte(strconv.Itoa(keeper.Process.Pid)), 0o600))
 	})
 	if isInside() {

@@ -131,7 +131,8 @@ func (k *keeperLink) startProcess(ctx context.Context, from *program, b birth, s
 		return 0, err
 	}
 	defer keepersDoor.Close()
-	given, log := keeper.Handover{Files: b.files}, (*os.File)(nil)
+	given := keeper.Handover{Files: b.files}
+	var log *os.File
 	if b.dir == nil {
 		k.door, k.dial = door, k.dialThroughDoor
 		k.log, err = logInMemory()

@@ -29,7 +29,7 @@ func (w *world) serve() (*native.Server, string) {
 	server, err := native.NewServer(native.ServerConfig{Timeout: patience, Linger: time.Millisecond})
 	require.NoError(w, err)
 	w.Cleanup(func() { assert.NoError(w, server.Close()) })
-	dir, err := os.MkdirTemp("", "viewers") //nolint:usetesting // a socket's path must be short
+	dir, err := os.MkdirTemp("", "viewers") // a socket's path must be short
 	require.NoError(w, err)
 	w.Cleanup(func() { assert.NoError(w, os.RemoveAll(dir)) })
 	_, err = server.Listen("unix:" + dir + "/s")

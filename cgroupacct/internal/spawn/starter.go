@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -78,9 +79,9 @@ func (s *Starter) Close() {
 func (s *Starter) serve(socket int, ready chan<- error) {
 	// A host that forbids this has keepers started all the same, from the process's table.
 	if err := unix.Unshare(unix.CLONE_FILES); err == nil {
-		closed := make(chan error)
-		go func() { closed <- unix.Close(socket) }() // on another thread, and so the process's copy
-		<-closed
+		var other sync.WaitGroup
+		other.Go(func() { _ = unix.Close(socket) }) // on another thread, and so the process's copy
+		other.Wait()
 		closeAllBut(socket)
 	}
 	defer unix.Close(socket)
