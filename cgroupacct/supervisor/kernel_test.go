@@ -59,9 +59,9 @@ func TestKernelSuites(t *testing.T) {
 	runEach(t, cgroupSuite, onKernel, withState)
 }
 
-func TestKernelManagerKilledAtRandom(t *testing.T) { killManagerAtRandom(kernelWorld(t), 70) }
+func TestKernelManagerKilledAtRandom(t *testing.T) { killManagerAtRandom(kernelWorld(t), 200) }
 
-func TestKernelKeeperKilledAtRandom(t *testing.T) { killKeeperAtRandom(kernelWorld(t), 25) }
+func TestKernelKeeperKilledAtRandom(t *testing.T) { killKeeperAtRandom(kernelWorld(t), 50) }
 
 func TestKernelOneUserForEverything(t *testing.T) {
 	w := kernelWorld(t)
