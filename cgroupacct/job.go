@@ -72,7 +72,9 @@ func (n *Node) openJob(ctx context.Context, id string, cfg JobConfig) (*Job, err
 	if err != nil {
 		return nil, err
 	}
-	job, err := driver.OpenJob(ctx, id, cfg.UID, limits.forHierarchy(), n.stepsOf(ctx, cfg.UID))
+	write := limits.forHierarchy()
+	write.Keep.Swap = limits.Swap == 0
+	job, err := driver.OpenJob(ctx, id, cfg.UID, write, n.stepsOf(ctx, cfg.UID))
 	if err != nil {
 		return nil, err
 	}
@@ -168,9 +170,9 @@ func (j *Job) ID() string { return j.job.ID() }
 // UID returns the job's [JobConfig.UID].
 func (j *Job) UID() uint32 { return j.job.UID() }
 
-// SetLimits is [Step.SetLimits] for the job. Once another holder or an earlier manager
-// has set device rules, a list of devices adds to them, and only [Lift] gives a device
-// back. Memory replaces their Swap too.
+// SetLimits is [Step.SetLimits] for the job. Where another holder or an earlier manager
+// has set other device rules, a list of devices adds to them, and only [Lift] gives a
+// device back.
 func (j *Job) SetLimits(ctx context.Context, change Limits) error {
 	return j.locked(ctx, "set the limits of", func() error {
 		if j.released {

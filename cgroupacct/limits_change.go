@@ -27,8 +27,8 @@ type Lift struct {
 // those that change.Lift names, and then sets each field that is not zero. Every
 // other limit stays. It waits for any task that is being started.
 //
-// A recovered step knows its limits once it has had [Step.Restore]. Until then
-// Memory also sets Swap, and any list of devices replaces them all.
+// A recovered step knows its limits once it has had [Step.Restore]. Until then a
+// list of devices adds to its rules, and only [Lift] gives a device back.
 //
 // If the host cannot enforce a limit, the error matches [errors.ErrUnsupported].
 // After any error a part of the change may be in force. Repeating it is safe.
@@ -63,14 +63,17 @@ func (s *Step) knownLimits() knownLimits {
 type knownLimits struct {
 	Asked    Limits `json:"asked,omitzero"`
 	Enforced Limits `json:"enforced,omitzero"` // what the site made of them, at the time
+	// Complete is false where another manager may have set limits that these lack: for
+	// a job, and for a recovered step unless its restored state goes back to Create.
+	Complete bool `json:"complete,omitzero"`
 }
 
 func newKnownLimits(asked, enforced Limits) knownLimits {
-	return knownLimits{}.with(knownLimits{asked, enforced})
+	return knownLimits{}.with(knownLimits{Asked: asked, Enforced: enforced})
 }
 
 func (k knownLimits) with(newer knownLimits) knownLimits {
-	return knownLimits{k.Asked.with(newer.Asked), k.Enforced.with(newer.Enforced)}
+	return knownLimits{k.Asked.with(newer.Asked), k.Enforced.with(newer.Enforced), k.Complete || newer.Complete}
 }
 
 // with returns l after a change. The result shares no memory with either.
@@ -153,7 +156,7 @@ func (n *Node) planChange(known knownLimits, change Limits) (next knownLimits, w
 	if change.untouched() == (Limits{}).untouched() {
 		return known, write, errors.New("the change names no limit; to take one away, set Limits.Lift")
 	}
-	next.Asked = known.Asked.with(change)
+	next.Asked, next.Complete = known.Asked.with(change), known.Complete
 	all, err := n.enforceable(next.Asked)
 	changed := all.without(change.untouched())
 	changed.Lift = change.Lift
@@ -162,5 +165,13 @@ func (n *Node) planChange(known knownLimits, change Limits) (next knownLimits, w
 	next.Enforced = known.Enforced.with(changed)
 	write = changed.forHierarchy()
 	write.Lift = limit.Lift(changed.Lift)
+	if !known.Complete {
+		write.Keep = limit.Keep{
+			Memory: !change.Lift.Memory && change.Memory == 0 && change.Allocation.Memory == 0,
+			// The site's keys may give new swap with new memory.
+			Swap:    !change.Lift.Memory && change.Swap == 0 && changed.Swap == known.Enforced.Swap,
+			Devices: !change.Lift.Devices,
+		}
+	}
 	return next, write, err
 }

@@ -10,6 +10,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -34,6 +37,7 @@ var limitsSuite = map[string]func(*world){
 	"JobOutlastsItsSteps":       jobOutlastsItsSteps,
 	"JobIsShared":               jobIsSharedByTwoManagers,
 	"JobKeepsOthersDeviceRules": jobKeepsAnotherHoldersDeviceRules,
+	"JobKeepsOthersSwap":        jobKeepsAnotherHoldersSwap,
 	"JobIsRecovered":            jobIsRecovered,
 	"JobLimitReachesIdleStep":   jobLimitReachesAnIdleStep,
 	"StartHeedsForeignFreeze":   startHeedsAnotherProgramsFreeze,
@@ -117,8 +121,12 @@ func limitsChangeWhileRunning(w *world) {
 
 	_, step = w.takeOver(node)
 	p.isRefused(demand{Device: gpu0})
+	// Without Restore the manager does not know the rules, so its own are added to them.
+	require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{"/dev/full"}}))
 	require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{CPUQuota: slow.CPUQuota, CPUs: []int{0}, DenyDevices: []string{gpu1}}))
-	p.isRefused(beyondSlow, demand{Device: gpu1}, demand{CPUs: []int{1}})
+	p.isRefused(beyondSlow, demand{Device: gpu0}, demand{Device: gpu1}, demand{CPUs: []int{1}})
+	require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{gpu1}, Lift: cgroupacct.Lift{Devices: true}}))
+	p.isRefused(demand{Device: gpu1})
 	p.isGranted(demand{Device: gpu0}, demand{CPUs: []int{0}})
 
 	assert.ErrorContains(w, step.SetLimits(w.Context(), cgroupacct.Limits{}), "Limits.Lift")
@@ -150,6 +158,11 @@ func changeKeepsTheOtherLimits(w *world) {
 	want := tight
 	want.Memory, want.MemoryNodes, want.Pids, want.AllowDevices = 96*mib, []int{0}, 0, []string{gpu0, gpu1}
 	assert.Equal(w, want, step.Limits())
+
+	// A restored step knows its rules, so a list replaces the last one.
+	require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{gpu1}}))
+	p.isGranted(demand{Device: gpu0})
+	p.isRefused(demand{Device: gpu1})
 }
 
 func allowedDevices(w *world) {
@@ -361,6 +374,32 @@ func jobKeepsAnotherHoldersDeviceRules(w *world) {
 	p.isRefused(demand{Device: gpu0})
 	require.NoError(w, third.SetLimits(w.Context(), cgroupacct.Limits{DenyDevices: []string{gpu1}}))
 	p.isGranted(demand{Device: gpu0}, demand{Device: "/dev/zero"})
+}
+
+func jobKeepsAnotherHoldersSwap(w *world) {
+	expect := func(memory, swap int) {
+		w.Helper()
+		memoryFile, swapFile := "memory.max", "memory.swap.max"
+		if w.layout != cgrouptest.V2 {
+			memoryFile, swapFile, swap = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory+swap
+		}
+		dirs := w.find("job_7")
+		at := slices.IndexFunc(dirs, func(dir string) bool { return w.layout == cgrouptest.V2 || strings.Contains(dir, "/memory/") })
+		assert.Equal(w, strconv.Itoa(memory), w.read(dirs[at], memoryFile))
+		assert.Equal(w, strconv.Itoa(swap), w.read(dirs[at], swapFile))
+	}
+	first := w.openJob(w.open(), cgroupacct.Limits{Memory: 32 * mib, Swap: 8 * mib})
+	second := w.openJob(w.open(), cgroupacct.Limits{Memory: 64 * mib})
+	expect(64*mib, 8*mib)
+	require.NoError(w, second.SetLimits(w.Context(), cgroupacct.Limits{Memory: 48 * mib}))
+	expect(48*mib, 8*mib)
+	require.NoError(w, second.SetLimits(w.Context(), cgroupacct.Limits{Swap: 4 * mib}))
+	require.NoError(w, first.SetLimits(w.Context(), cgroupacct.Limits{Memory: 96 * mib}))
+	expect(96*mib, 4*mib)
+	require.NoError(w, second.SetLimits(w.Context(), cgroupacct.Limits{Swap: 2 * mib}))
+	expect(96*mib, 2*mib)
+	require.NoError(w, first.SetLimits(w.Context(), cgroupacct.Limits{Memory: 32 * mib, Lift: cgroupacct.Lift{Memory: true}}))
+	expect(32*mib, 0)
 }
 
 func jobIsRecovered(w *world) {

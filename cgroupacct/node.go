@@ -88,6 +88,7 @@ func (n *Node) create(ctx context.Context, id jobstep.StepID, cfg StepConfig) (*
 	}
 	step := newStep(n, id, cfg.UID, group)
 	step.limits = newKnownLimits(asked, cfg.Limits)
+	step.limits.Complete = true
 	return n.adopt(step), nil
 }
 

@@ -160,18 +160,26 @@ func (l *limiter) changeDevices(ctx context.Context, p plan) error {
 	if l.holdsJob() {
 		return t.lock.Do(ctx, func() error { return l.changeJobDevices(c.Parent(), p) })
 	}
-	if l.devices != nil && l.devices.Equal(p.Devices) {
+	rules := p.Devices
+	if p.Keep.Devices {
+		inForce, err := l.driver.kernel.DeviceRules(c)
+		if err != nil {
+			return err
+		}
+		rules = rules.And(inForce)
+	}
+	if l.devices != nil && l.devices.Equal(rules) {
 		return nil
 	}
 	l.devices = nil // a failure may leave some of the rules
 	var err error
 	if t.V2 {
-		err = l.driver.kernel.LimitDevices(c, p.Devices)
+		err = l.driver.kernel.LimitDevices(c, rules)
 	} else {
-		err = l.freezer.WhileFrozen(func() error { return l.replaceDevicesV1(ctx, t, c, p.Devices) })
+		err = l.freezer.WhileFrozen(func() error { return l.replaceDevicesV1(ctx, t, c, rules) })
 	}
 	if err == nil {
-		l.devices = &p.Devices
+		l.devices = &rules
 	}
 	return err
 }

@@ -19,7 +19,12 @@ type Limits struct {
 	HugePages                 map[jobstep.Size]jobstep.Size
 	AllowDevices, DenyDevices []string
 	Lift                      Lift
+	Keep                      Keep
 }
+
+// Keep is for a caller that may not know what is in force. A limit on memory or swap
+// that the cgroup has then wins over the caller's, and device rules are added to.
+type Keep struct{ Memory, Swap, Devices bool }
 
 // Lift says of each limit whether it is taken away where it is absent. Otherwise
 // it stays as it is.

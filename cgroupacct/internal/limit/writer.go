@@ -87,7 +87,7 @@ func (w Writer) writeLimits(c cgroupfs.Cgroup, p Plan) error {
 		return nil
 	}
 	// Memory comes first, since v1 refuses a limit that is below what is in use.
-	err := write("memory", c.Dir, int64(p.Memory), p.Lift.Memory, func(n int64) error { return w.limitMemory(c, p, n) })
+	err := write("memory", c.Dir, int64(p.Memory), p.Lift.Memory, func(int64) error { return w.limitMemory(c, &p) })
 	if err == nil && w.Tree.Serves("memory") && !c.V2 {
 		err = w.steerReclaim(c, p)
 	}
