@@ -17,6 +17,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"time"
@@ -53,8 +54,7 @@ func main() {
 	}
 	cfg := cgroupacct.Config{Prefix: "/jobstep"}
 	plugins := must(jobstep.NewRegistry(cgroupacct.CgroupPlugin(cfg), cgroupacct.LinuxPlugin(cfg)))
-	conf := must(jobstep.LoadConf(must(filepath.Glob(a.dir + "/conf"))...))
-	node, _, err := cgroupacct.PluginType.Choose(context.Background(), plugins, conf)
+	node, _, err := cgroupacct.PluginType.Choose(context.Background(), plugins, must(jobstep.LoadConf(must(filepath.Glob(a.dir+"/conf"))...)))
 	a.serve(must(a.open(context.Background(), must(node, err))))
 }
 
@@ -80,11 +80,9 @@ func (a *agent) ask(req request) (answer reply) {
 	}
 }
 
-func (a *agent) open(ctx context.Context, node *cgroupacct.Node) (_ net.Listener, err error) {
+func (a *agent) open(ctx context.Context, node *cgroupacct.Node) (net.Listener, error) {
 	cfg := supervisor.Config{Node: node, StateDir: a.dir + "/state", WithJobs: []jobstep.Attendant{hooks{dir: a.dir}}, Store: a.store, Logger: slog.Default()}
-	if a.sup, err = supervisor.Open(ctx, cfg); err != nil {
-		return nil, err
-	}
+	a.sup = must(supervisor.Open(ctx, cfg))
 	if _, err := a.sup.Recover(ctx); err != nil {
 		log.Print(err) // those jobs are left as they were
 	}
@@ -128,7 +126,10 @@ func (a *agent) handle(ctx context.Context, req request, uid uint32) (answer rep
 	flags.SetOutput(io.Discard)
 	flags.IntVar(&spec.Tasks, "n", 1, "")
 	flags.StringVar((*string)(&spec.MPI.Protocol), "mpi", "", "")
-	flags.DurationVar(&spec.Time, "time", 0, "")
+	flags.Func("time", "", func(text string) (err error) {
+		spec.Time, err = jobstep.ParseDuration(regexp.MustCompile(`^[ \d.]+$`).ReplaceAllString(text, "${0}m")) // bare minutes, as in Slurm
+		return err
+	})
 	flags.TextVar(&spec.Limits.Memory, "mem", jobstep.Size(0), "")
 	flagErr := flags.Parse(req.Args)
 	jobID, stepName, _ := strings.Cut(flags.Arg(0), ".")
@@ -155,10 +156,9 @@ func (a *agent) handle(ctx context.Context, req request, uid uint32) (answer rep
 		record, err := a.run(ctx, spec)
 		return reply{fmt.Sprintln(record), record.Status()}, err
 	}
-	if spec.User, err = supervisor.LookupUser(fmt.Sprint(uid)); err != nil {
-		return answer, err
+	if spec.User, err = supervisor.LookupUser(fmt.Sprint(uid)); err == nil {
+		job, err = a.sup.StartJob(ctx, supervisor.JobSpec{ID: jobID, MainStep: spec.ID.Step(), User: spec.User, Time: spec.Time, Limits: spec.Limits})
 	}
-	job, err = a.sup.StartJob(ctx, supervisor.JobSpec{ID: jobID, MainStep: spec.ID.Step(), User: spec.User, Time: spec.Time, Limits: spec.Limits})
 	if err == nil {
 		_, err = job.Start(ctx, spec)
 	}

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -216,6 +217,17 @@ func TestCancel(t *testing.T) {
 	}
 	require.Equal(t, reply{}, s.command("cancel", "7"))
 	assert.Equal(t, "cancelled [{7.batch cancelled 143}]", s.outcome("7"))
+}
+
+func TestTimeIsReadAsInSlurm(t *testing.T) {
+	s := newSite(t)
+	defer s.serveOn(cgrouptest.NewV2(t))()
+	for job, text := range []string{"90", "1:30:00", "0-1:30", "1h30m"} {
+		id := strconv.Itoa(20 + job)
+		require.Equal(t, reply{}, s.command("submit", "-time", text, id, "true"))
+		s.eventually(func() bool { return s.command("list") == reply{} })
+		assert.Contains(t, string(must(os.ReadFile(s.dir+"/"+id+".whole-job.json"))), `"time_limit_nanoseconds":5400000000000`, text)
+	}
 }
 
 func TestBadJobsNeverEndIt(t *testing.T) {
