@@ -2,9 +2,11 @@ package hierarchy
 
 import (
 	"io/fs"
+	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/jobstep/jobstep/cgroupacct/internal/spawn"
 	"github.com/jobstep/jobstep/internal/cgroupfs"
 	"golang.org/x/sys/unix"
 )
@@ -19,7 +21,7 @@ func (t *tree) noteAffinities(c cgroupfs.Cgroup) (restore func()) {
 	if _, isHost := t.sys.(cgroupfs.Host); !isHost {
 		return func() {}
 	}
-	earlier := map[int]unix.CPUSet{}
+	earlier := map[int]unix.CPUSetDynamic{}
 	visited := 0
 	// A thread that cannot be found or bound is no reason to refuse the controller.
 	_ = cgroupfs.Walk(t.sys, c.Dir, func(at cgroupfs.Cursor) error {
@@ -29,9 +31,9 @@ func (t *tree) noteAffinities(c cgroupfs.Cgroup) (restore func()) {
 		}
 		threads, _ := at.ReadFile("cgroup.threads")
 		for word := range strings.FieldsSeq(string(threads)) {
-			var cpus unix.CPUSet
+			cpus := unix.NewCPUSet(spawn.MaxCPUs)
 			tid, _ := strconv.Atoi(word)
-			if tid > 0 && unix.SchedGetaffinity(tid, &cpus) == nil {
+			if tid > 0 && unix.SchedGetaffinityDynamic(tid, cpus) == nil {
 				earlier[tid] = cpus
 			}
 		}
@@ -39,9 +41,9 @@ func (t *tree) noteAffinities(c cgroupfs.Cgroup) (restore func()) {
 	})
 	return func() {
 		for tid, cpus := range earlier {
-			var now unix.CPUSet
-			if unix.SchedGetaffinity(tid, &now) == nil && now != cpus {
-				_ = unix.SchedSetaffinity(tid, &cpus)
+			now := unix.NewCPUSet(spawn.MaxCPUs)
+			if unix.SchedGetaffinityDynamic(tid, now) == nil && !slices.Equal(now, cpus) {
+				_ = unix.SchedSetaffinityDynamic(tid, cpus)
 			}
 		}
 	}
