@@ -117,6 +117,8 @@ func TestRefusals(t *testing.T) {
 		{[]string{"-time", "1m", "-warn", "B:usr1@60"}, exitFailed, "before the tasks can handle it"},
 		{[]string{"-umask", "u=rwx"}, exitUsage, "such as 027"},
 		{[]string{"-env", "A,B"}, exitUsage, "one -env for each"},
+		{[]string{"-env", "ALL"}, exitUsage, "such as PATH"},
+		{[]string{"-env", "none"}, exitUsage, "such as PATH"},
 		{[]string{"-cpus-per-task", "9999"}, exitFailed, "cannot have 9999"},
 		{[]string{"-n", "4", "-total-tasks", "3"}, exitFailed, "has no task 3"},
 		{[]string{"-resume"}, exitUsage, "run no command"},

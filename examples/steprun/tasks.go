@@ -47,6 +47,8 @@ func (t *taskOptions) addVariable(text string) error {
 		t.env = append(t.env, text)
 	} else if isSet {
 		t.env = append(t.env, name+"="+own)
+	} else if strings.EqualFold(name, "ALL") || strings.EqualFold(name, "NONE") {
+		return errors.New("want a variable, such as PATH or A=1; the words of Slurm's --export have no meaning here")
 	}
 	return nil
 }
