@@ -96,6 +96,10 @@ var unrulyJobs = map[string]unrulyJob{
 			})
 		},
 	},
+	"MayOpenFewFiles": {
+		script: "echo out", want: jobstep.StepCompleted,
+		change: func(s *supervisor.Spec) { s.Rlimits = []supervisor.Rlimit{{Name: "nofile", Soft: 12, Hard: 12}} },
+	},
 	"PassesItsLimitOnFiles": {
 		script: "exec head -c 300000 /dev/zero", want: jobstep.StepFailed,
 		change: func(s *supervisor.Spec) {
@@ -116,6 +120,14 @@ var unrulyJobsInCgroups = map[string]unrulyJob{
 	"ForksToItsLimit": {
 		script: "echo first; until [ -s 0.out ]; do :; done; for i in 1 2 3 4 5 6 7 8; do sleep 600 & echo $i; done", want: jobstep.StepFailed,
 		change: func(s *supervisor.Spec) { s.Limits.Pids = 5 },
+	},
+	"IsMovedOffItsCPUs": {
+		script: untilGo + "echo moved", want: jobstep.StepCompleted,
+		change: func(s *supervisor.Spec) { s.CPUs, s.Limits.CPUs = []int{0}, []int{0} },
+		meanwhile: func(w *world, step *supervisor.Step) {
+			require.NoError(w, step.SetLimits(w.Context(), cgroupacct.Limits{CPUs: []int{runtime.NumCPU() - 1}}))
+			w.proceed()
+		},
 	},
 	"UsesControllersBelowItsCgroup": {
 		script: `echo first; until [ -s 0.out ]; do :; done; [ -e /sys/fs/cgroup/cgroup.controllers ] || exit 0

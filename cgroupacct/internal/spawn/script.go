@@ -49,6 +49,15 @@ func (s *script) try(number uintptr, args ...uintptr) {
 	s.add(call{number: number, optional: true}, args)
 }
 
+// tryAll passes over a failure of any call that add adds.
+func (s *script) tryAll(add func()) {
+	first := len(s.calls)
+	add()
+	for i := first; i < len(s.calls); i++ {
+		s.calls[i].optional = true
+	}
+}
+
 func (s *script) add(c call, args []uintptr) {
 	copy(c.args[:], args)
 	s.calls = append(s.calls, c)

@@ -59,18 +59,26 @@ func forgetParent(s *script) {
 // apply comes before the change of user, since raising a limit or a priority takes privilege.
 func (f *Forker) apply(s *script, settings Settings) {
 	s.must("set the umask", unix.SYS_UMASK, uintptr(settings.Umask))
-	s.add(call{what: "set the nice value", number: unix.SYS_SETPRIORITY, optional: settings.Nice == 0},
-		[]uintptr{unix.PRIO_PROCESS, 0, uintptr(settings.Nice)})
-	score := taskScore(settings.OOMScore)(f.oomScore)
-	s.write(oomScoreFile, strconv.Itoa(score), settings.OOMScore == 0 && !f.mustSetOOMScore)
+	f.setPriorities(s, settings)
 	s.try(unix.SYS_PRLIMIT64, 0, unix.RLIMIT_NOFILE, address(s, &f.files), 0)
 	if !slices.ContainsFunc(settings.Rlimits, func(limit Rlimit) bool { return limit.Resource == unix.RLIMIT_NPROC }) {
 		s.try(unix.SYS_PRLIMIT64, 0, unix.RLIMIT_NPROC, address(s, &f.processes), 0)
 	}
 	for _, limit := range settings.Rlimits {
-		what := fmt.Sprint("set the limit on ", limit.Name, " (raising a hard one takes CAP_SYS_RESOURCE)")
-		s.must(what, unix.SYS_PRLIMIT64, 0, uintptr(limit.Resource), address(s, &unix.Rlimit{Cur: limit.Soft, Max: limit.Hard}), 0)
+		setLimit(s, limit)
 	}
+}
+
+func (f *Forker) setPriorities(s *script, settings Settings) {
+	s.add(call{what: "set the nice value", number: unix.SYS_SETPRIORITY, optional: settings.Nice == 0},
+		[]uintptr{unix.PRIO_PROCESS, 0, uintptr(settings.Nice)})
+	score := taskScore(settings.OOMScore)(f.oomScore)
+	s.write(oomScoreFile, strconv.Itoa(score), settings.OOMScore == 0 && !f.mustSetOOMScore)
+}
+
+func setLimit(s *script, limit Rlimit) {
+	what := fmt.Sprint("set the limit on ", limit.Name, " (raising a hard one takes CAP_SYS_RESOURCE)")
+	s.must(what, unix.SYS_PRLIMIT64, 0, uintptr(limit.Resource), address(s, &unix.Rlimit{Cur: limit.Soft, Max: limit.Hard}), 0)
 }
 
 func (f *Forker) bind(s *script, to Binding) {

@@ -245,10 +245,18 @@ func (w *Writer) start() error {
 	s := &script{shared: w.all.shared}
 	defer s.closeCopies()
 	s.try(unix.SYS_PRCTL, unix.PR_SET_NAME, s.text(WriterName))
-	w.all.forker.apply(s, w.task.Settings)
+	w.all.forker.setPriorities(s, w.task.Settings)
+	// The task's other limits would only break a writer, which starts with all its
+	// parent's descriptors and spends CPU time for all the task's processes.
+	for _, limit := range w.task.Settings.Rlimits {
+		if limit.Resource == unix.RLIMIT_FSIZE {
+			setLimit(s, limit)
+		}
+	}
 	w.join(s)
 	err = errors.Join(s.connect(theirs, 0), s.connect(w.file, 1))
-	w.all.forker.bind(s, w.task.Binding)
+	// The step may have been moved off the CPUs and memory nodes that the task began on.
+	s.tryAll(func() { w.all.forker.bind(s, w.task.Binding) })
 	actAs(s, w.task.User)
 
 	var report *os.File
