@@ -96,6 +96,36 @@ var endSuite = map[string]func(*world){
 		assert.Empty(w, record.Tasks)
 	},
 
+	"TasksShareAFIFO": func(w *world) {
+		require.NoError(w, errors.Join(syscall.Mkfifo(w.dir+"/in", 0o600), syscall.Mkfifo(w.dir+"/out", 0o600)))
+		spec := w.script("echo ran; exec cat")
+		spec.Tasks, spec.Input, spec.Output, spec.Time = 16, "in", "out", patience/4
+		printed := make(chan []byte, 1)
+		go func() {
+			text, _ := os.ReadFile(w.dir + "/out")
+			printed <- text
+		}()
+		go func() { _ = os.WriteFile(w.dir+"/in", []byte("fed\n"), 0) }()
+		w.open()
+		require.Equal(w, jobstep.StepCompleted, w.run(spec).State)
+		text := string(<-printed)
+		assert.Equal(w, "16 1", fmt.Sprint(strings.Count(text, "ran\n"), strings.Count(text, "fed\n")))
+	},
+
+	"WaitForAFIFOErasesNoErrors": func(w *world) {
+		require.NoError(w, errors.Join(syscall.Mkfifo(w.dir+"/0.out", 0o600), syscall.Mkfifo(w.dir+"/1.out", 0o600)))
+		require.NoError(w, os.WriteFile(w.dir+"/errors", []byte("earlier\n"), 0o600))
+		spec := w.script("echo $JOBSTEP_TASK >&2")
+		spec.Tasks, spec.Error = 2, "errors"
+		go func() {
+			w.file("1.out")
+			w.file("0.out")
+		}()
+		w.open()
+		w.run(spec)
+		assert.Equal(w, "1\n0\n", w.file("errors"))
+	},
+
 	"RequeuedIDHasAnotherStart": func(w *world) {
 		w.open()
 		assert.NotEqual(w, w.run(w.script("true")).Start, w.run(w.script("true")).Start)

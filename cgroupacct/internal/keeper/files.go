@@ -3,7 +3,6 @@ package keeper
 import (
 	"cmp"
 	"fmt"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -39,8 +38,8 @@ type opening struct {
 	// empties has the output files of which this task is the first user.
 	empties map[string]bool
 	flags   int // to open each with
-	// beforeWait is called before it waits for the other end of a FIFO.
-	beforeWait func()
+	// openFIFO, unless nil, takes the place of openFile for a FIFO.
+	openFIFO func(path string, flags int) (*os.File, error)
 }
 
 // prepare returns a task's program, ready to start.
@@ -181,13 +180,18 @@ func findProgram(program *spawn.Program) error {
 	return &exec.Error{Name: name, Err: exec.ErrNotFound}
 }
 
-// open takes the input last, so that a wait for that holds up no other task's output.
+// open empties files before it waits for any FIFO, since other tasks start and write meanwhile.
 func (f *taskFiles) open(s *streams, o opening, dir string) (err error) {
-	if s.outputs[0], err = f.openOutput(o, dir, o.task.Output, f.given.Stdout); err != nil {
-		return err
+	names, given := []wire.Text{o.task.Output, o.task.Error}, []*os.File{f.given.Stdout, f.given.Stderr}
+	waits := func(stream int) bool { return isFIFO(within(dir, string(names[stream]))) }
+	order := []int{0, 1}
+	if !slices.Equal(names[0], names[1]) && waits(0) && !waits(1) {
+		order = []int{1, 0}
 	}
-	if s.outputs[1], err = f.openOutput(o, dir, o.task.Error, f.given.Stderr); err != nil {
-		return err
+	for _, stream := range order {
+		if s.outputs[stream], err = f.openOutput(o, dir, names[stream], given[stream]); err != nil {
+			return err
+		}
 	}
 	if o.task.Input != nil && !namesStream(o.task.Input, "stdin", "0") {
 		s.source, err = o.openStream(within(dir, string(o.task.Input)), syscall.O_RDONLY)
@@ -224,12 +228,16 @@ func (f *taskFiles) openOutput(o opening, dir string, name wire.Text, otherwise 
 	return output{to: file, done: sync.OnceValue(file.Close)}, nil
 }
 
-// openStream never gains a controlling terminal.
 func (o opening) openStream(path string, flags int) (*os.File, error) {
-	if info, err := os.Stat(path); err == nil && info.Mode()&fs.ModeNamedPipe != 0 {
-		o.beforeWait()
+	if o.openFIFO != nil && isFIFO(path) {
+		return o.openFIFO(path, flags)
 	}
-	fd, err := syscall.Open(path, flags|o.flags|syscall.O_CLOEXEC|syscall.O_NOCTTY, 0o666)
+	return openFile(path, flags|o.flags)
+}
+
+// openFile never gains a controlling terminal.
+func openFile(path string, flags int) (*os.File, error) {
+	fd, err := syscall.Open(path, flags|syscall.O_CLOEXEC|syscall.O_NOCTTY, 0o666)
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}

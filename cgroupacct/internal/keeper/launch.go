@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -77,11 +78,12 @@ func (k *Keeper) startTasks(ctx context.Context, tasks []task) {
 	var starts sync.WaitGroup
 	defer starts.Wait()
 	unconfirmed := make(chan struct{}, maxUnconfirmed)
-	opened := map[string]bool{}
+	opened, fifos := map[string]bool{}, &fifos{plan: k.plan, waiting: make(chan struct{}, maxWaiting)}
 	for i := 0; i < len(tasks) && ctx.Err() == nil; i++ {
 		t, turnIsOver := &tasks[i], make(chan struct{})
 		endTurn := sync.OnceFunc(func() { close(turnIsOver) })
-		turn := opening{plan: k.plan, task: t.plan, empties: firstUses(opened, k.plan, t.plan), beforeWait: endTurn}
+		turn := opening{plan: k.plan, task: t.plan, empties: firstUses(opened, k.plan, t.plan)}
+		turn.openFIFO = func(path string, flags int) (*os.File, error) { return fifos.open(ctx, path, flags, endTurn) }
 		isProven := i > 0 && len(t.plan.Command)+len(tasks[i-1].plan.Command) == 0
 		starts.Go(func() {
 			defer endTurn()

@@ -70,7 +70,7 @@ func (f *taskFiles) writeToError(plan *wire.Plan, line string, hasOpened bool) e
 	if plan.Terminal && name != nil { // whose output is all stdout
 		name = task.Output
 	}
-	o := opening{plan: plan, task: task, flags: syscall.O_NONBLOCK, beforeWait: func() {}}
+	o := opening{plan: plan, task: task, flags: syscall.O_NONBLOCK}
 	if !hasOpened {
 		o.empties = firstUses(map[string]bool{}, plan, task)
 	}
