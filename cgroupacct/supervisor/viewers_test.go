@@ -3,6 +3,7 @@ package supervisor_test
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -275,6 +276,32 @@ func TestManagerHoldsOutputOnlyForViewers(t *testing.T) {
 		}
 	}
 	assert.Equal(t, jobstep.StepCompleted, w.wait(step).State)
+}
+
+func TestLateViewerGetsWhatWasOnItsWayWhenATaskExited(t *testing.T) {
+	w := newWorld(t, onProc, withState)
+	slow, stdout, err := os.Pipe()
+	require.NoError(t, err)
+	defer slow.Close()
+	server, address := w.serve()
+	// The first part makes the server turn the output off, and the second blocks the relay.
+	const first, second = 1000000, 80000
+	spec := w.script(fmt.Sprintf("head -c %d /dev/zero; %s head -c %d /dev/zero; sleep 0.2; echo last", first, untilGo, second))
+	spec.Output, spec.Stdout, spec.With = "", stdout, []jobstep.Attendant{server}
+	w.open()
+	step := w.start(spec)
+	require.NoError(t, stdout.Close())
+	_, err = io.CopyN(io.Discard, slow, first)
+	require.NoError(t, err)
+	w.proceed()
+	w.eventually("the task's end", func() bool { return step.Status().Tasks[0].Ended })
+
+	seen, leave := w.view(address)
+	defer leave()
+	_, err = io.Copy(io.Discard, slow)
+	require.NoError(t, err)
+	assert.Equal(t, jobstep.StepCompleted, w.wait(step).State)
+	seen.Await(t, "last\n")
 }
 
 func TestOutputThatIsWantedAgainIsRepeated(t *testing.T) {

@@ -148,6 +148,7 @@ func (m *member) connect(ctx, listening context.Context, from Source) error {
 		Step: m.heardOfStep,
 	}
 	f.mu.Lock()
+	follower.Muted = f.isMuted
 	if observer, ok := m.given.(jobstep.OutputObserver); ok && !f.isMuted {
 		follower.Output = func(c wire.Chunk) {
 			if !f.isStale.Load() {

@@ -16,6 +16,7 @@ const maxPacedLag = 256 << 10
 type follower struct {
 	frames      *wire.Conn
 	wantsOutput bool
+	isMuted     bool
 	wakeup      syncx.Wakeup
 	frame       []byte // room for an output frame, once there is output
 
@@ -36,12 +37,12 @@ type cursor struct {
 	offsets             [2]int64 // of stdout and stderr
 }
 
-func (k *Keeper) follow(c *connection, output bool, pace time.Duration) {
-	f := &follower{frames: c.frames, wantsOutput: output, wakeup: syncx.NewWakeup(), cursors: map[*task]*cursor{}}
+func (k *Keeper) follow(c *connection, req *wire.Request) {
+	f := &follower{frames: c.frames, wantsOutput: req.Output, isMuted: req.Muted, wakeup: syncx.NewWakeup(), cursors: map[*task]*cursor{}}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	c.follower, k.followers[f] = f, true
-	k.pace(f, pace)
+	k.pace(f, req.Time)
 	for _, t := range k.started {
 		f.note(t)
 	}
@@ -161,7 +162,8 @@ func (k *Keeper) tellOfTask(f *follower, t *task) error {
 	k.mu.Lock()
 	c, state := f.cursors[t], t.state
 	c.listed = false
-	exitIsDue := state.Exit != nil && (t.unflushed == 0 || !f.wantsOutput)
+	outputComesFirst := f.wantsOutput || f.isMuted
+	exitIsDue := state.Exit != nil && (t.unflushed == 0 || !outputComesFirst)
 	var ends [2]int64
 	for stream, ring := range t.recent {
 		if f.wantsOutput && ring != nil {

@@ -18,7 +18,7 @@ func TestTaskWaitsForASilentManagerOnlyUntilItsLeaseIsOver(t *testing.T) {
 		printer := &task{plan: new(wire.TaskPlan), recent: [2]*stdio.Ring{stdio.NewRing(10)}}
 		k.started = []*task{printer}
 		c := &connection{keeper: k}
-		k.follow(c, true, time.Minute)
+		k.follow(c, &wire.Request{Output: true, Time: time.Minute})
 		time.AfterFunc(30*time.Second, func() { c.handle(&wire.Request{Op: wire.OpPace, On: true, Time: time.Minute}) })
 
 		began := time.Now()

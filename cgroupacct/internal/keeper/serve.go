@@ -121,7 +121,7 @@ func (c *connection) follow(req *wire.Request) {
 		c.answer(req, errors.New("the connection follows the step already"))
 		return
 	}
-	c.keeper.follow(c, req.Output, req.Time)
+	c.keeper.follow(c, req)
 	// The reply says that the pace is set, and must not queue behind output.
 	_ = c.frames.WriteReply(wire.Reply{ID: req.ID, Version: wire.Version, PID: os.Getpid()})
 	go c.keeper.tell(c.follower)

@@ -24,6 +24,9 @@ type Follower struct {
 	Step func(StepState)
 	// Output may be nil. It must not keep the chunk's data.
 	Output func(Chunk)
+	// Muted is for one without Output that may come back for it. It too hears of an exit
+	// only once the task's output is in the buffer, or it would take a part for the whole.
+	Muted bool
 }
 
 // Client is a manager's end of one connection. It is safe for concurrent use.
@@ -172,7 +175,7 @@ func (c *Client) exchange(req *Request, answer <-chan Reply) (Reply, error) {
 // Follow has the keeper tell the follower all that has happened, and then all
 // that does. pace is as for [Client.Pace]. It returns the keeper's pid.
 func (c *Client) Follow(ctx context.Context, pace time.Duration) (pid int, err error) {
-	r, err := c.call(ctx, Request{Op: OpFollow, Version: Version, Output: c.follower.Output != nil, On: pace > 0, Time: pace}, nil)
+	r, err := c.call(ctx, Request{Op: OpFollow, Version: Version, Output: c.follower.Output != nil, Muted: c.follower.Muted, On: pace > 0, Time: pace}, nil)
 	c.isVersion1.Store(r.Version == 1)
 	return r.PID, err
 }

@@ -75,6 +75,7 @@ type Request struct {
 
 	Version   int            `json:"version,omitempty"`
 	Output    bool           `json:"output,omitempty"`
+	Muted     bool           `json:"muted,omitempty"` // as in Follower
 	On        bool           `json:"on,omitempty"`
 	Plan      *Plan          `json:"plan,omitempty"`
 	Task      int            `json:"task,omitempty"`
