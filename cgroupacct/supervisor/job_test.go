@@ -250,6 +250,19 @@ var jobRecoverSuite = map[string]func(*world){
 		assert.NotContains(w, w.file("late.out"), "warned", "it could not have handled the signal yet")
 	},
 
+	"WarnsItsStepsOfAFirstLimitThatIsNear": func(w *world) {
+		w.open()
+		job := w.startJob(jobSpec("0"))
+		step := w.scriptNamed("0", "trap 'echo warned' USR1; echo ready; "+untilGo)
+		step.Warning, step.WarnAt = syscall.SIGUSR1, 2*time.Hour
+		w.start(step)
+		w.awaitFile("0.out", "ready")
+		require.NoError(w, job.SetTime(w.Context(), time.Hour))
+		w.awaitFile("0.out", "ready\nwarned\n")
+		w.proceed()
+		assert.Equal(w, jobstep.StepCompleted, w.waitForJob(job).State)
+	},
+
 	"RunsOutOfTimeWithoutAManager": func(w *world) {
 		// On a loaded machine the time may be over before the step has started.
 		for limit := time.Second; ; limit *= 3 {

@@ -120,7 +120,7 @@ func (k *Keeper) serveMember(conn io.ReadWriteCloser, req *wire.Request) {
 
 // tellOfTime lets a step warn its tasks before the job's time runs out.
 func (k *Keeper) tellOfTime(m *member) {
-	var told wire.StepState
+	told := wire.StepState{Time: -1} // that there is no limit is news too
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for k.job.members[m] {
@@ -149,7 +149,7 @@ type jobTime struct {
 
 // heardOfJobTime needs mu.
 func (k *Keeper) heardOfJobTime(req *wire.Request) {
-	k.jobTime = jobTime{left: req.Time, most: max(k.jobTime.most, req.Time)}
+	k.jobTime = jobTime{left: req.Time, most: max(k.jobTime.most, cmp.Or(req.Time, never))}
 	if req.On {
 		k.jobTime.since = time.Now()
 	}
