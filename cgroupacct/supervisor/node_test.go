@@ -7,8 +7,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
@@ -39,6 +41,35 @@ func TestKernelJobCannotTakeEveryPid(t *testing.T) {
 	spec.Command, spec.Rlimits = []string{"grep", "processes", "/proc/self/limits"}, []supervisor.Rlimit{{Name: "nproc", Soft: 900, Hard: 900}}
 	w.run(spec)
 	assert.Contains(t, w.file("0.out"), " 900 ")
+}
+
+func TestWaitingTasksHoldNoCopyOfThePlan(t *testing.T) {
+	w := newWorld(t, onProc, withState)
+	require.NoError(t, syscall.Mkfifo(w.dir+"/fifo", 0o600))
+	spec := w.script("true")
+	spec.Tasks, spec.Input = 200, "fifo"
+	for i := range 10 {
+		spec.Env = append(spec.Env, fmt.Sprintf("V%d=%0100000d", i, 0))
+	}
+	// Only the last task's directory has no FIFO, so it starts once the others wait.
+	last := t.TempDir()
+	require.NoError(t, os.WriteFile(last+"/fifo", nil, 0o600))
+	spec.Each = func(task int) supervisor.Task {
+		if task < spec.Tasks-1 {
+			return supervisor.Task{}
+		}
+		return supervisor.Task{Dir: last, Command: []string{"sh", "-c", "grep RssAnon /proc/$PPID/status; exit 1"}}
+	}
+	spec.KillOnBadExit = true
+	_, _ = w.open().Run(t.Context(), spec) // most tasks never start
+	var kib int
+	_, err := fmt.Sscanf(readFile(t, last+"/199.out"), "RssAnon: %d", &kib)
+	require.NoError(t, err)
+	assert.Less(t, kib, 100<<10)
+
+	spec.Command, spec.Each, spec.Time = []string{strings.Repeat("/", 100_000)}, nil, time.Second
+	_, err = w.sup.Run(t.Context(), spec)
+	require.ErrorIs(t, err, syscall.ENAMETOOLONG, "each would hold that name too")
 }
 
 // The manager has a file with unwritten data on a server that does not answer, as

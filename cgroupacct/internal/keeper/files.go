@@ -1,6 +1,7 @@
 package keeper
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"os"
@@ -42,12 +43,12 @@ type opening struct {
 	openFIFO func(path string, flags int) (*os.File, error)
 }
 
-// prepare returns a task's program, ready to start.
+// prepare returns a task's program, which lacks only its arguments and variables.
 func (f *taskFiles) prepare(o opening, writers *spawn.Writers) (spawn.Program, streams, error) {
 	program := programOf(o.plan, o.task)
 	var s streams
 	err := asUser(program.User, int(o.plan.Settings.Umask), func() error {
-		if err := findProgram(&program); err != nil {
+		if err := findProgram(&program, o.plan, o.task); err != nil {
 			return err
 		}
 		return f.open(&s, o, program.Dir)
@@ -81,20 +82,24 @@ func programOf(plan *wire.Plan, task *wire.TaskPlan) spawn.Program {
 	if task.Binding.MemoryMode == 0 {
 		program.Binding.MemoryMode, program.Binding.MemoryNodes = plan.Common.Binding.MemoryMode, plan.Common.Binding.MemoryNodes
 	}
-	args := task.Command
-	if len(args) == 0 {
-		args = plan.Common.Command
-	}
-	for _, arg := range args {
-		program.Args = append(program.Args, string(arg))
-	}
-	for _, variable := range slices.Concat(plan.Common.Env, task.Env) {
-		program.Env = append(program.Env, string(variable))
-	}
 	if !isOwnIdentity(plan) {
 		program.User = &syscall.Credential{Uid: plan.UID, Gid: plan.GID, Groups: plan.Groups}
 	}
 	return program
+}
+
+func commandOf(plan *wire.Plan, task *wire.TaskPlan) []wire.Text {
+	if len(task.Command) > 0 {
+		return task.Command
+	}
+	return plan.Common.Command
+}
+
+func stringsOf(lists ...[]wire.Text) (all []string) {
+	for _, text := range slices.Concat(lists...) {
+		all = append(all, string(text))
+	}
+	return all
 }
 
 // isOwnIdentity reports whether the tasks need no change of ids. Only root could
@@ -149,8 +154,9 @@ func within(dir, path string) string {
 
 // findProgram sets program.Path as a shell would in the task's place: by the task's
 // PATH and from its directory, where exec.LookPath would use the keeper's.
-func findProgram(program *spawn.Program) error {
-	if len(program.Args) == 0 {
+func findProgram(program *spawn.Program, plan *wire.Plan, task *wire.TaskPlan) error {
+	command := commandOf(plan, task)
+	if len(command) == 0 {
 		return &exec.Error{Err: exec.ErrNotFound}
 	}
 	// A failure to enter it would otherwise read as the program's.
@@ -159,15 +165,18 @@ func findProgram(program *spawn.Program) error {
 			return fmt.Errorf("working directory: %w", err)
 		}
 	}
-	name := program.Args[0]
+	name := string(command[0])
+	if len(name) >= unix.PathMax {
+		return &exec.Error{Name: name[:40] + "...", Err: syscall.ENAMETOOLONG}
+	}
 	if strings.Contains(name, "/") {
 		program.Path = name
 		return nil
 	}
 	path := "/usr/local/bin:/usr/bin:/bin"
-	for _, variable := range program.Env {
-		if value, isPath := strings.CutPrefix(variable, "PATH="); isPath {
-			path = value
+	for _, variable := range slices.Concat(plan.Common.Env, task.Env) {
+		if value, isPath := bytes.CutPrefix(variable, []byte("PATH=")); isPath {
+			path = string(value)
 		}
 	}
 	for _, dir := range filepath.SplitList(path) {

@@ -89,14 +89,16 @@ func (k *Keeper) startTasks(ctx context.Context, tasks []task) {
 			defer endTurn()
 			program, streams, err := k.files.prepare(turn, k.processes.Writers())
 			if err == nil {
+				unconfirmed <- struct{}{}
+				defer func() { <-unconfirmed }()
+				// These can be large, so the many tasks that may wait for a FIFO get no copy before now.
+				program.Args, program.Env = stringsOf(commandOf(k.plan, t.plan)), stringsOf(k.plan.Common.Env, t.plan.Env)
 				err = k.connectRank(t, &program, &streams)
 			}
 			if err != nil {
 				k.failLaunch(err)
 				return
 			}
-			unconfirmed <- struct{}{}
-			defer func() { <-unconfirmed }()
 			child, err := k.fork(ctx, t, program, streams)
 			streams.closeTaskEnds()
 			if err == nil && isProven {

@@ -139,7 +139,7 @@ func (k *Keeper) forkPMIx(ctx context.Context, log *os.File) (spawn.Child, error
 	defer socket.Close()
 	program := programOf(k.plan, &wire.TaskPlan{Task: k.plan.Tasks[0].Task})
 	program.Path, program.Args = string(k.plan.MPI.PMIx), []string{"step-pmix", pmi.PMIxFlag}
-	program.Env, program.Dir, program.Socket, program.Streams[2] = nil, "/", socket, log
+	program.Dir, program.Socket, program.Streams[2] = "/", socket, log
 	exited := make(chan struct{})
 	child, err := k.processes.Start(ctx, wire.WholeStep, program, func(wire.Exit) { close(exited) })
 	if err == nil {
