@@ -10,12 +10,12 @@ import (
 	"github.com/jobstep/jobstep"
 )
 
-var patternField = regexp.MustCompile(`%(10|[0-9]?)(.?)`)
+var patternField = regexp.MustCompile(`%0*(10|[0-9]?)(.?)`)
 
 // ExpandPattern returns the file that a pattern such as [Spec.Output] names for a task.
 // As in Slurm, %j is the job, %s the step, %J both, %t the task, %N the host's name up
 // to its first dot, and %% a percent sign. A width of up to 10 pads a number with
-// zeros: %4t.
+// zeros: %4t or %04t.
 func ExpandPattern(pattern string, id jobstep.StepID, host string, task int) (path string, err error) {
 	if !strings.Contains(pattern, "%") {
 		return pattern, nil

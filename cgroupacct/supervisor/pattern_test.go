@@ -14,7 +14,7 @@ func TestExpandPattern(t *testing.T) {
 	id := jobstep.MustStepID("42.batch")
 	for pattern, want := range map[string]string{
 		"%j-%s-%t": "42-batch-7", "%J": "42.batch", "%N.out": "n1.out", "%4t %1j %10j %8s": "0007 42 0000000042 batch",
-		"%%t%%%t\xff": "%t%7\xff",
+		"%%t%%%t\xff": "%t%7\xff", "%04t %010j": "0007 0000000042",
 	} {
 		path, err := supervisor.ExpandPattern(pattern, id, "n1.cluster", 7)
 		require.NoError(t, err)
