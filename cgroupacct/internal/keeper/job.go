@@ -29,9 +29,10 @@ type job struct {
 // member is one step of a job.
 type member struct {
 	isMain    bool
-	client    *wire.Client  // set before connected is closed
-	connected chan struct{} // closed when its keeper has answered, or never will
-	launched  chan struct{} // closed when its tasks have started, or never will
+	jobThen   wire.StepState // when the step was admitted
+	client    *wire.Client   // set before connected is closed
+	connected chan struct{}  // closed when its keeper has answered, or never will
+	launched  chan struct{}  // closed when its tasks have started, or never will
 }
 
 // openJob follows a launch, and needs mu.
@@ -118,13 +119,13 @@ func (k *Keeper) serveMember(conn io.ReadWriteCloser, req *wire.Request) {
 	k.change(func() { k.removeMember(m, last) })
 }
 
-// tellOfTime lets a step warn its tasks before the job's time runs out.
+// tellOfTime lets a step warn its tasks before the job's time runs out. It begins with
+// the time at admission, or a cut that came soon after would look as if it had come before.
 func (k *Keeper) tellOfTime(m *member) {
 	told := wire.StepState{Time: -1} // that there is no limit is news too
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for k.job.members[m] {
-		now := k.step
+	for now := m.jobThen; k.job.members[m]; now = k.step {
 		if now.Time == told.Time && now.SuspendedAt == told.SuspendedAt && now.SuspendedFor == told.SuspendedFor {
 			k.changed.Wait()
 			continue
@@ -167,7 +168,7 @@ func (k *Keeper) admit(name string) (*member, error) {
 	case k.step.SuspendedAt != 0:
 		return nil, errors.New("its job is suspended")
 	}
-	m := &member{isMain: name == k.plan.Job.MainStep, connected: make(chan struct{}), launched: make(chan struct{})}
+	m := &member{isMain: name == k.plan.Job.MainStep, jobThen: k.step, connected: make(chan struct{}), launched: make(chan struct{})}
 	k.job.members[m] = true
 	k.running++
 	return m, nil
