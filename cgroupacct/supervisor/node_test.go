@@ -38,6 +38,11 @@ func TestKernelJobCannotTakeEveryPid(t *testing.T) {
 	spec.User = &jobstep.User{UID: otherUser, GID: otherUser}
 	assert.Equal(t, 49, w.run(spec).LeftoversKilled, "with the shell, that is half of the pids from 300 on")
 
+	relayed := spec
+	relayed.Command, relayed.Tasks, relayed.Terminal = []string{"grep", "processes", "/proc/self/limits"}, 10, true
+	w.run(relayed)
+	assert.Contains(t, w.file("0.out"), " 40 ", "20 writers could come on top")
+
 	spec.Command, spec.Rlimits = []string{"grep", "processes", "/proc/self/limits"}, []supervisor.Rlimit{{Name: "nproc", Soft: 900, Hard: 900}}
 	w.run(spec)
 	assert.Contains(t, w.file("0.out"), " 900 ")

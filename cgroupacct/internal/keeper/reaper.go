@@ -67,7 +67,7 @@ func (r *reaper) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
 	}
 	r.forker.Shield()
 	if plan.Relays() {
-		r.writers, err = spawn.NewWriters(r.forker)
+		r.writers, err = spawn.NewWriters(r.forker, len(plan.Tasks))
 	}
 	return plan.Freezer != nil, err
 }

@@ -77,7 +77,7 @@ type Forker struct {
 
 // NewForker takes the step's cgroups.
 func NewForker(step []Cgroup) (f *Forker, err error) {
-	f = &Forker{files: filesLimitAtStart(), processes: processesLimit(), everyCPU: everyCPU()}
+	f = &Forker{files: filesLimitAtStart(), processes: processesLimit(0), everyCPU: everyCPU()}
 	if _, v2 := byVersion(step); v2 != nil {
 		f.clonesInto = CanCloneInto() && (!cloneMayIgnoreCpuset() || hasOurMemoryNodes(*v2))
 	}
@@ -105,14 +105,15 @@ func (f *Forker) Shield() {
 
 // processesLimit keeps any one user from taking more than half of the node's pids,
 // since a Go program that cannot make a thread dies. The kernel's default is half of its
-// limit on threads, and takes no account of pid_max.
-func processesLimit() (limit unix.Rlimit) {
+// limit on threads, and takes no account of pid_max. The limit does not count a step's
+// writers, so their pids come off first.
+func processesLimit(writers uint64) (limit unix.Rlimit) {
 	_ = unix.Getrlimit(unix.RLIMIT_NPROC, &limit) // fails only for a bad address
 	// The kernel gives out the first 300 pids only once.
 	for name, unusable := range map[string]uint64{"pid_max": 300, "threads-max": 0} {
 		text, _ := proc.ReadFile("/proc/sys/kernel/"+name, make([]byte, 32))
 		if all, _ := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64); all > unusable {
-			limit.Max = min(limit.Max, (all-unusable)/2)
+			limit.Max = min(limit.Max, (all-min(all, unusable+writers))/2)
 		}
 	}
 	limit.Cur = min(limit.Cur, limit.Max)
