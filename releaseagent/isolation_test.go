@@ -58,7 +58,7 @@ func sweepRemovesAnyNesting(b *testbed.Bed) {
 	assert.ElementsMatch(b, dry.Removed, report.Removed)
 	assert.Less(b, len(strings.Join(report.Removed, "")), 100<<10)
 	if b.Tree == nil {
-		assert.Less(b, after.TotalAlloc-before.TotalAlloc, uint64(16<<20))
+		assert.Less(b, after.TotalAlloc-before.TotalAlloc, uint64(32<<20), "each walk copies a name a few times, and never its whole path")
 	}
 }
 

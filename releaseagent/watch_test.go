@@ -282,7 +282,9 @@ func TestKernelWatchLeaksNoWatches(t *testing.T) {
 	node := b.Node(atTop)
 	for job := range 5 {
 		step, _ := b.Step(node, fmt.Sprint(job, ".0"), 1)
+		unlock := b.Lock(b.Unified()) // or the watcher may remove uid_1 on the way
 		exit := runTask(b, fmt.Sprint(prefix, "/uid_1/job_", job, "/step_0/task_0"))
+		unlock()
 		require.NoError(t, step.Remove(t.Context()))
 		exit()
 	}
