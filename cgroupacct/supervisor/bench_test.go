@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -104,42 +105,45 @@ func BenchmarkOutput(b *testing.B) {
 	const size = 512 << 20
 	command := []string{"dd", "if=/dev/zero", "bs=64K", fmt.Sprint("count=", size>>16), "status=none"}
 	sup, path := withStepKeeper(b), filepath.Join(b.TempDir(), "output")
-	measure := func(name string, write func()) {
-		b.Run(name, func(b *testing.B) {
-			b.SetBytes(size)
-			write() // a virtual machine pays for the first use of the pages
-			require.NoError(b, os.Remove(path))
-			for b.Loop() {
-				write()
-				b.StopTimer()
-				info, err := os.Stat(path)
-				require.NoError(b, err)
-				require.EqualValues(b, size, info.Size())
-				require.NoError(b, os.Remove(path))
-				b.StartTimer()
-			}
-		})
-	}
 	run := func(with jobstep.Attendant) {
 		_, err := sup.Run(b.Context(), supervisor.Spec{
 			ID: stepID, User: supervisor.CurrentUser(), Command: command, Output: path, With: []jobstep.Attendant{with},
 		})
 		require.NoError(b, err)
 	}
-	measure("jobstep", func() { run(discarder{}) })
 	server, err := native.NewServer(native.ServerConfig{})
 	require.NoError(b, err)
 	defer server.Close()
-	measure("unwatched", func() { run(server) })
-	measure("direct", func() { run(nil) })
-	measure("relay", func() {
-		file, err := os.Create(path)
-		require.NoError(b, err)
-		cmd := exec.Command(command[0], command[1:]...)
-		cmd.Stdout = struct{ io.Writer }{file} // so that package exec relays it
-		require.NoError(b, cmd.Run())
-		require.NoError(b, file.Close())
-	})
+	ways := map[string]func(){
+		"direct":    func() { run(nil) },
+		"unwatched": func() { run(server) },
+		"watched":   func() { run(discarder{}) },
+		"relay": func() {
+			file, err := os.Create(path)
+			require.NoError(b, err)
+			cmd := exec.Command(command[0], command[1:]...)
+			cmd.Stdout = struct{ io.Writer }{file} // so that package exec relays it
+			require.NoError(b, cmd.Run())
+			require.NoError(b, file.Close())
+		},
+	}
+	// The ways take turns, since a virtual machine's cost for a fresh page comes in waves.
+	rates := map[string][]float64{}
+	for b.Loop() {
+		for name, write := range ways {
+			began := time.Now()
+			write()
+			rates[name] = append(rates[name], size/1e6/time.Since(began).Seconds())
+			info, err := os.Stat(path)
+			require.NoError(b, err)
+			require.EqualValues(b, size, info.Size())
+			require.NoError(b, os.Remove(path))
+		}
+	}
+	for name, all := range rates {
+		slices.Sort(all)
+		b.ReportMetric(all[len(all)/2], name+"-MB/s")
+	}
 }
 
 // BenchmarkStep runs a whole step, from nothing to its stored record, beside starting
