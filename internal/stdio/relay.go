@@ -14,10 +14,10 @@ import (
 )
 
 // MaxChunk is the most that a [Relay] passes on at once: what a pipe holds by
-// default. After [Relay.AllowWide] it is WideChunk.
+// default. After [Relay.AllowWide] it can reach WideChunk.
 const (
 	MaxChunk  = 64 << 10
-	WideChunk = 256 << 10
+	WideChunk = 1 << 20
 )
 
 // These lend buffers to the relays that have something to read.
@@ -38,7 +38,8 @@ type Relay struct {
 	failure atomic.Pointer[error]
 
 	// For the goroutine in Run alone.
-	mayWiden bool
+	size     int // of the pipe, and the most to read at once
+	wideSize int // what size may grow to
 	pool     *sync.Pool
 	buf      *[]byte // nil while the task is silent
 	held     int     // bytes at the start of buf that are not passed on yet
@@ -48,12 +49,17 @@ type Relay struct {
 // Relays may share to if it is safe for concurrent use, as a file is. observe is
 // shown each chunk after to, and must not keep it. Either of the two may be nil.
 func NewRelay(from *os.File, to io.Writer, observe func(chunk []byte)) *Relay {
-	return &Relay{from: from, to: keepingLines(to), observe: observe, pool: &chunks}
+	return &Relay{from: from, to: keepingLines(to), observe: observe, size: MaxChunk, pool: &chunks}
 }
 
-// AllowWide lets the relay enlarge its pipe if the task fills that, which saves
-// both of them many wake-ups. Call it before Run.
-func (r *Relay) AllowWide() { r.mayWiden = true }
+// AllowWide lets the relay enlarge its pipe up to limit if the task fills it, which
+// saves both of them many wake-ups. Call it before Run.
+func (r *Relay) AllowWide(limit int) {
+	r.wideSize = WideChunk
+	for r.wideSize > max(limit, MaxChunk) { // the kernel would round up to a power of two
+		r.wideSize /= 2
+	}
+}
 
 // Run relays until the output ends, and then closes it and returns true. After
 // Interrupt it returns false instead, and may be called again.
@@ -149,7 +155,7 @@ func (r *Relay) read(fd int) (int, error) {
 		r.buf = r.pool.Get().(*[]byte)
 	}
 	for {
-		n, err := unix.Read(fd, (*r.buf)[r.held:])
+		n, err := unix.Read(fd, (*r.buf)[r.held:r.size])
 		switch {
 		case n > 0:
 			return n, nil
@@ -169,13 +175,13 @@ func (r *Relay) passOn(n int) error {
 	if filled == 0 {
 		return nil
 	}
-	buf, end := *r.buf, filled
+	buf, end := (*r.buf)[:r.size], filled
 	// The search forwards is many times faster, which matters for output without lines.
 	if filled == len(buf) && bytes.IndexByte(buf[filled-MaxChunk/2:], '\n') >= 0 {
 		end = bytes.LastIndexByte(buf, '\n') + 1
 	}
 	err := r.deliver(buf[:end])
-	if filled == len(buf) && r.mayWiden {
+	if filled == len(buf) && r.wideSize > r.size {
 		r.widen()
 	}
 	r.held = copy(*r.buf, buf[end:filled])
@@ -184,16 +190,17 @@ func (r *Relay) passOn(n int) error {
 
 // widen fails for a terminal, and for a user who has too many large pipes.
 func (r *Relay) widen() {
-	r.mayWiden = false
+	wanted := r.wideSize
+	r.wideSize = 0
 	err := WithDescriptor(r.from, func(fd int) error {
 		size, err := unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0)
-		if err == nil && size < WideChunk { // the task may have made it larger
-			_, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, WideChunk)
+		if err == nil && size < wanted { // the task may have made it larger
+			_, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, wanted)
 		}
 		return err
 	})
 	if err == nil {
-		r.pool, r.buf = &wideChunks, wideChunks.Get().(*[]byte)
+		r.size, r.pool, r.buf = wanted, &wideChunks, wideChunks.Get().(*[]byte)
 	}
 }
 

@@ -39,14 +39,14 @@ func TestRelayWidensAFullPipeAndLosesNothing(t *testing.T) {
 	require.NoError(t, err)
 	var written testbuf.Buffer
 	relay := NewRelay(ours, &written, nil)
-	relay.AllowWide()
+	relay.AllowWide(300_000)
 	ended := start(relay)
 	_, err = theirs.Write(text[MaxChunk:])
 	require.NoError(t, err)
 
 	size, err := unix.FcntlInt(theirs.Fd(), unix.F_GETPIPE_SZ, 0)
 	require.NoError(t, err)
-	assert.Equal(t, WideChunk, size)
+	assert.Equal(t, 256<<10, size)
 	require.NoError(t, theirs.Close())
 	<-ended
 	assert.True(t, string(text) == written.String(), "the output differs")

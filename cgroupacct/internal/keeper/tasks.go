@@ -36,9 +36,7 @@ func (k *Keeper) startRelays(t *task) {
 		t.recent[stream] = stdio.NewRing(k.plan.BufferSize)
 		relay := stdio.NewRelay(from, out.destination(), func(chunk []byte) { k.keepOutput(t, stream, chunk) })
 		// A follower would miss part of any chunk that the buffer cannot hold with ease.
-		if k.plan.BufferSize >= 4*stdio.WideChunk {
-			relay.AllowWide()
-		}
+		relay.AllowWide(k.plan.BufferSize / 4)
 		t.streams.relays = append(t.streams.relays, relay)
 		t.unflushed++
 		k.relaying++

@@ -32,7 +32,7 @@ import (
 const (
 	// WriterName is a writer's in ps, and on v2 that of its cgroup.
 	WriterName = "step-output"
-	slotSize   = 256 << 10
+	slotSize   = 1 << 20
 	slotCount  = 16
 	largeWrite = 64 << 10 // a full pipe, so more is likely to follow
 )
