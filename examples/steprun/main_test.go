@@ -144,6 +144,12 @@ func TestRefusals(t *testing.T) {
 	}
 }
 
+func TestOutputToNoneGoesNowhere(t *testing.T) {
+	t.Parallel()
+	p := steprun(t, "-output", "none", "-error", "NONE", "sh", "-c", "echo printed; [ /dev/stdout -ef /dev/null ] && [ /dev/stderr -ef /dev/null ]")
+	assert.NotContains(t, p.exits(0), "printed")
+}
+
 func TestFileSystemTotalsAndProfile(t *testing.T) {
 	t.Parallel()
 	tree := fsaccttest.NewLustre(t, "2.15")

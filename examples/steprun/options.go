@@ -50,8 +50,8 @@ func newOptions() *options {
 	o.tasks.addFlags(f, spec)
 	f.Func("mpi", "make the tasks one MPI job by `PROTOCOL`: pmi for MPICH, pmix for Open MPI, or none (default: MpiDefault)",
 		parsed(&spec.MPI.Protocol, supervisor.ParseMPIProtocol).Set)
-	f.Var(parsed(&spec.Output, parsePath), "output", "write each task's output to `PATTERN`; %j is the job, %s the step, %t the task, %N the node")
-	f.Var(parsed(&spec.Error, parsePath), "error", "write each task's stderr to `PATTERN` instead")
+	f.Var(parsed(&spec.Output, parsePattern), "output", "write each task's output to `PATTERN`; %j is the job, %s the step, %t the task, %N the node")
+	f.Var(parsed(&spec.Error, parsePattern), "error", "write each task's stderr to `PATTERN` instead")
 	f.BoolVar(&spec.Append, "append", false, "keep what the output files hold")
 	f.BoolVar(&spec.Terminal, "pty", false, "give each task a terminal")
 	f.Var(parsed(&spec.Time, parseWallTime), "time", "end the step and exit 124 after `TIME`: 90m, 1:30:00, 2-00:00, or bare minutes")

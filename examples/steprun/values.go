@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -109,6 +110,14 @@ func parsePath(text string) (string, error) {
 		return "", fmt.Errorf("want a file's name; for one that starts with a dash, type ./%s", text)
 	}
 	return text, nil
+}
+
+// parsePattern reads none as srun does.
+func parsePattern(text string) (string, error) {
+	if strings.EqualFold(text, "none") {
+		return os.DevNull, nil
+	}
+	return parsePath(text)
 }
 
 func parsePathOrStdout(text string) (string, error) {
