@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"runtime"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -141,6 +142,23 @@ func TestProcTakesOverARunningTaskWithItsOrphans(t *testing.T) {
 	usage := finish(t, step).Usage
 	assert.Greater(t, time.Duration(value(t, usage, cgroupacct.CPUUser)+value(t, usage, cgroupacct.CPUSystem)), 70*time.Millisecond)
 	task.outputEnds()
+}
+
+func TestProcFindsAnOrphanInTheMiddleOfAnExec(t *testing.T) {
+	t.Parallel()
+	node := procNode(t)
+	for range 20 {
+		step, err := node.Create(t.Context(), stepID, cgroupacct.StepConfig{})
+		require.NoError(t, err)
+		cmd := exec.Command("sh", "-c", "("+strings.Repeat("env ", 100)+"sleep 60 &)")
+		cmd.Env = append(os.Environ(), "LONG="+strings.Repeat("x", 50_000))
+		require.NoError(t, step.Start(t.Context(), 0, cmd))
+		_, err = step.Wait(0, cmd)
+		require.NoError(t, err)
+		pids, err := step.Pids(0)
+		require.NoError(t, errors.Join(err, step.Remove(t.Context())))
+		require.Len(t, pids, 1)
+	}
 }
 
 // startSlowProgram begins to start a script whose interpreter cannot be opened

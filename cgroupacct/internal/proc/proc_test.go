@@ -14,9 +14,9 @@ func FuzzParseStat(f *testing.F) {
 	f.Add("a) Z 9 (b", uint64(77))
 	f.Fuzz(func(t *testing.T, name string, birth uint64) {
 		parseStat([]byte(name))
-		stat, ok := parseStat(fmt.Appendf(nil, "1 (%s) S 4 5 6 7 -1 9 10 11 12 13 14 15 16 17 -18 -19 20 21 %d 23\n", name, birth))
+		stat, ok := parseStat(fmt.Appendf(nil, "1 (%s) S 4 5 6 7 -1 9 10 11 12 13 14 15 16 17 -18 -19 20 21 %d 23 24 25 0 27\n", name, birth))
 		require.True(t, ok)
-		require.Equal(t, Stat{Process{0, birth}, 4, 'S', 20, Counters{14 * tick, 15 * tick, 12}, Counters{16 * tick, 17 * tick, 13}}, stat)
+		require.Equal(t, Stat{Process{0, birth}, 4, 'S', 20, true, Counters{14 * tick, 15 * tick, 12}, Counters{16 * tick, 17 * tick, 13}}, stat)
 	})
 }
 

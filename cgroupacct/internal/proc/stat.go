@@ -19,6 +19,8 @@ type Stat struct {
 	Parent  int
 	State   byte // such as 'R', or 'D' for one that waits for storage
 	Threads int
+	// IsInExec is true while a new program has its memory but not yet its environment.
+	IsInExec bool
 	// Own is what the process has used, and Reaped the children that it waited for.
 	Own, Reaped Counters
 }
@@ -71,10 +73,11 @@ func parseStat(line []byte) (stat Stat, ok bool) {
 		state, parent, threads, birth          = 3, 4, 20, 22
 		faults, user, system                   = 12, 14, 15
 		reapedFaults, reapedUser, reapedSystem = 13, 16, 17
+		size, codeStart                        = 23, 26
 	)
-	var fields [birth + 1][]byte
+	var fields [codeStart + 1][]byte
 	rest := bytes.TrimSpace(line[bytes.LastIndexByte(line, ')')+1:])
-	for i := state; i <= birth; i++ {
+	for i := state; i <= codeStart; i++ {
 		fields[i], rest, _ = bytes.Cut(rest, []byte(" "))
 	}
 	if len(fields[state]) != 1 {
@@ -89,8 +92,9 @@ func parseStat(line []byte) (stat Stat, ok bool) {
 	duration := func(field int) time.Duration { return time.Duration(number(field)) * tick }
 	stat = Stat{
 		Process: Process{Birth: number(birth)}, Parent: int(number(parent)), State: fields[state][0], Threads: int(number(threads)),
-		Own:    Counters{duration(user), duration(system), number(faults)},
-		Reaped: Counters{duration(reapedUser), duration(reapedSystem), number(reapedFaults)},
+		IsInExec: number(size) > 0 && number(codeStart) == 0,
+		Own:      Counters{duration(user), duration(system), number(faults)},
+		Reaped:   Counters{duration(reapedUser), duration(reapedSystem), number(reapedFaults)},
 	}
 	return stat, ok
 }

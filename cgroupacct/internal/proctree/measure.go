@@ -35,7 +35,7 @@ func (s *Step) Measure(number int) (Totals, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if s.mayHaveMore() && time.Now().After(t.staleAt) {
-		if err := t.scan(); err != nil {
+		if err := t.scan(0); err != nil {
 			return Totals{}, err
 		}
 	}

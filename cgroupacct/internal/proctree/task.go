@@ -28,7 +28,7 @@ func (g Group) SignalTask(_ context.Context, task int, signal syscall.Signal) er
 // running needs the table's lock, as does signalTask.
 func (s *Step) running(task int) (pids []int, err error) {
 	if s.mayHaveMore() {
-		if err := s.table.scan(); err != nil {
+		if err := s.table.scan(execPatience); err != nil {
 			return nil, err
 		}
 	}
