@@ -65,7 +65,11 @@ func do(name, argument string) error {
 	duration, _ := time.ParseDuration(argument)
 	switch name {
 	case "touch":
-		_, err := unix.Mmap(-1, 0, number<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_POPULATE)
+		memory, err := unix.Mmap(-1, 0, number<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_POPULATE)
+		// Under pressure the kernel may leave pages out, and since Linux 6.12 drop those that hold only zeros.
+		for i := 0; i < len(memory); i += os.Getpagesize() {
+			memory[i] = 1
+		}
 		return err
 	case "huge":
 		_, err := unix.Mmap(-1, 0, number<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_POPULATE|unix.MAP_HUGETLB)
