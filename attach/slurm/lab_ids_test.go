@@ -134,7 +134,7 @@ func TestLabSLUID(t *testing.T) {
 func TestLabListInEveryVersion(t *testing.T) {
 	inLab(t)
 	s := prepare(t, `echo >up.$SLURM_STEP_ID.$ID; gate end`)
-	array := s.submit("--array=5", "-wn[1-2]", "-n3", "--wrap=srun -J 'two words' bash task")
+	array := s.submit("--array=5", "-wn[1-2]", "-N2", "-n3", "--wrap=srun -J 'two words' bash task")
 	s.read("up.0.2")
 	for _, protocol := range usableProtocols(t) {
 		b, err := Open(Config{Protocol: protocol})

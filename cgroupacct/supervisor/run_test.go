@@ -100,7 +100,9 @@ var runSuite = map[string]func(*world){
 		spec.Command, spec.Grace = workload.Command("trap", "print=ready", "sleep").Args, 2*time.Second
 		ctx, cancel := context.WithCancelCause(w.Context())
 		go func() {
-			assert.Eventually(w, func() bool { return w.file("0.out") != "" }, patience, 5*time.Millisecond)
+			// A task can print before its launch is over, and cancelling a launch is an error.
+			isReady := func() bool { return w.file("0.out") != "" && w.sup.Steps()[0].Status().Phase == supervisor.Running }
+			assert.Eventually(w, isReady, patience, 5*time.Millisecond)
 			cancel(errors.New("the user asked"))
 		}()
 		record, err := w.sup.Run(ctx, spec)
