@@ -379,7 +379,7 @@ var runSuite = map[string]func(*world){
 		w.eventually("samples", func() bool {
 			summary, _ := sampler.Summary(stepID)
 			stat := summary.Stats[cgroupacct.MemoryRSS.Name]
-			return stat.Max >= 30*mib && stat.OverTime.Average > 0
+			return stat.MaxTask == 5 && stat.Max >= 30*mib && stat.OverTime.Average > 0
 		})
 		require.NoError(w, step.CloseInput(w.Context(), 5))
 		stat := w.wait(step).Stats[cgroupacct.MemoryRSS.Name]
