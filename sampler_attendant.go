@@ -104,8 +104,8 @@ func (a *sampling) Summarize(ctx context.Context) (Summary, error) {
 			}
 		}
 	}
-	// A step that ended before its first sample was read only once it had gone, so
-	// nothing is known of its levels while it ran.
+	// Here the last reading comes after the end, so a gauge that had no other is
+	// unknown, whatever its source.
 	for m := range summary.Usage.All() {
 		if stat := summary.Stats[m.Name]; m.Kind == Gauge && stat.Max == 0 && stat.OverTime.Seconds == 0 {
 			delete(summary.Stats, m.Name)

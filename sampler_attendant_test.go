@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobstep/jobstep"
+	"github.com/jobstep/jobstep/cgroupacct"
 )
 
 func attendedStep() jobstep.AttendedStep {
@@ -66,6 +67,36 @@ func TestSamplerAttendsThroughATakeover(t *testing.T) {
 		require.NoError(t, err)
 		assert.Contains(t, string(line), `"final":true,"uid":0,"host":"n1"}`)
 	})
+}
+
+func TestTaskThatEndedBeforeItsFirstSampleHasNoLevels(t *testing.T) {
+	rss, swap := cgroupacct.MemoryRSS, cgroupacct.MemorySwap
+	statsOf := func(levels map[int]uint64) (stats map[string]jobstep.Stat) {
+		synctest.Test(t, func(t *testing.T) {
+			gather := func(_ context.Context, target jobstep.Target, usage *jobstep.Usage) error {
+				usage.Set(rss, levels[target.Task])
+				usage.Set(swap, 0)
+				usage.Set(taskCPU, 0)
+				return nil
+			}
+			_, attendance := attend(t, jobstep.SamplerConfig{Sources: sourceOf("task", gathererOf(gather, rss, swap, taskCPU))}, attendedStep())
+			passTime(time.Minute)
+			stats = summarize(t, attendance).Stats
+		})
+		return stats
+	}
+
+	stats := statsOf(map[int]uint64{jobstep.WholeStep: 900, 5: 900})
+	assert.Equal(t, jobstep.Stat{
+		Max: 900, MaxTask: 5, Min: 900, MinTask: 5, Average: 900, Total: 900, Count: 1,
+		OverTime: jobstep.TimeAverage{Average: 900, Seconds: 60},
+	}, stats[rss.Name])
+	assert.Equal(t, 1, stats[swap.Name].Count, "the task that ran did not swap")
+	assert.Equal(t, 2, stats[taskCPU.Name].Count, "a counter is true after the end too")
+
+	stats = statsOf(map[int]uint64{jobstep.WholeStep: 900})
+	assert.NotContains(t, stats, rss.Name, "the sum of the tasks is no task's highest")
+	assert.NotContains(t, stats, swap.Name)
 }
 
 func TestTakeoverWithoutGoodStateIsIncomplete(t *testing.T) {

@@ -222,12 +222,7 @@ func (se *series) summarize(summary *Summary, byTask map[int]*Usage) {
 		}
 	}
 	for i, m := range se.metrics {
-		// The whole step contributes only where no task was measured.
-		stat, ok := statOf(se.tracks[1:], i)
-		if !ok {
-			stat, ok = statOf(se.tracks[:1], i)
-		}
-		if ok {
+		if stat, ok := se.statOf(se.tracks[0], se.tracks[1:], i); ok {
 			summary.Stats[m.Name] = stat
 		}
 	}

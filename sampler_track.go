@@ -41,13 +41,28 @@ func (t *track) usage(metrics []Metric, value func(cell) uint64) Usage {
 	return usage
 }
 
-// statOf sums up the metric at index i. ok is false if no track has it.
-func statOf(tracks []*track, i int) (stat Stat, ok bool) {
+// residentMemory names a gauge that is above zero in every process that runs.
+const residentMemory = "memory_rss_bytes"
+
+// wasNeverSeenRunning is true for a task that was read only before its start or after its end.
+func (s *schema) wasNeverSeenRunning(t *track) bool {
+	i, declared := s.index[residentMemory]
+	return declared && t.cells[i].measured && t.cells[i].high == 0
+}
+
+// statOf sums up the metric at index i. ok is false if nothing is known of it.
+func (s *schema) statOf(whole *track, tasks []*track, i int) (stat Stat, ok bool) {
+	tracks := tasks
+	if !slices.ContainsFunc(tasks, func(t *track) bool { return t.cells[i].measured }) {
+		tracks = []*track{whole}
+	}
 	var overflow uint64
 	var area, seconds float64
 	for _, t := range tracks {
 		c := t.cells[i]
-		if !c.measured {
+		// The zero of a task that was not there says nothing of its level while it ran.
+		isEmptyLevel := s.metrics[i].Kind == Gauge && c.high == 0 && s.wasNeverSeenRunning(t)
+		if !c.measured || isEmptyLevel {
 			continue
 		}
 		stat.widen(Stat{Max: c.high, MaxTask: t.task, Min: c.high, MinTask: t.task})

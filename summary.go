@@ -35,6 +35,7 @@ type TaskUsage struct {
 // Stat sums up one metric as sacct does (MaxRSS, MaxRSSTask, AveRSS): each task
 // that was measured contributes its highest reading. A metric that was measured
 // only for the whole step or node has one contribution, that of [WholeStep].
+// A task that ended before its memory was first read contributes no level of zero.
 type Stat struct {
 	Max     uint64 `json:"max"`
 	MaxTask int    `json:"max_task"` // the lowest-numbered task that had Max
