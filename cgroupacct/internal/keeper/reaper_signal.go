@@ -1,7 +1,6 @@
 package keeper
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -103,14 +102,13 @@ func taskInEnvironment(pid int) (task int, found bool) {
 	if stat, _ := proc.ReadStat(pid); stat.State == 'D' {
 		return 0, false // reading its environment could hang with it
 	}
-	env, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/environ")
-	for variable := range bytes.SplitSeq(env, []byte{0}) {
-		if number, isTask := bytes.CutPrefix(variable, []byte("JOBSTEP_TASK=")); isTask {
-			task, err := strconv.Atoi(string(number))
-			return task, err == nil
-		}
+	environment, _ := proc.ReadEnvironment(pid) // the process may have gone
+	numbers := environment.Values("JOBSTEP_TASK")
+	if len(numbers) == 0 {
+		return 0, false
 	}
-	return 0, false
+	task, err := strconv.Atoi(numbers[0])
+	return task, err == nil
 }
 
 // send tries every process, and returns the first failure.

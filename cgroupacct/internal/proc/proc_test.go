@@ -3,6 +3,7 @@ package proc
 import (
 	"fmt"
 	"os/exec"
+	"strings"
 	"testing"
 
 	"github.com/prometheus/procfs"
@@ -18,6 +19,33 @@ func FuzzParseStat(f *testing.F) {
 		require.True(t, ok)
 		require.Equal(t, Stat{Process{0, birth}, 4, 'S', 20, true, Counters{14 * tick, 15 * tick, 12}, Counters{16 * tick, 17 * tick, 13}}, stat)
 	})
+}
+
+func FuzzEnvironment(f *testing.F) {
+	f.Add("AB=1\x00A", "b=c")
+	f.Fuzz(func(t *testing.T, others, value string) {
+		value, _, _ = strings.Cut(value, "\x00")
+		before := Environment(others).Values("A")
+		require.Equal(t, append(before, value), Environment(others+"\x00A="+value+"\x00AA=\x00").Values("A"))
+	})
+}
+
+func TestLargeEnvironmentIsReadWhole(t *testing.T) {
+	large := strings.Repeat("x", 100_000)
+	cmd := exec.Command("/bin/sh", "-c", "echo; read line")
+	cmd.Env = []string{"A=" + large, "B=" + large, "C=last"}
+	stdin, err := cmd.StdinPipe()
+	require.NoError(t, err)
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	defer func() { _, _ = stdin.Close(), cmd.Wait() }()
+	_, err = stdout.Read(make([]byte, 1)) // its exec is over
+	require.NoError(t, err)
+
+	environment, err := ReadEnvironment(cmd.Process.Pid)
+	require.NoError(t, err)
+	require.Equal(t, []string{"last"}, environment.Values("C"))
 }
 
 // BenchmarkReadStat gives the reason for a parser of our own.
