@@ -30,8 +30,8 @@ type ownChildren struct {
 
 func (c *ownChildren) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
 	if kept.Of(c.step) != nil {
-		if c.forker, err = spawn.NewForker(plan.Cgroups); err == nil && plan.Relays() {
-			c.writers, err = spawn.NewWriters(c.forker, len(plan.Tasks))
+		if c.forker, err = spawn.NewForker(plan.Cgroups, plan.MostWriters()); err == nil && plan.Relays() {
+			c.writers, err = spawn.NewWriters(c.forker)
 		}
 		return c.hasCgroups, err
 	}

@@ -62,12 +62,12 @@ func (r *reaper) Prepare(plan *wire.Plan) (canFreeze bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.cgroups, r.freezer, r.measures = plan.Cgroups, plan.Freezer, len(plan.Cgroups) == 0
-	if r.forker, err = spawn.NewForker(plan.Cgroups); err != nil {
+	if r.forker, err = spawn.NewForker(plan.Cgroups, plan.MostWriters()); err != nil {
 		return false, err
 	}
 	r.forker.Shield()
 	if plan.Relays() {
-		r.writers, err = spawn.NewWriters(r.forker, len(plan.Tasks))
+		r.writers, err = spawn.NewWriters(r.forker)
 	}
 	return plan.Freezer != nil, err
 }

@@ -75,9 +75,9 @@ type Forker struct {
 	everyCPU         unix.CPUSetDynamic
 }
 
-// NewForker takes the step's cgroups.
-func NewForker(step []Cgroup) (f *Forker, err error) {
-	f = &Forker{files: filesLimitAtStart(), processes: processesLimit(0), everyCPU: everyCPU()}
+// NewForker takes the step's cgroups, and the most [Writer]s that it may have.
+func NewForker(step []Cgroup, writers int) (f *Forker, err error) {
+	f = &Forker{files: filesLimitAtStart(), processes: processesLimit(uint64(writers)), everyCPU: everyCPU()}
 	if _, v2 := byVersion(step); v2 != nil {
 		f.clonesInto = CanCloneInto() && (!cloneMayIgnoreCpuset() || hasOurMemoryNodes(*v2))
 	}

@@ -37,7 +37,7 @@ func TestForkerInAProcessWithoutStandardStreams(t *testing.T) {
 	run := func(args ...string) (err error) {
 		withoutStreams(t, func() {
 			var forker *Forker
-			if forker, err = NewForker(nil); err != nil {
+			if forker, err = NewForker(nil, 0); err != nil {
 				return
 			}
 			defer forker.Close()

@@ -48,9 +48,8 @@ type Writers struct {
 	pids map[int]bool
 }
 
-// NewWriters takes a Forker that has started none of the tasks. It may be closed before they are.
-func NewWriters(forker *Forker, tasks int) (*Writers, error) {
-	forker.processes = processesLimit(2 * uint64(tasks))
+// NewWriters takes a Forker, which may be closed before they are.
+func NewWriters(forker *Forker) (*Writers, error) {
 	shared, err := unix.Mmap(-1, 0, slotCount*slotSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil, os.NewSyscallError("mmap", err)

@@ -165,6 +165,14 @@ type Plan struct {
 // Relays reports whether the tasks' output passes through the keeper.
 func (p *Plan) Relays() bool { return p.Job == nil && (p.Observed || p.Terminal) }
 
+// MostWriters counts a process for each stream that may be relayed to a file.
+func (p *Plan) MostWriters() int {
+	if !p.Relays() {
+		return 0
+	}
+	return 2 * len(p.Tasks)
+}
+
 // TaskPlan is what differs between tasks. Env adds to the common one.
 type TaskPlan struct {
 	Task    int    `json:"task"`
