@@ -6,13 +6,11 @@
 package probes
 
 import (
-	"fmt"
 	"slices"
 	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/btf"
 	"golang.org/x/sys/unix"
 )
 
@@ -518,79 +516,6 @@ func (b *probeBuilder) increment(which tally) {
 	b.mark(done)
 }
 
-// accessorProgram serves a [table]. Its context is an [accessorContext]:
-//
-//	switch operation
-//	get:    value = m[key], or return -ENOENT
-//	put:    return update(m, key, value)
-//	delete: return delete(m, key)
-func accessorProgram(m *ebpf.Map, keySize, valueSize int16) *ebpf.ProgramSpec {
-	const operationSize = int16(unsafe.Sizeof(getEntry))
-	key, value := -keySize-valueSize, -valueSize
-	var a assembler
-	put, remove, absent := a.newLabel(), a.newLabel(), a.newLabel()
-	a.emit(asm.Mov.Reg(contextRegister, asm.R1))
-	a.copy(asm.RFP, key, contextRegister, operationSize, keySize+valueSize)
-	a.emit(
-		asm.LoadMem(asm.R1, contextRegister, 0, asm.DWord),
-		asm.JEq.Imm(asm.R1, int32(putEntry), put),
-		asm.JEq.Imm(asm.R1, int32(deleteEntry), remove),
-	)
-	a.lookUp(m, key, absent)
-	a.copy(contextRegister, operationSize+keySize, asm.R0, 0, valueSize)
-	a.emit(asm.Mov.Imm(asm.R0, 0), asm.Return())
-	a.mark(absent)
-	a.emit(asm.Mov.Imm(asm.R0, -int32(unix.ENOENT)), asm.Return())
-	a.mark(put)
-	a.update(m, key, value, unix.BPF_ANY)
-	a.emit(asm.Return())
-	a.mark(remove)
-	a.delete(m, key)
-	a.emit(asm.Return())
-	return &ebpf.ProgramSpec{
-		Name: "jobstep_access", Type: ebpf.Syscall, Flags: unix.BPF_F_SLEEPABLE, License: programLicence, Instructions: a.code,
-	}
-}
-
-// listerProgram serves a [noteTable]:
-//
-//	for key, note in notes:
-//		if listing has room: listing.notes[listing.count++] = {key, note.row}
-func listerProgram(notes, listing *ebpf.Map) *ebpf.ProgramSpec {
-	const (
-		visit       = "visit"
-		key, value  = asm.R2, asm.R3 // the arguments of visit
-		entry, used = asm.R0, asm.R4
-		firstEntry  = int16(unsafe.Offsetof(noteListing{}.Notes))
-	)
-	// The kernel calls back only a function that has a type.
-	begin := func(name string, first asm.Instruction) asm.Instruction {
-		signature := &btf.FuncProto{Return: &btf.Int{Name: "int", Size: 4, Encoding: btf.Signed}}
-		return btf.WithFuncMetadata(first.WithSymbol(name), &btf.Func{Name: name, Type: signature})
-	}
-	var a assembler
-	a.emit(
-		begin("list", asm.LoadMapPtr(asm.R1, notes.FD())),
-		asm.Instruction{OpCode: asm.LoadImmOp(asm.DWord), Dst: asm.R2, Src: asm.PseudoFunc, Constant: -1}.WithReference(visit),
-		asm.Mov.Imm(asm.R3, 0), asm.Mov.Imm(asm.R4, 0),
-		asm.FnForEachMapElem.Call(),
-		asm.Mov.Imm(asm.R0, 0), asm.Return(),
-
-		begin(visit, asm.LoadMapValue(entry, listing.FD(), 0)),
-		asm.LoadMem(used, entry, 0, asm.DWord),
-		asm.JGE.Imm(used, maxNotes, exit),
-	)
-	a.addOne(0)
-	a.emit(asm.Mul.Imm(used, int32(unsafe.Sizeof(listedNote{}))), asm.Add.Reg(entry, used))
-	a.copy(entry, firstEntry, key, 0, 8)
-	a.copy(entry, firstEntry+int16(unsafe.Offsetof(listedNote{}.Row)), value, 0, int16(unsafe.Sizeof(rowKey{})))
-	a.mark(exit)
-	a.emit(asm.Mov.Imm(asm.R0, 0), asm.Return())
-	return &ebpf.ProgramSpec{
-		Name: "jobstep_list", Type: ebpf.Syscall, Flags: unix.BPF_F_SLEEPABLE, License: programLicence, Instructions: a.code,
-	}
-}
-
 // trialProgram is the least that needs all that the probes need: the privilege
 // to trace, and leave to read the kernel's memory.
 func trialProgram() *ebpf.ProgramSpec {
@@ -599,103 +524,4 @@ func trialProgram() *ebpf.ProgramSpec {
 	a.readMember(scratchSlot, scratchSlot, 0, asm.DWord)
 	a.emit(asm.FnGetCurrentTaskBtf.Call(), asm.Mov.Imm(asm.R0, 0), asm.Return())
 	return &ebpf.ProgramSpec{Name: "jobstep_trial", Type: ebpf.Kprobe, License: programLicence, Instructions: a.code}
-}
-
-// assembler collects instructions. A slot is an offset from the frame pointer.
-type assembler struct {
-	code   asm.Instructions
-	labels int
-	next   string // the label of the next instruction
-}
-
-// exit labels the end of a probe's program.
-const exit = "exit"
-
-func (a *assembler) emit(code ...asm.Instruction) {
-	for _, instruction := range code {
-		if a.next != "" {
-			instruction = instruction.WithSymbol(a.next)
-			a.next = ""
-		}
-		a.code = append(a.code, instruction)
-	}
-}
-
-func (a *assembler) newLabel() string {
-	a.labels++
-	return fmt.Sprint("label", a.labels)
-}
-
-func (a *assembler) mark(label string) {
-	if a.next != "" {
-		a.emit(asm.Ja.Label(label)) // an instruction has room for one label
-	}
-	a.next = label
-}
-
-func (a *assembler) loadAddress(to asm.Register, slot int16) {
-	a.emit(asm.Mov.Reg(to, asm.RFP), asm.Add.Imm(to, int32(slot)))
-}
-
-func (a *assembler) jumpIfZero(slot int16, label string) {
-	a.emit(asm.LoadMem(asm.R1, asm.RFP, slot, asm.DWord), asm.JEq.Imm(asm.R1, 0, label))
-}
-
-func (a *assembler) zero(slot, size int16) {
-	a.emit(asm.Mov.Imm(asm.R1, 0))
-	for at := int16(0); at < size; at += 8 {
-		a.emit(asm.StoreMem(asm.RFP, slot+at, asm.R1, asm.DWord))
-	}
-}
-
-func (a *assembler) copy(to asm.Register, toOffset int16, from asm.Register, fromOffset, size int16) {
-	for at := int16(0); at < size; at += 8 {
-		a.emit(asm.LoadMem(asm.R1, from, fromOffset+at, asm.DWord), asm.StoreMem(to, toOffset+at, asm.R1, asm.DWord))
-	}
-}
-
-// follow replaces a pointer whose type the verifier knows by one of its members.
-func (a *assembler) follow(pointer asm.Register, member int16) {
-	a.emit(asm.LoadMem(pointer, pointer, member, asm.DWord), asm.JEq.Imm(pointer, 0, exit))
-}
-
-// readMember copies a member of the struct whose bare address is in a slot.
-func (a *assembler) readMember(toSlot, addressSlot, member int16, size asm.Size) {
-	a.emit(asm.LoadMem(asm.R3, asm.RFP, addressSlot, asm.DWord), asm.Add.Imm(asm.R3, int32(member)))
-	a.loadAddress(asm.R1, toSlot)
-	a.emit(asm.Mov.Imm(asm.R2, int32(size.Sizeof())), asm.FnProbeReadKernel.Call())
-}
-
-// readString copies the string whose bare address is in a slot.
-func (a *assembler) readString(toSlot, size, addressSlot int16) {
-	a.loadAddress(asm.R1, toSlot)
-	a.emit(asm.Mov.Imm(asm.R2, int32(size)), asm.LoadMem(asm.R3, asm.RFP, addressSlot, asm.DWord), asm.FnProbeReadKernelStr.Call())
-}
-
-// addOne increments a counter in the map value that R0 points to.
-func (a *assembler) addOne(offset int16) {
-	a.emit(asm.Mov.Imm(asm.R1, 1), asm.AddAtomic.Mem(asm.R0, asm.R1, asm.DWord, offset))
-}
-
-func (a *assembler) loadMapAndKey(m *ebpf.Map, keySlot int16) {
-	a.emit(asm.LoadMapPtr(asm.R1, m.FD()))
-	a.loadAddress(asm.R2, keySlot)
-}
-
-// lookUp leaves the value's address in R0, or jumps.
-func (a *assembler) lookUp(m *ebpf.Map, keySlot int16, ifAbsent string) {
-	a.loadMapAndKey(m, keySlot)
-	a.emit(asm.FnMapLookupElem.Call(), asm.JEq.Imm(asm.R0, 0, ifAbsent))
-}
-
-// update leaves 0 or a negative errno in the low half of R0.
-func (a *assembler) update(m *ebpf.Map, keySlot, valueSlot int16, flags int32) {
-	a.loadMapAndKey(m, keySlot)
-	a.loadAddress(asm.R3, valueSlot)
-	a.emit(asm.Mov.Imm(asm.R4, flags), asm.FnMapUpdateElem.Call())
-}
-
-func (a *assembler) delete(m *ebpf.Map, keySlot int16) {
-	a.loadMapAndKey(m, keySlot)
-	a.emit(asm.FnMapDeleteElem.Call())
 }
