@@ -1,5 +1,4 @@
-// Command agent is a whole node agent, and its client. Its jobs run on if it is killed or upgraded.
-// It keeps its socket, state and records in $AGENT_DIR, where it finds any conf, prolog and epilog.
+// Command agent is the node agent of docs/jobs.md, and its client. Its jobs run on if it is killed or upgraded.
 package main
 
 import (
@@ -47,6 +46,7 @@ type reply struct {
 func main() {
 	supervisor.KeepIfAsked()
 	a := agent{dir: must(filepath.Abs(cmp.Or(os.Getenv("AGENT_DIR"), "/var/lib/agent")))}
+	flag.Usage = func() { fmt.Fprintln(os.Stderr, usage) }
 	if flag.Parse(); flag.Arg(0) != "serve" {
 		answer := a.ask(request{flag.Arg(0), must(os.Getwd()), flag.Args()[min(1, flag.NArg()):], os.Environ()})
 		fmt.Print(answer.Text)
