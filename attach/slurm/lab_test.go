@@ -165,20 +165,27 @@ func srunCommand(options string) *exec.Cmd {
 }
 
 func (s *labStep) run(cmd *exec.Cmd) *labStep {
+	s.startSrun(cmd)
+	// A waiting srun dies of a late message for an earlier one that had its port.
+	if s.srun.endsWithin(0) && strings.Contains(s.srun.stderr.String(), "spurious message type") {
+		again := exec.Command(cmd.Path, cmd.Args[1:]...)
+		again.Env, again.SysProcAttr = cmd.Env, cmd.SysProcAttr
+		s.startSrun(again)
+	}
+	s.id = s.read("id.0")
+	s.t.Cleanup(func() { _ = exec.Command("scancel", jobstep.MustStepID(s.id).Job()).Run() })
+	s.awaitOtherTasks()
+	return s
+}
+
+// startSrun returns when the first task runs, or srun has ended.
+func (s *labStep) startSrun(cmd *exec.Cmd) {
 	cmd.Dir = s.dir
 	s.srun = start(s.t, cmd)
 	await(s.t, "the step's start", func() bool {
 		_, err := os.Stat(filepath.Join(s.dir, "id.0"))
 		return err == nil || s.srun.endsWithin(0)
 	})
-	// A waiting srun dies of a late message for an earlier one that had its port.
-	if s.srun.endsWithin(0) && strings.Contains(s.srun.stderr.String(), "spurious message type") {
-		return s.run(exec.Command(cmd.Path, cmd.Args[1:]...))
-	}
-	s.id = s.read("id.0")
-	s.t.Cleanup(func() { _ = exec.Command("scancel", jobstep.MustStepID(s.id).Job()).Run() })
-	s.awaitOtherTasks()
-	return s
 }
 
 // awaitOtherTasks is for sattach, which gives up on a node whose tasks have yet to
