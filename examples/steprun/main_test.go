@@ -83,7 +83,7 @@ func TestSignalDuringTheStartIsNoSuccess(t *testing.T) {
 	p := prepare(t, "-n", "5000", "--", "sh", "-c", "trap '' TERM; [ $JOBSTEP_TASK != 0 ] || kill -TERM "+steprunsPid)
 	p.start().exits(128 + int(syscall.SIGTERM))
 	assert.Less(t, len(p.report().Tasks), 5000)
-	assert.Regexp(t, `only \d+ of 5000 tasks were started`, p.stderr.String())
+	assert.Regexp(t, `cut short when \d+ of 5000 tasks`, p.stderr.String())
 }
 
 func TestRefusals(t *testing.T) {

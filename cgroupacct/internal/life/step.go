@@ -275,7 +275,8 @@ func (s *Step) announce() {
 	switch {
 	case err != nil || s.IsRecovered:
 	case s.interruption != nil && len(s.tasks) < s.Tasks:
-		err = fmt.Errorf("only %d of %d tasks were started: %w", len(s.tasks), s.Tasks, s.interruption)
+		// A task that was between its fork and its exec may yet be reported.
+		err = fmt.Errorf("the launch was cut short when %d of %d tasks were known to have started: %w", len(s.tasks), s.Tasks, s.interruption)
 	case s.Step.Failure != nil:
 		err = s.Step.Failure
 	case !s.Step.Launched:
