@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -21,6 +22,9 @@ const (
 	partBarrier = 'B' // the keeper's bytes follow
 	partLeft    = 'L' // the node's tasks ended before this barrier; its name follows
 )
+
+// endedByPeer begins the cause of a step that another node has ended. That node's part follows.
+const endedByPeer = "the MPI job was ended by "
 
 // farewellPatience is how long a step that has ended tries to tell the other nodes.
 const farewellPatience = time.Minute
@@ -107,7 +111,7 @@ func (e *effects) awaitFailure(ctx context.Context, round Round) *wire.Stop {
 	}
 	for _, part := range parts {
 		if len(part) > 0 {
-			return &wire.Stop{State: string(jobstep.StepCancelled), Cause: fmt.Sprintf("the MPI job was ended by %.600s", part)}
+			return &wire.Stop{State: string(jobstep.StepCancelled), Cause: fmt.Sprintf("%s%.600s", endedByPeer, part)}
 		}
 	}
 	return failedBy(errors.New("round 0: Config.Exchange returned without the part of a node that failed"))
@@ -141,7 +145,11 @@ func (e *effects) leavePeers(state life.Saved) {
 	}
 	e.peers.close()
 	round, host := Round{Step: state.ID, Node: state.Peers.Node, Nodes: state.Peers.Nodes}, e.sup.cfg.Host
+	peersPart, wasEndedByPeer := strings.CutPrefix(state.Step.Stop.Cause, endedByPeer)
 	switch step := state.Step; {
+	case wasEndedByPeer:
+		// A node that hears only of this one must still learn where the failure began.
+		round.Part = []byte(peersPart)
 	case !step.Drained:
 		round.Part = fmt.Appendf(nil, "%s: its part was lost", host)
 	case step.IsStopped():

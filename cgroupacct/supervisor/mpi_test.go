@@ -251,7 +251,14 @@ func TestMPIFailureEndsTheOtherNodes(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			var hub supervisor.Hub
-			cluster := startCluster(t, hub.Exchange, c.script)
+			exchange := func(ctx context.Context, round supervisor.Round) ([][]byte, error) {
+				// A node that hears late may be given any of these.
+				if round.Number == 0 && round.Part != nil {
+					assert.Equal(t, c.cause, "the MPI job was ended by "+string(round.Part))
+				}
+				return hub.Exchange(ctx, round)
+			}
+			cluster := startCluster(t, exchange, c.script)
 			for rank := range 5 {
 				cluster.nodes[0].awaitFile(fmt.Sprint(rank, ".out"), "hello")
 			}
