@@ -15,6 +15,7 @@ import (
 	"github.com/jobstep/jobstep"
 	"github.com/jobstep/jobstep/cgroupacct"
 	"github.com/jobstep/jobstep/cgroupacct/supervisor"
+	"github.com/jobstep/jobstep/internal/testkit/workload"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -322,4 +323,44 @@ func TestUserIsToldOfAWarningThatKilled(t *testing.T) {
 	spec.Time, spec.WarnAt, spec.Warning = time.Hour, time.Hour-time.Millisecond, syscall.SIGUSR1
 	assert.Equal(t, jobstep.StepFailed, w.run(spec).State)
 	assert.Contains(t, w.file("0.out"), "did not handle SIGUSR1, the warning")
+}
+
+func TestSampledPeakSurvivesACrash(t *testing.T) {
+	w := newWorld(t, onProc, withState)
+	w.cfg.SaveInterval = time.Hour
+	var sampler *jobstep.Sampler
+	newSampler := func(supervisor.SavedStep) []jobstep.Attendant {
+		made, err := jobstep.NewSampler(jobstep.SamplerConfig{
+			Sources: []jobstep.Source{{Name: jobstep.TaskSource, Gatherer: w.node}}, Interval: 10 * time.Millisecond,
+		})
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = made.Close() })
+		sampler = made
+		return []jobstep.Attendant{made}
+	}
+	w.cfg.WithRecovered = newSampler
+	w.open()
+	spec := w.script("")
+	spec.Command, spec.OpenStdin = workload.Command("input", "touch=32", "sleep").Args, true
+	spec.Tasks, spec.With = 2, newSampler(supervisor.SavedStep{})
+	step := w.start(spec)
+	w.eventually("the last save", func() bool { return strings.Contains(w.state(), `"task_states"`) })
+	for task := range 2 {
+		require.NoError(t, step.CloseInput(w.Context(), task))
+	}
+	w.eventually("a sample of both", func() bool {
+		summary, _ := sampler.Summary(stepID)
+		peak, _ := summary.Usage.Get(cgroupacct.MemoryPeak)
+		return peak >= 64*mib
+	})
+	tasks := step.Status().Tasks
+	require.NoError(t, sampler.Close()) // which waits for the reading's checkpoint
+	w.crash()
+	for _, task := range tasks {
+		require.NoError(t, syscall.Kill(task.PID, syscall.SIGKILL))
+		w.eventually("the task's end", func() bool { return !isRunning(task.PID) })
+	}
+
+	peak, _ := w.wait(w.takeOver()).Usage.Get(cgroupacct.MemoryPeak)
+	assert.GreaterOrEqual(t, peak, uint64(64*mib))
 }

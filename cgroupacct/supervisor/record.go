@@ -166,12 +166,22 @@ func (r *Record) addTasks(started []wire.TaskState, report cgroupacct.Report, su
 			}
 		}
 	}
-	r.Usage.Merge(report.Usage)
+	mergeLastReading(&r.Usage, report.Usage)
 	for _, task := range report.Tasks {
-		tasks[task.Task].Usage.Merge(task.Usage)
+		mergeLastReading(&tasks[task.Task].Usage, task.Usage)
 	}
 	r.Tasks = make([]TaskRecord, 0, len(tasks))
 	for _, number := range slices.Sorted(maps.Keys(tasks)) {
 		r.Tasks = append(r.Tasks, *tasks[number])
+	}
+}
+
+// mergeLastReading keeps the higher peak. The accounting's copy of a sampled one is saved
+// less often than a sampler's, so it can fall back when the manager dies.
+func mergeLastReading(usage *jobstep.Usage, last jobstep.Usage) {
+	earlierPeak, _ := usage.Get(cgroupacct.MemoryPeak)
+	usage.Merge(last)
+	if peak, _ := last.Get(cgroupacct.MemoryPeak); earlierPeak > peak {
+		usage.Set(cgroupacct.MemoryPeak, earlierPeak)
 	}
 }
