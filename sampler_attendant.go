@@ -104,14 +104,21 @@ func (a *sampling) Summarize(ctx context.Context) (Summary, error) {
 			}
 		}
 	}
-	// Here the last reading comes after the end, so a gauge that had no other is
-	// unknown, whatever its source.
-	for m := range summary.Usage.All() {
-		if stat := summary.Stats[m.Name]; m.Kind == Gauge && stat.Max == 0 && stat.OverTime.Seconds == 0 {
-			delete(summary.Stats, m.Name)
+	for _, src := range a.sampler.sources {
+		if _, tellsWhatRuns := src.index[residentMemory]; !tellsWhatRuns {
+			dropUnseenLevels(summary.Stats, src.metrics)
 		}
 	}
 	return summary, err
+}
+
+// dropUnseenLevels takes out each gauge whose only reading was the last, after the step's end.
+func dropUnseenLevels(stats map[string]Stat, metrics []Metric) {
+	for _, m := range metrics {
+		if stat := stats[m.Name]; m.Kind == Gauge && stat.Max == 0 && stat.OverTime.Seconds == 0 {
+			delete(stats, m.Name)
+		}
+	}
 }
 
 func (a *sampling) Detach() { a.sampler.forget(a.step) }

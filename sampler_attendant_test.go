@@ -99,6 +99,26 @@ func TestTaskThatEndedBeforeItsFirstSampleHasNoLevels(t *testing.T) {
 	assert.NotContains(t, stats, swap.Name)
 }
 
+func TestMeanLevelCoversOnlyTheTimeThatATaskRan(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		rss, swap, began := cgroupacct.MemoryRSS, cgroupacct.MemorySwap, time.Now()
+		gather := func(_ context.Context, target jobstep.Target, usage *jobstep.Usage) error {
+			ends := map[int]time.Duration{4: 40 * time.Second, 5: 100 * time.Second}
+			usage.Set(swap, 0)
+			usage.Set(rss, 0)
+			if age := time.Since(began); 0 < age && age < ends[target.Task] {
+				usage.Set(rss, 900)
+			}
+			return nil
+		}
+		_, attendance := attend(t, jobstep.SamplerConfig{Sources: sourceOf("task", gathererOf(gather, rss, swap))}, attendedStep())
+		passTime(time.Hour)
+		stats := summarize(t, attendance).Stats
+		assert.Equal(t, jobstep.TimeAverage{Average: 900, Seconds: 60}, stats[rss.Name].OverTime)
+		assert.Equal(t, 2, stats[swap.Name].Count)
+	})
+}
+
 func TestTakeoverWithoutGoodStateIsIncomplete(t *testing.T) {
 	cfg, other := jobstep.SamplerConfig{Sources: savedSources(900)}, attendedStep()
 	other.ID = secondStep

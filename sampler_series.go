@@ -151,7 +151,7 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 	se.mu.Lock()
 	defer se.mu.Unlock()
 	elapsed := max(now.Sub(t.sampled), 0)
-	seconds := elapsed.Seconds()
+	seconds, wasRunning := elapsed.Seconds(), se.wasRunningThroughout(t, reading)
 	for position, e := range reading.entries {
 		i, declared := se.find(e.metric.Name, position)
 		if !declared {
@@ -160,7 +160,7 @@ func (se *series) record(t *track, reading Usage, why occasion, opening bool) (s
 		m, c, value := &se.metrics[i], &t.cells[i], e.value
 		if m.Kind != Gauge {
 			value = max(value, c.last)
-		} else if c.measured {
+		} else if c.measured && wasRunning {
 			c.integrate(value, seconds)
 		}
 		if queue != nil {

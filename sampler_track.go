@@ -44,6 +44,17 @@ func (t *track) usage(metrics []Metric, value func(cell) uint64) Usage {
 // residentMemory names a gauge that is above zero in every process that runs.
 const residentMemory = "memory_rss_bytes"
 
+// wasRunningThroughout is false if a track's last reading or its new one found no process.
+func (s *schema) wasRunningThroughout(t *track, reading Usage) bool {
+	i, declared := s.index[residentMemory]
+	if !declared {
+		return true
+	}
+	resident, measured := reading.Get(s.metrics[i])
+	isEmpty, wasEmpty := measured && resident == 0, t.cells[i].measured && t.cells[i].last == 0
+	return !isEmpty && !wasEmpty
+}
+
 // wasNeverSeenRunning is true for a task that was read only before its start or after its end.
 func (s *schema) wasNeverSeenRunning(t *track) bool {
 	i, declared := s.index[residentMemory]

@@ -51,8 +51,8 @@ type Stat struct {
 }
 
 // TimeAverage is the mean level of a gauge in one task, over all tasks and over
-// the time between each one's first and last readings. The level is taken to
-// change evenly from one reading to the next.
+// the time between each one's first and last readings. Those of memory count only
+// while the task runs. The level is taken to change evenly from one to the next.
 type TimeAverage struct {
 	Average uint64 `json:"average"` // rounded to the nearest
 	// Seconds is the time that the average covers, added up over the tasks.
